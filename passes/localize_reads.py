@@ -9,6 +9,12 @@ from yafsdp_compile.passes import ops
 from yafsdp_compile.passes.graphs import Graphs
 from yafsdp_compile.passes.nodes import call, view_chain, viewed
 
+aten = torch.ops.aten
+
+# The offset of `as_strided` counts from the start of the storage, which would be the arena's. Through a view
+# of another dtype, Inductor loses sight of the arena, and fuses reads across its reuse.
+_UNSAFE_VIEWS = (aten.as_strided.default, aten.view.dtype, aten.view_as_real.default, aten.view_as_complex.default)
+
 
 def localize_reads(graphs: Graphs) -> None:
     """Repeats `unshard` and its views just before each reader, and copies what would outlive the graph.
@@ -36,10 +42,9 @@ def _repeat(graph: Graph, chain: list[Node], reader: Node, copies: dict[Node, No
     has_subgraph = getattr(reader.target, "namespace", None) == "higher_order" and any(
         node.op == "get_attr" for node in reader.all_input_nodes
     )
-    # The offset of `as_strided` counts from the start of the storage, which would be the arena's.
     chains = (other for other in map(view_chain, reader.all_input_nodes) if other[0] is chain[0])
-    restrided = any(view.target is torch.ops.aten.as_strided.default for other in chains for view in other)
-    escapes = reader.op == "output" or reader.target is ops.reduce_grad or has_subgraph or restrided
+    unsafe = any(view.target in _UNSAFE_VIEWS for other in chains for view in other)
+    escapes = reader.op == "output" or reader.target is ops.reduce_grad or has_subgraph or unsafe
     with graph.inserting_before(reader):
         for node in chain:
             if node not in copies:

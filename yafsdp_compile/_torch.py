@@ -3,8 +3,10 @@
 from __future__ import annotations
 
 import contextlib
+import functools
 import sys
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Collection, Iterable, Iterator, Sequence
+from dataclasses import dataclass
 from datetime import timedelta
 from types import FrameType
 from typing import Any, NoReturn
@@ -18,6 +20,7 @@ from torch._dynamo.exc import TensorifyScalarRestartAnalysis
 from torch._dynamo.symbolic_convert import InstructionTranslator
 from torch._dynamo.utils import get_current_node
 from torch._guards import CompileContext, detect_fake_mode
+from torch._inductor import custom_graph_pass
 from torch._logging import trace_structured
 from torch._subclasses.fake_tensor import is_fake
 from torch.distributed._functional_collectives import AsyncCollectiveTensor
@@ -324,22 +327,65 @@ def inductor_modes() -> dict[str, Any]:
     return list_mode_options()
 
 
-def inductor_pass(function: Callable[[torch.fx.Graph], None], files: Sequence[str], then: Any) -> Any:
-    """A post-grad pass that runs the user's own `then` first, and that Inductor's cache can key."""
-    from torch._inductor.custom_graph_pass import CustomGraphPass, get_hash_for_files
+class _Check:
+    """Runs the user's own passes and then a check, in a way that Inductor's cache can key."""
 
-    others = list(then) if isinstance(then, (list, tuple)) else [then] if then else []
+    def __init__(self, check: Callable[..., None], files: Sequence[str], earlier: Any) -> None:
+        self.check, self.key = check, custom_graph_pass.get_hash_for_files(tuple(files))
+        self.earlier = list(earlier) if isinstance(earlier, (list, tuple)) else [earlier] if earlier else []
 
-    class Pass(CustomGraphPass):
-        def __call__(self, graph: torch.fx.Graph) -> None:
-            for step in (*others, function):
-                step(graph)
+    def uuid(self) -> Any:
+        keys = [step.uuid() if hasattr(step, "uuid") else None for step in self.earlier]
+        return None if None in keys else (self.key, *keys)
 
-        def uuid(self) -> Any:
-            keys = [step.uuid() if isinstance(step, CustomGraphPass) else None for step in others]
-            return None if None in keys else (get_hash_for_files(tuple(files)), *keys)
 
-    return Pass()
+class GraphCheck(_Check, custom_graph_pass.CustomGraphPass):
+    """Calls `check(graph)` after Inductor's own rewrites."""
+
+    option = "post_grad_custom_post_pass"
+
+    def __call__(self, graph: torch.fx.Graph) -> None:
+        for step in (*self.earlier, self.check):
+            step(graph)
+
+
+@dataclass(frozen=True)
+class Kernel:
+    """`operator` is set if the kernel calls one. `reads` names buffers, each by the one that owns its memory."""
+
+    operator: Any
+    origins: Collection[Node]
+    reads: set[str]
+
+
+class KernelCheck(_Check, getattr(custom_graph_pass, "CustomSchedulerPass", object)):  # type: ignore[misc]
+    """Calls `check(graph, kernels)` once Inductor has fused and ordered the kernels."""
+
+    option = "_post_fusion_custom_pass"
+
+    def __call__(self, nodes: list[Any]) -> list[Any]:
+        from torch._inductor.virtualized import V
+
+        for step in self.earlier:
+            nodes = step(nodes)
+        owners = _owners(buffer for buffer in V.graph.buffers if not buffer.get_mutation_names())
+        kernels = [
+            Kernel(
+                getattr(one, "op_overload", None), one.origins, {owners.get(r.name, r.name) for r in one.get_reads()}
+            )
+            for one in (part.node for node in nodes for part in node.get_nodes())
+        ]
+        self.check(V.graph.module.graph, kernels)
+        return nodes
+
+
+def _owners(buffers: Iterable[Any]) -> dict[str, str]:
+    """Finds the buffers that are views of others. A view that Inductor leaves to torch has a name of its own."""
+    owners: dict[str, str] = {}
+    for buffer in buffers:
+        for source in buffer.get_inputs_that_alias_output():
+            owners[buffer.get_name()] = owners.get(source, source)
+    return owners
 
 
 def min_cut_partition(joint: GraphModule, inputs: Any, **kwargs: Any) -> tuple[GraphModule, GraphModule]:
@@ -354,7 +400,8 @@ def remove_noops(module: GraphModule) -> None:
     remove_noop_ops(module.graph)
 
 
-def finish_reads_before(ops: Sequence[Any]) -> None:
+@functools.cache
+def finish_reads_before(ops: tuple[Any, ...]) -> None:
     """Has Inductor compute what reads the tensors in each operator's first argument before it calls the operator.
 
     It computes elementwise results lazily, and by itself would flush them only after the mutation.
@@ -366,8 +413,10 @@ def finish_reads_before(ops: Sequence[Any]) -> None:
         call = fallback_handler(op)
 
         def lower(mutated: Any, *args: Any) -> Any:
-            for tensor in mutated:
-                V.graph.mark_buffer_mutated(tensor.get_name())
+            for name in (tensor.get_name() for tensor in mutated):
+                V.graph.mark_buffer_mutated(name)
+                # Otherwise each operator would go through the readers of all that came before it.
+                V.graph.name_to_users.pop(name, None)
             return call(mutated, *args)
 
         return lower
@@ -411,9 +460,8 @@ def trace_autograd(
     from torch._dynamo.backends.common import aot_autograd
     from torch._functorch import config as aot_config
     from torch._inductor.compile_fx import compile_fx
-    from torch._inductor.custom_graph_pass import CustomPartitionerFn
 
-    class Partitioner(CustomPartitionerFn):
+    class Partitioner(custom_graph_pass.CustomPartitionerFn):
         def __call__(self, gm: GraphModule, joint_inputs: Sequence[object], **kwargs: Any) -> Any:
             return partition(gm, joint_inputs, **kwargs)
 

@@ -2,6 +2,7 @@
 
 import functools
 import re
+from unittest import mock
 
 import pytest
 import torch
@@ -14,6 +15,7 @@ import yafsdp_compile as yafsdp
 from benchmarks import memory
 from tests.harness import Stack, assert_matches, batch, compile_blocks, compiled, plain_step, run_cases, whole
 from tests.scenarios import test_disagreement, test_loops, test_precision, test_tracing
+from yafsdp_compile import _torch
 from yafsdp_compile.backend.region import regions
 from yafsdp_compile.passes import default_passes, ops
 from yafsdp_compile.testing import run_ranks
@@ -54,9 +56,27 @@ class FrozenEmbedding(nn.Module):
         return x + looked_up
 
 
+class FrozenViews(FrozenEmbedding):
+    """Inductor leaves these views to torch, and gives their results names of their own."""
+
+    def __init__(self):
+        super().__init__()
+        self.waves = nn.Parameter(torch.randn(4, 3, dtype=torch.complex64), requires_grad=False)
+        self.packed = nn.Parameter(torch.randn(4, 3), requires_grad=False)
+
+    def forward(self, x):
+        early = torch.view_as_real(self.waves).flatten(1) * 2 + self.packed.view(torch.int16) / 2**15
+        return early + super().forward(x)
+
+
 def a_lazy_read_comes_before_its_buffer_is_reused():
-    """Nothing saves the lookup, so Inductor is free to compute it late."""
-    assert_matches(FrozenEmbedding, prepare=with_inductor)
+    """Nothing saves these reads, so Inductor is free to compute them late."""
+    assert_matches(FrozenViews, prepare=with_inductor)
+
+
+def a_late_read_is_refused():
+    with mock.patch.object(_torch, "finish_reads_before"), pytest.raises(Exception, match="moved embedding, which"):
+        with_inductor(FrozenEmbedding(), options={"fx_graph_cache": False})(batch(0, 0))
 
 
 def a_weight_crosses_a_graph_break():
@@ -117,6 +137,7 @@ def from_meta_to_unsharded_to_export(folder):
     [
         the_planned_order_survives,
         a_lazy_read_comes_before_its_buffer_is_reused,
+        a_late_read_is_refused,
         awkward_parameters_and_dynamic_shapes,
         checkpointed_blocks_with_no_sync_and_evaluation,
         *(

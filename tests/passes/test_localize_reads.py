@@ -77,3 +77,12 @@ def test_an_explicit_offset_counts_from_the_weight_and_not_from_the_arena():
 def test_a_second_run_changes_nothing():
     once = applied(chain("aba"), localize_reads)
     assert graph_text(applied(once, localize_reads)) == graph_text(once)
+
+
+def test_a_view_of_another_dtype_is_of_a_copy():
+    def bits(model, x):
+        return x @ model.v + model.w.detach().view(torch.int16).sum()
+
+    after = applied(traced(Function(bits, v=(8, 8), w=(8, 8))), localize_reads)
+    (view,) = after.forward.graph.find_nodes(op="call_function", target=torch.ops.aten.view.dtype)
+    assert view_chain(view)[0].target is ops.copy_out

@@ -61,6 +61,8 @@ class Case:
     compile: str = "whole"
     budget: str = "tight"
     transport: str = "p2p"
+    frozen_embedding: bool = False
+    inductor: bool = False
 
 
 def one_of(*values):
@@ -99,6 +101,7 @@ CASES = st.builds(
     steps=tuples(STEPS, 3, 4),
     width=one_of(4, 3, 5, 17),
     tied_head=st.booleans(),
+    frozen_embedding=one_of(False, False, True),
     ragged=one_of(False, False, True),
     compile=one_of("whole", "whole", "blocks", "blocks", "some blocks", "nothing"),
     budget=one_of("tight", "least", "default", "ample"),
@@ -134,6 +137,7 @@ class Model(nn.Module):
         self.layers = [(layer.used, layer.checkpointed, layer.graph_break) for layer in case.layers]
         self.embedding, self.head = nn.Embedding(VOCABULARY, case.width), nn.Linear(case.width, VOCABULARY)
         nn.init.normal_(self.embedding.weight, std=0.3)
+        self.embedding.requires_grad_(not case.frozen_embedding)
         if case.tied_head:
             self.head.weight = self.embedding.weight
         self.blocks = nn.ModuleList()
@@ -171,7 +175,8 @@ BUDGETS = {
 
 
 def prepare(model, case):
-    how = {"backend": "yafsdp", "options": {"inductor": False, "transport": case.transport, **BUDGETS[case.budget]}}
+    options = {"inductor": case.inductor, "transport": case.transport, **BUDGETS[case.budget]}
+    how = {"backend": "yafsdp", "options": options}
     if case.compile != "whole" or any(layer.graph_break != "no" for layer in case.layers):
         yafsdp.shard(model)
     for block in {"blocks": model.blocks, "some blocks": model.blocks[::2]}.get(case.compile, []):
@@ -287,3 +292,21 @@ def test_a_few_cases():
 @pytest.mark.parametrize(("number", "ranks"), [(1, 2), (2, 3), (3, 2), (4, 3)])
 def test_many_cases(number, ranks):
     run_ranks(all_match_one_process, ranks, generate(number, 10), timeout=550)
+
+
+@pytest.mark.slow
+@pytest.mark.inductor
+@pytest.mark.parametrize("number", range(8))
+def test_cases_through_inductor(number):
+    """One graph in little memory, since Inductor can move a read only within a graph, and only reuse makes it wrong."""
+    case = generate(5, 8)[number]
+    other_call = ("no_grad", "inference_mode")[number % 2]
+    case = replace(
+        case,
+        layers=tuple(replace(layer, graph_break="no") for layer in case.layers),
+        steps=(Step(), Step((Microbatch(other_call=other_call),))),
+        compile="whole",
+        budget=("least", "tight")[number // 4],
+        inductor=True,
+    )
+    run_ranks(all_match_one_process, 2, [case], timeout=550)

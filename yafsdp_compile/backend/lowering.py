@@ -9,6 +9,7 @@ import torch
 from torch.fx import GraphModule
 
 from yafsdp_compile import _torch
+from yafsdp_compile.backend import kernel_order
 from yafsdp_compile.backend.capture import Captured
 from yafsdp_compile.backend.options import Options
 from yafsdp_compile.passes import ops, verify
@@ -101,11 +102,11 @@ def _generate(
     trained = {index for node in reduces for index in arguments(node)[2]}
 
     patches = options.inductor_patches
-    key = "post_grad_custom_post_pass"
-    users_pass = patches.get(key, getattr(_torch.inductor_config(), key))
-    # Verified once more after Inductor's own rewrites.
-    patches[key] = _torch.inductor_pass(
-        lambda graph: verify.verify(graph, graphs.weights, trained), [verify.__file__, _torch.__file__], users_pass
-    )
+    for kind, check in (
+        (_torch.GraphCheck, lambda graph: verify.verify(graph, graphs.weights, trained)),
+        (_torch.KernelCheck, kernel_order.check_kernel_order),
+    ):
+        users_pass = patches.get(kind.option, getattr(_torch.inductor_config(), kind.option))
+        patches[kind.option] = kind(check, [verify.__file__, kernel_order.__file__, _torch.__file__], users_pass)
     _torch.finish_reads_before(ops.ARENA_OPS)
     return _torch.generate_code(module, [*inputs, *arena], patches, **kwargs)
