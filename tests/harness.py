@@ -146,7 +146,7 @@ class Hostile(transport.Transport):
     """Puts half of all collectives off until their wait, with NaN in their place until then."""
 
     def __init__(self, inner):
-        self.inner, self.random = inner, random.Random(0)
+        self.inner, self.posts, self.random = inner, inner.posts, random.Random(0)
 
     def gather(self, group, weights):
         for weight in weights:
@@ -179,19 +179,20 @@ class Traffic:
     """Records the bytes of full tensors in each gather and reduce from now on, in this rank's process."""
 
     def __init__(self):
-        self.gathers, self.reduces, self.groups = [], [], []
+        self.gathers, self.reduces, self.groups, self.order = [], [], [], []
         for one in transport.TRANSPORTS.values():
-            one.gather = self.counting(one.gather, self.gathers)
-            one.reduce = self.counting(one.reduce, self.reduces)
+            one.gather = self.counting(one.gather, "gather", self.gathers)
+            one.reduce = self.counting(one.reduce, "reduce", self.reduces)
 
-    def counting(self, function, sizes):
+    def counting(self, function, kind, sizes):
         def counted(group, tensors, *args):
             sizes.append(sum(tensor.nbytes for tensor in tensors))
+            self.order.append((kind, sizes[-1]))
             self.groups.append(group.size())
             return function(group, tensors, *args)
 
         return counted
 
     def clear(self):
-        for log in (self.gathers, self.reduces, self.groups):
+        for log in (self.gathers, self.reduces, self.groups, self.order):
             log.clear()

@@ -1,4 +1,4 @@
-"""Follows the runtime's choice of an arena for each graph, and what each arena holds."""
+"""What each simulated arena holds, and from when until when."""
 
 from __future__ import annotations
 
@@ -52,30 +52,11 @@ class Arena:
     nbytes: int
     contents: dict[Range, Content] = field(default_factory=dict)
 
+    def holds(self, part: Range) -> bool:
+        return part in self.contents
 
-class Arenas:
-    def __init__(self) -> None:
-        self.arenas: list[Arena] = []  # least recently used first
+    def weights(self) -> list[Range]:
+        return [part for part in self.contents if not part.gradients]
 
-    @property
-    def nbytes(self) -> int:
-        return sum(arena.nbytes for arena in self.arenas)
-
-    def take(self, nbytes: int, wanted: Sequence[Range], busy: Arena | None, budget: int | None) -> Arena:
-        """Prefers the arena that holds the most of `wanted`, then one with no weights, then the oldest."""
-        idle = [arena for arena in self.arenas if arena is not busy]
-        usable = [arena for arena in idle if arena.nbytes >= nbytes]
-        held = {a: sum(part.end - part.start for part in wanted if part in a.contents) for a in usable}
-        arena = max((a for a in usable if held[a]), key=held.__getitem__, default=None)
-        arena = arena or next((a for a in usable if all(part.gradients for part in a.contents)), None)
-        if arena is None and idle and (budget is None or self.nbytes + nbytes > budget):
-            arena = idle[0]
-        if arena is not None and arena.nbytes >= nbytes:
-            self.arenas.remove(arena)
-        else:
-            while idle and (arena is not None or (budget is not None and self.nbytes + nbytes > budget)):
-                self.arenas.remove(idle.pop(0))
-                arena = None
-            arena = Arena(nbytes)
-        self.arenas.append(arena)
-        return arena
+    def clear(self) -> None:
+        self.contents.clear()

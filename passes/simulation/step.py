@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections import deque
+from collections import Counter, deque
 from collections.abc import Sequence
 from itertools import accumulate, takewhile
 
@@ -10,17 +10,15 @@ import torch
 from torch.fx import GraphModule
 
 from yafsdp_compile.passes import ops
+from yafsdp_compile.passes.across_graphs import ALL_REDUCES_IN_FLIGHT, REDUCES_AHEAD_OF_ALL_REDUCE, Arenas, gathers_due
 from yafsdp_compile.passes.graphs import Graphs
 from yafsdp_compile.passes.hardware import Hardware
 from yafsdp_compile.passes.nodes import arguments
-from yafsdp_compile.passes.simulation.arenas import Arena, Arenas, Content, Range
+from yafsdp_compile.passes.simulation.arenas import Arena, Content, Range
 from yafsdp_compile.passes.simulation.kernels import Kernel, Kernels, find_kernels
 from yafsdp_compile.passes.simulation.network import Network
 from yafsdp_compile.passes.simulation.timeline import Lane, Occupancy, Span, Timeline
 
-# As in the runtime, which the passes may not import.
-_ALL_REDUCES_IN_FLIGHT = 4
-_REDUCES_AHEAD_OF_ALL_REDUCE = 2
 # Arenas grow until each fits the graphs that it serves, which takes several graphs a few steps.
 _WARM_UP_STEPS = 3
 
@@ -51,7 +49,7 @@ def simulate(
             if module not in found:
                 found[module] = find_kernels(module.graph, name == "backward")
             calls.append(_Call(region, graphs, name == "backward", found[module]))
-    arenas = Arenas()
+    arenas = Arenas(Arena)
     for _ in range(1 + (_WARM_UP_STEPS if len(regions) > 1 else 1)):
         step = _Step(regions, hardware or regions[0].hardware, arenas, shard_dtype)
         timeline = step.play(calls, microbatches, resident_bytes)
@@ -75,7 +73,9 @@ class _Call:
 
 
 class _Step:
-    def __init__(self, regions: Sequence[Graphs], hardware: Hardware, arenas: Arenas, shard_dtype: torch.dtype) -> None:
+    def __init__(
+        self, regions: Sequence[Graphs], hardware: Hardware, arenas: Arenas[Arena], shard_dtype: torch.dtype
+    ) -> None:
         self.regions, self.arenas, self.shard_size = regions, arenas, shard_dtype.itemsize
         self.hardware, self.topology = hardware, regions[0].topology
         self.network = Network(self.hardware)
@@ -138,14 +138,23 @@ class _Step:
     def _run(self, call: _Call, following: _Call | None) -> None:
         self.region, self.backward = call.region, call.backward
         budget = call.graphs.memory_budget
-        arena = self.arenas.take(call.arena_bytes, call.gathers, None, budget) if call.ranges else Arena(0)
+        found = self.arenas.best(call.arena_bytes, call.gathers, ())
+        arena = self.arenas.take(found, call.arena_bytes, (), budget) if call.ranges else Arena(0)
         if call.ranges:
             # Ranks check that they agree. A GPU works through its queue meanwhile.
             self._work(self._host_seconds() * 2)
         started: dict[tuple[bool, int], Content] = {}
-        gathers_left = len(call.gathers)
-        if call.ranges and not gathers_left:
-            self._prefetch(following, arena, budget)
+        left = Counter(node.target for node in call.ranges)
+        waiting = list(following.leading if following and call.ranges else ())
+
+        def prefetch() -> None:
+            if following is not None and not left[ops.gather_start]:
+                unread = [content.range for content in started.values() if not content.range.gradients]
+                due = gathers_due(waiting, left[ops.reduce_start], unread)
+                del waiting[: sum(map(len, due))]
+                self._prefetch(following, due, arena, budget)
+
+        prefetch()
         for kernel in call.kernels.kernels:
             node = kernel.node
             if node.target not in ops.ARENA_OPS or node.target in ops.GRADIENT_WRITES:
@@ -153,12 +162,10 @@ class _Step:
                 continue
             self._close_span()
             bucket = arguments(node)[1]
-            if node.target is ops.gather_start:
-                started[False, bucket] = self._gather(call.ranges[node], arena)
-                if not (gathers_left := gathers_left - 1):
-                    self._prefetch(following, arena, budget)
-            elif node.target is ops.reduce_start:
-                started[True, bucket] = self._reduce(call.ranges[node], arena)
+            if (part := call.ranges.get(node)) is not None:
+                started[part.gradients, bucket] = (self._reduce if part.gradients else self._gather)(part, arena)
+                left[node.target] -= 1
+                prefetch()
             elif node.target is not ops.reduce_defer:
                 self._finish(started.pop((node.target is ops.reduce_wait, bucket)))
             self.live -= kernel.freed
@@ -178,11 +185,12 @@ class _Step:
             if (content := self.holder.get((self.region, index))) is not None:
                 content.until = self.now
 
-    def _prefetch(self, call: _Call | None, busy: Arena, budget: int | None) -> None:
-        if call is not None and (budget is None or busy.nbytes + call.arena_bytes <= budget):
-            arena = self.arenas.take(call.arena_bytes, call.gathers, busy, budget)
-            for part in call.leading:
-                self._gather(part, arena)
+    def _prefetch(self, call: _Call, due: list[list[Range]], busy: Arena, budget: int | None) -> None:
+        if due and (arena := self.arenas.take_ahead(call.arena_bytes, call.gathers, [busy], budget)):
+            for parts in due:
+                contents = [self._gather(part, arena) for part in parts if not arena.holds(part)]
+                for content in contents:
+                    content.done = content.until = contents[-1].done
 
     def _gather(self, part: Range, arena: Arena) -> Content:
         keys = [(part.region, index) for index in part.weights]
@@ -209,7 +217,7 @@ class _Step:
         done = self._send("reduce", part, self._bytes(part), self.topology.shard_ranks)
         self.scattering.append(content := Content(part, arena, since, done, done))
         self._occupy(content)
-        while self.topology.replicas > 1 and len(self.scattering) > _REDUCES_AHEAD_OF_ALL_REDUCE:
+        while self.topology.replicas > 1 and len(self.scattering) > REDUCES_AHEAD_OF_ALL_REDUCE:
             self._finish(self.scattering[0])
         return content
 
@@ -239,7 +247,7 @@ class _Step:
             if self.topology.replicas > 1:
                 group = self.topology.replicas, self.topology.shard_ranks
                 self.joining.append((reduce, self._send("all_reduce", part, self._shard_bytes(part), *group)))
-                if len(self.joining) > _ALL_REDUCES_IN_FLIGHT:
+                if len(self.joining) > ALL_REDUCES_IN_FLIGHT:
                     self._join()
 
     def _join(self) -> None:

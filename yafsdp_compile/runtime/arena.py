@@ -52,8 +52,14 @@ class Arena:
         for placed in ranges:
             self.contents.pop(placed).wait()
 
+    def clear(self) -> None:
+        self.drop(list(self.contents))
+
+    def forget(self, records: Collection[Record]) -> None:
+        self.drop([placed for placed in self.weights() if any(record in records for record in placed.records)])
+
     def holds(self, placed: Placed) -> bool:
-        return placed in self.contents and self.contents[placed].epoch is not None
+        return (content := self.contents.get(placed)) is not None and content.epoch is not None
 
     def weights(self) -> list[Placed]:
         return [placed for placed, content in self.contents.items() if content.epoch is not None]
@@ -68,51 +74,3 @@ def _use_huge_pages(memory: Tensor) -> None:
         # Pages that the allocator has used before would stay small, so give those back.
         for advice in (mmap.MADV_HUGEPAGE, mmap.MADV_DONTNEED):
             ctypes.CDLL(None).madvise(ctypes.c_void_p(memory.data_ptr() + skipped), ctypes.c_size_t(length), advice)
-
-
-class Arenas:
-    """A whole-model graph uses one arena. Consecutive graphs alternate between two, or what a budget allows.
-
-    Every choice here follows from the sequence of programs alone, so all ranks make the same one.
-    """
-
-    def __init__(self, device: torch.device) -> None:
-        self.device = device
-        self.arenas: list[Arena] = []  # least recently used first
-
-    @property
-    def nbytes(self) -> int:
-        return sum(arena.nbytes for arena in self.arenas)
-
-    def best(self, nbytes: int, wanted: Sequence[Placed], busy: Collection[Arena]) -> Arena | None:
-        """The arena that already holds the most of `wanted`, if any holds some."""
-        usable = [arena for arena in self.arenas if arena.nbytes >= nbytes and arena not in busy]
-        held = {arena: sum(p.end - p.start for p in wanted if arena.holds(p)) for arena in usable}
-        return max((arena for arena in usable if held[arena]), key=held.__getitem__, default=None)
-
-    def take(self, found: Arena | None, nbytes: int, busy: Collection[Arena], budget: int | None) -> Arena:
-        """Marks `found` as just used, or without it reuses or allocates an arena that is not `busy`."""
-        idle = [arena for arena in self.arenas if arena not in busy]
-        arena = found or next((a for a in idle if a.nbytes >= nbytes and not a.weights()), None)
-        if arena is None and idle and (budget is None or self.nbytes + nbytes > budget):
-            arena = idle[0]
-        if arena is not None and arena.nbytes >= nbytes:
-            self.arenas.remove(arena)
-        else:
-            while idle and (arena is not None or (budget is not None and self.nbytes + nbytes > budget)):
-                idle[0].drop(list(idle[0].contents))
-                self.arenas.remove(idle.pop(0))
-                arena = None
-            arena = Arena(nbytes, self.device)
-        self.arenas.append(arena)
-        return arena
-
-    def trim(self, budget: int, busy: Collection[Arena]) -> None:
-        for arena in [arena for arena in self.arenas if arena not in busy]:
-            if self.nbytes > budget:
-                arena.drop(list(arena.contents))
-                self.arenas.remove(arena)
-
-    def forget(self, records: Collection[Record]) -> None:
-        for arena in self.arenas:
-            arena.drop([p for p in arena.weights() if any(record in records for record in p.records)])

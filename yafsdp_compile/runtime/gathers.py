@@ -2,6 +2,11 @@
 
 from __future__ import annotations
 
+import ctypes
+import functools
+import os
+from collections.abc import Sequence
+
 import torch
 from torch import Tensor
 
@@ -14,14 +19,19 @@ from yafsdp_compile.runtime.waiting import labelled
 
 
 def start_gather(
-    groups: Groups, transport: Transport, arena: Arena, placed: Placed, epoch: int, backward: bool
+    groups: Groups, transport: Transport, arena: Arena, buckets: Sequence[Placed], epoch: int, backward: bool
 ) -> None:
-    within_host = backward and all(record.secondary_epoch == epoch for record in placed.records)
+    """The `buckets` travel as one collective."""
+    members = [member for placed in buckets for member in zip(placed.records, placed.weights, placed.offsets)]
+    within_host = backward and all(record.secondary_epoch == epoch for record, _, _ in members)
     group = groups.secondary if groups.secondary is not None and within_host else groups.shard
-    rows = [_rows(arena, offset, weight, group.size()) for offset, weight in zip(placed.offsets, placed.weights)]
+    rows = [_rows(arena, offset, weight, group.size()) for _, weight, offset in members]
+
+    def names() -> list[str]:
+        return [name for placed in buckets for name in placed.names]
 
     def start() -> Transfer[None]:
-        for record, weight, offset, full in zip(placed.records, placed.weights, placed.offsets, rows):
+        for (record, weight, offset), full in zip(members, rows):
             if group is groups.secondary:
                 assert record.secondary is not None
                 full[group.rank()].copy_(record.secondary)
@@ -32,13 +42,14 @@ def start_gather(
 
     def wait() -> None:
         if transfers:
-            labelled("gather_wait", lambda: placed.names, transfers.pop().wait)
-            if group is groups.shard:
+            labelled("gather_wait", names, transfers.pop().wait)
+            for placed in buckets if group is groups.shard else ():
                 _keep_secondary(groups, arena, placed, epoch)
 
-    arena.claim(placed)
-    transfers = [labelled("gather_start", lambda: placed.names, start)]
-    arena.contents[placed] = Content(wait, epoch)
+    for placed in buckets:
+        arena.claim(placed)
+    transfers = [labelled("gather_start", names, start)]
+    arena.contents.update({placed: Content(wait, epoch) for placed in buckets})
 
 
 def differs_from_shards(groups: Groups, arena: Arena, placed: Placed) -> bool | Tensor:
@@ -48,9 +59,24 @@ def differs_from_shards(groups: Groups, arena: Arena, placed: Placed) -> bool | 
         if record.parameter is None:
             continue
         shard = record.shard
-        old, new = as_integers(_own_part(arena, offset, weight, groups.rank, shard), shard.to(weight.dtype))
-        answer = answer | (not torch.equal(old, new) if old.is_cpu else (old != new).any())
+        answer = answer | _bits_differ(_own_part(arena, offset, weight, groups.rank, shard), shard)
     return answer
+
+
+def _bits_differ(old: Tensor, shard: Tensor) -> bool | Tensor:
+    new = shard.to(old)
+    if not old.is_cpu:
+        return torch.ne(*as_integers(old, new)).any()
+    if os.name != "posix":
+        return not torch.equal(*as_integers(old, new))
+    # `torch.equal` takes half as long again.
+    new = new.contiguous()
+    return _libc().memcmp(*(ctypes.c_void_p(one.data_ptr()) for one in (old, new)), ctypes.c_size_t(old.nbytes)) != 0
+
+
+@functools.cache
+def _libc() -> ctypes.CDLL:
+    return ctypes.CDLL(None)
 
 
 def as_integers(*tensors: Tensor) -> list[Tensor]:

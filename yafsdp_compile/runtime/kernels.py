@@ -23,14 +23,16 @@ def _kernel(function: Callable[..., Any]) -> Callable[..., Any]:
 @_kernel
 def gather_start(arena: object, bucket: int, weights: Indices, offsets: Indices, kept: bool) -> None:
     call = active[-1]
-    placed = call.started["gather", bucket] = call.bound.place(weights, offsets, gradient=False)
+    placed = call.gathering[bucket] = call.bound.place(weights, offsets, gradient=False)
     call.runtime.gather(call, placed)
 
 
 @_kernel
 def gather_wait(arena: object, bucket: int) -> None:
     call = active[-1]
-    call.arena.contents[call.started.pop(("gather", bucket))].wait()
+    if call.check.doubtful:
+        call.runtime.confirm(call)
+    call.arena.contents[call.gathering.pop(bucket)].wait()
 
 
 def _destinations(weights: Indices, offsets: Indices) -> list[Tensor]:
@@ -61,14 +63,14 @@ def write_rows(arena: object, weights: Indices, offsets: Indices, indices: Tenso
 @_kernel
 def reduce_start(arena: object, bucket: int, weights: Indices, offsets: Indices) -> None:
     call = active[-1]
-    placed = call.started["reduce", bucket] = call.bound.place(weights, offsets, gradient=True)
+    placed = call.reducing[bucket] = call.bound.place(weights, offsets, gradient=True)
     call.runtime.reduce(call, placed)
 
 
 @_kernel
 def reduce_wait(arena: object, bucket: int) -> None:
     call = active[-1]
-    call.arena.claim(call.started.pop(("reduce", bucket)))
+    call.arena.claim(call.reducing.pop(bucket))
 
 
 @_kernel

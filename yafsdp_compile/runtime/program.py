@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections import Counter
 from collections.abc import Sequence
 from dataclasses import dataclass
 from functools import cached_property
@@ -74,8 +75,12 @@ class Placed:
     def overlaps(self, other: Placed) -> bool:
         return self.start < other.end and other.start < self.end
 
-    def __hash__(self) -> int:
+    @cached_property
+    def _hash(self) -> int:
         return hash((self.records, self.offsets))
+
+    def __hash__(self) -> int:
+        return self._hash
 
 
 class Bound:
@@ -101,8 +106,8 @@ class Bound:
         return [(step, self.place(step.weights, step.offsets, step.kind == "reduce_start")) for step in starts]
 
     @cached_property
-    def gather_count(self) -> int:
-        return sum(step.kind == "gather_start" for step in self.program.steps)
+    def counts(self) -> Counter[str]:
+        return Counter(step.kind for step in self.program.steps)
 
     @cached_property
     def prologue(self) -> list[Placed]:

@@ -10,6 +10,7 @@ import torch
 import torch.distributed as dist
 from torch import Tensor
 
+from yafsdp_compile.passes.across_graphs import ALL_REDUCES_IN_FLIGHT, REDUCES_AHEAD_OF_ALL_REDUCE
 from yafsdp_compile.passes.weight import Weight
 from yafsdp_compile.runtime.arena import Arena, Content
 from yafsdp_compile.runtime.gradients import BackwardPass, defer, deferred_gradient
@@ -18,10 +19,6 @@ from yafsdp_compile.runtime.program import Placed
 from yafsdp_compile.runtime.records import Record
 from yafsdp_compile.runtime.transport import Transfer, Transport
 from yafsdp_compile.runtime.waiting import labelled
-
-_ALL_REDUCES_IN_FLIGHT = 4
-# An all-reduce starts when its reduce is waited for, which with memory to spare would be after backward.
-_REDUCES_AHEAD_OF_ALL_REDUCE = 2
 
 
 @dataclass(eq=False)
@@ -73,7 +70,7 @@ class Reduces:
         if batches:
             last = weakref.ref(self._scattering[-1])
             arena.contents[placed] = Content(lambda: self._finish_through(last()))
-        while self.groups.replica is not None and len(self._scattering) > _REDUCES_AHEAD_OF_ALL_REDUCE:
+        while self.groups.replica is not None and len(self._scattering) > REDUCES_AHEAD_OF_ALL_REDUCE:
             self._finish_through(self._scattering[0])
 
     def _start_batch(
@@ -111,7 +108,7 @@ class Reduces:
         work = dist.all_reduce(flat, group=self.groups.replica, async_op=True)
         transfer = Transfer([work], lambda: list(flat.split(sizes)))
         self._joining.append(_Reduce(reduce.records, transfer, reduce.backward))
-        if len(self._joining) > _ALL_REDUCES_IN_FLIGHT:
+        if len(self._joining) > ALL_REDUCES_IN_FLIGHT:
             self._deliver(self._joining.popleft(), "all_reduce_wait")
 
     def _deliver(self, reduce: _Reduce, action: str) -> None:

@@ -13,10 +13,12 @@ from torch import Tensor
 
 from yafsdp_compile import _torch
 from yafsdp_compile.errors import RankMismatchError, ShardingError
-from yafsdp_compile.names import listing
-from yafsdp_compile.runtime.agreement import Intent, agree
-from yafsdp_compile.runtime.arena import Arena, Arenas
-from yafsdp_compile.runtime.gathers import differs_from_shards, start_gather
+from yafsdp_compile.passes.across_graphs import Arenas, gathers_due
+from yafsdp_compile.runtime import posting
+from yafsdp_compile.runtime.arena import Arena
+from yafsdp_compile.runtime.check import Check, Intention
+from yafsdp_compile.runtime.forecast import Forecast
+from yafsdp_compile.runtime.gathers import start_gather
 from yafsdp_compile.runtime.gradients import BackwardPass, deferred_gradient
 from yafsdp_compile.runtime.groups import Groups
 from yafsdp_compile.runtime.lost_writes import LostWrites
@@ -25,17 +27,6 @@ from yafsdp_compile.runtime.records import Record
 from yafsdp_compile.runtime.reduces import Reduces, gradient_view
 from yafsdp_compile.runtime.scope import outermost_call
 from yafsdp_compile.runtime.transport import Transport, choose_transport
-from yafsdp_compile.runtime.waiting import labelled
-
-_REMEDY = (
-    "Every rank must call the same modules, with the same options, as often as the others. Call every branch "
-    "on every rank and mask its result; evaluate or generate inside `with yafsdp_compile.unsharded(model):`. "
-    "If only some ranks run compiled code, raise torch._dynamo.config.recompile_limit or pass dynamic=True."
-)
-_STALE, _LOST_WRITE = 1, 2
-
-# A place in a step: whether in backward, a program's fingerprint, and how often it has run before.
-_Place = tuple[bool, int, int]
 
 
 @dataclass
@@ -47,9 +38,14 @@ class Call:
     arena: Arena
     transport: Transport
     deferring: bool
+    check: Check
     following: Bound | None
-    gathers_left: int
-    started: dict[tuple[str, int], Placed] = field(default_factory=dict)
+    # The steps of each kind that are still to come, and how many gathers of `following` have started.
+    left: Counter[str]
+    prefetched: int = 0
+    # By bucket, what has started and has not been waited for.
+    gathering: dict[int, Placed] = field(default_factory=dict)
+    reducing: dict[int, Placed] = field(default_factory=dict)
 
 
 # The calls in progress, innermost last. The kernels find their parameters here.
@@ -65,7 +61,7 @@ class Runtime:
 
     def __init__(self, groups: Groups) -> None:
         self.groups = groups
-        self.arenas = Arenas(groups.device)
+        self.arenas = Arenas(lambda nbytes: Arena(nbytes, groups.device))
         self.reduces = Reduces(groups)
         self.lost_writes = LostWrites()
         self.settings = Settings()
@@ -75,13 +71,28 @@ class Runtime:
         self._collectives = 0
         self._passes: weakref.WeakValueDictionary[int, BackwardPass] = weakref.WeakValueDictionary()
         self._stream: torch.Stream | None = None
-        self._visits: Counter[tuple[bool, int]] = Counter()
-        self._place: _Place | None = None
-        self._successors: dict[_Place, tuple[_Place, Bound]] = {}
+        self._forecast = Forecast()
 
     @contextlib.contextmanager
     def call(self, bound: Bound, deferring: bool = False) -> Iterator[Call]:
-        self.settings = bound.program.settings or self.settings
+        for outer in active:
+            outer.runtime.confirm(outer)
+        try:
+            call = self._begin_call(bound, deferring)
+            active.append(call)
+            try:
+                with posting.only_after(call.check.pending):
+                    self._prefetch(call)
+                    yield call
+            finally:
+                active.pop()
+                self.confirm(call)
+        except RankMismatchError:
+            self._reset()
+            raise
+
+    def _begin_call(self, bound: Bound, deferring: bool) -> Call:
+        settings = self.settings = bound.program.settings or self.settings
         in_backward = _torch.backward_id() is not None
         self._follow_stream()
         lost_write = None
@@ -90,36 +101,43 @@ class Runtime:
         elif (scope := outermost_call()) is not self._scope:
             lost_write = self._begin_epoch(scope)
         self.lost_writes.release_unused()
-        following = self._predict(bound, in_backward)
-        try:
-            found = self._agree(bound, following, deferring, in_backward, lost_write)
-        except RankMismatchError:
-            self._reset()
-            raise
+        expected = self._forecast.advance(bound, in_backward)
+        following = self._forecast.next_to_gather()
 
+        bounds = [bound] if following is None else [bound, following]
+        changed = self._forget_changed(bounds)
         busy = [call.arena for call in active]
-        if self.settings.memory_budget is not None:
-            self.arenas.trim(self.settings.memory_budget, [*busy, found] if found else busy)
-        arena = self.arenas.take(found, bound.program.arena_bytes, busy, self.settings.memory_budget)
-        transport = choose_transport(self.settings.transport, self.groups.backend)
-        call = Call(self, bound, arena, transport, deferring, following, bound.gather_count)
-        active.append(call)
-        try:
-            if not call.gathers_left:
-                self._prefetch(call)
-            yield call
-        finally:
-            active.pop()
+        found = [self.arenas.best(one.program.arena_bytes, one.reusable, busy) for one in bounds]
+        transport = choose_transport(settings.transport, self.groups.backend)
+        check = Check(self.groups, self.epoch, Intention(bounds, deferring, changed, self._collectives), lost_write)
+        if not in_backward:
+            check.examine(found, self.lost_writes)
+        if settings.check_ranks or check.doubtful:
+            check.start(in_background=expected and transport.posts and self.groups.device.type == "cpu")
+        if check.pending is None:
+            check.finish()
+
+        if settings.memory_budget is not None:
+            self.arenas.trim(settings.memory_budget, [*busy, *filter(None, found[:1])])
+        arena = self.arenas.take(found[0], bound.program.arena_bytes, busy, settings.memory_budget)
+        return Call(self, bound, arena, transport, deferring, check, following, bound.counts.copy())
+
+    def confirm(self, call: Call) -> None:
+        """Waits for a check that runs in the background, and starts again the gathers that it finds stale."""
+        if call.check.pending is not None and call.check.finish():
+            for placed in call.gathering.values():
+                self._gather_into(call.arena, [placed], call.transport)
 
     def gather(self, call: Call, placed: Placed) -> None:
-        self._gather_into(call.arena, placed, call.transport)
-        call.gathers_left -= 1
-        if not call.gathers_left:
-            self._prefetch(call)
+        self._gather_into(call.arena, [placed], call.transport)
+        call.left["gather_start"] -= 1
+        self._prefetch(call)
 
     def reduce(self, call: Call, placed: Placed) -> None:
         self._collectives += 1
         self.reduces.start(call.transport, call.arena, placed, self._backward_pass(), call.deferring)
+        call.left["reduce_start"] -= 1
+        self._prefetch(call)
 
     def end_epoch(self) -> None:
         """Says that shards may change now, even if a module call is still on the stack."""
@@ -129,124 +147,29 @@ class Runtime:
         self.reduces.finish_all()
         return self._backward_pass().pending
 
-    def _gather_into(self, arena: Arena, placed: Placed, transport: Transport) -> None:
-        if not (arena.holds(placed) and arena.contents[placed].epoch == self.epoch):
+    def _gather_into(self, arena: Arena, buckets: list[Placed], transport: Transport) -> None:
+        if missing := [one for one in buckets if not (arena.holds(one) and arena.contents[one].epoch == self.epoch)]:
             self._collectives += 1
-            start_gather(self.groups, transport, arena, placed, self.epoch, _torch.backward_id() is not None)
+            start_gather(self.groups, transport, arena, missing, self.epoch, _torch.backward_id() is not None)
 
     def _prefetch(self, call: Call) -> None:
-        if call.following is None:
+        following = call.following
+        if following is None or call.left["gather_start"]:
             return
-        nbytes, budget = call.following.program.arena_bytes, self.settings.memory_budget
-        busy = [other.arena for other in active]
-        if budget is None or sum(arena.nbytes for arena in busy) + nbytes <= budget:
-            arena = self.arenas.take(self.arenas.best(nbytes, call.following.reusable, busy), nbytes, busy, budget)
-            for placed in call.following.prologue:
-                self._gather_into(arena, placed, call.transport)
+        due = gathers_due(following.prologue[call.prefetched :], call.left["reduce_start"], call.gathering.values())
+        nbytes, busy = following.program.arena_bytes, [other.arena for other in active]
+        if due and (arena := self.arenas.take_ahead(nbytes, following.reusable, busy, self.settings.memory_budget)):
+            for buckets in due:
+                self._gather_into(arena, buckets, call.transport)
+                call.prefetched += len(buckets)
 
-    def _predict(self, bound: Bound, in_backward: bool) -> Bound | None:
-        """Learns the order of programs, and returns the next one that gathers, as of the last time."""
-        visit = (in_backward, bound.fingerprint)
-        place = (*visit, self._visits[visit])
-        self._visits[visit] += 1
-        if self._place is not None and self._place[0] == in_backward:
-            self._successors[self._place] = (place, bound)
-        elif self._place is not None:
-            self._successors.pop(self._place, None)
-        self._place = place
-        for _ in range(len(self._successors)):
-            if place not in self._successors:
-                break
-            place, following = self._successors[place]
-            if following.prologue:
-                return following
-        return None
-
-    def _agree(
-        self,
-        bound: Bound,
-        following: Bound | None,
-        deferring: bool,
-        in_backward: bool,
-        lost_write: str | None,
-    ) -> Arena | None:
-        """Drops gathered weights that are out of date on any rank. Returns the arena that best suits `bound`."""
-        bounds = [bound] if following is None else [bound, following]
+    def _forget_changed(self, bounds: list[Bound]) -> list[Record]:
         changed = [record for one in bounds for record in one.used if record.changed()]
-        if changed:
-            self.arenas.forget(set(changed))
-            for record in changed:
-                record.secondary_epoch = -1
-
-        busy = [call.arena for call in active]
-        found = [self.arenas.best(one.program.arena_bytes, one.reusable, busy) for one in bounds]
-        doubtful = [
-            (arena, placed)
-            for arena, one in zip(found, bounds)
-            for placed in one.reusable
-            if not in_backward and arena is not None and arena.holds(placed)
-            if one is bound or arena.contents[placed].epoch != self.epoch
-        ]
-        vote = _LOST_WRITE if lost_write else _STALE * self._any_stale(doubtful)
-
-        def intent() -> Intent:
-            return {
-                "about to run": "backward" if bound.program.backward else "forward",
-                "about to gather": bound.names("gather_start"),
-                "about to reduce": bound.names("reduce_start"),
-                "options": bound.summary,
-                "inside no_sync": str(deferring),
-                "parameters updated since the last call": [record.name for record in changed],
-                "collectives so far": str(self._collectives),
-                # Training and evaluation gather the same weights by different plans.
-                "plan": ", then ".join(
-                    f"{one.fingerprint:x} for {listing([record.name for record in one.used], 3)}" for one in bounds
-                ),
-            }
-
-        if self.settings.check_ranks or doubtful:
-            facts = (*(one.fingerprint for one in bounds), deferring, len(changed), self._collectives)
-            fingerprint = hash(facts) >> 2
-            vote = labelled(
-                "rank_check",
-                lambda: [record.name for record in bound.used],
-                lambda: agree(self.groups.side, fingerprint, intent, _REMEDY, vote),
-            )
-        if vote == _LOST_WRITE:
-            raise ShardingError(lost_write or "Another rank's model wrote to a gathered weight. See its log.")
-        for arena, placed in doubtful:
-            if placed in arena.contents and vote == _STALE:
-                arena.drop([placed])
-            elif placed in arena.contents:
-                self._renew(arena, placed)
-        return found[0]
-
-    def _any_stale(self, doubtful: list[tuple[Arena, Placed]]) -> bool:
-        """Waits for the device once at most."""
-        answer: bool | Tensor = False
-        for pair in doubtful:
-            if (answer := answer | self._is_stale(*pair)) is True:
-                break
-        return bool(answer)
-
-    def _is_stale(self, arena: Arena, placed: Placed) -> bool | Tensor:
-        differs = differs_from_shards(self.groups, arena, placed)
-        if isinstance(differs, bool) or arena.contents[placed].epoch != self.epoch:
-            return differs
-        # Waiting for the device at every graph would undo the prefetch, so find out at the end of the step.
-        self.lost_writes.suspect(
-            f"One of [{listing(placed.names)}] was changed through `.data` during a forward, after it had been "
-            f"prefetched. Change the parameter itself, under torch.no_grad().",
-            differs,
-        )
-        return False
-
-    def _renew(self, arena: Arena, placed: Placed) -> None:
-        content = arena.contents[placed]
-        for record in placed.records:
-            if record.secondary_epoch == content.epoch:
-                record.secondary_epoch = self.epoch
-        content.epoch = self.epoch
+        for record in changed:
+            record.secondary_epoch = -1
+        for arena in self.arenas.arenas if changed else ():
+            arena.forget(set(changed))
+        return changed
 
     def _begin_epoch(self, scope: object) -> str | None:
         # Whatever is still in flight was mispredicted, or belongs to a step that raised.
@@ -258,9 +181,13 @@ class Runtime:
 
     def _reset(self) -> None:
         """Forgets all history, so that ranks that disagreed can go on once they agree again."""
-        self._begin_epoch(None)
-        self._successors.clear()
-        self.arenas = Arenas(self.groups.device)
+        while True:
+            # A collective that was waiting for the check never started, and raises once.
+            with contextlib.suppress(RankMismatchError):
+                self._begin_epoch(None)
+                break
+        self._forecast = Forecast()
+        self.arenas.arenas.clear()
         self._collectives = 0
         self.resets += 1
 
@@ -269,10 +196,7 @@ class Runtime:
         for arena in self.arenas.arenas:
             for content in list(arena.contents.values()):
                 content.wait()
-        if self._place is not None:
-            self._successors.pop(self._place, None)
-        self._place = None
-        self._visits.clear()
+        self._forecast.end_step()
 
     def _backward_pass(self) -> BackwardPass:
         number = _torch.backward_id()

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Sequence
-from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
 from typing import Generic, Protocol, TypeVar
 
@@ -12,6 +11,7 @@ import torch.distributed as dist
 from torch import Tensor
 
 from yafsdp_compile import _torch
+from yafsdp_compile.runtime import posting
 
 T = TypeVar("T")
 
@@ -40,6 +40,9 @@ class Transfer(Generic[T]):
 
 class Transport:
     """Packs small tensors together, and leaves the sending to a subclass."""
+
+    # Whether everything that it sends on CPU goes through `posting`.
+    posts = False
 
     def gather(self, group: dist.ProcessGroup, weights: Sequence[Tensor]) -> Transfer[None]:
         """Fills in the other ranks' rows of each byte tensor."""
@@ -108,6 +111,8 @@ class Collective(Transport):
 class PointToPoint(Transport):
     """Each rank sends every other its rows directly, which on gloo avoids copies and half of a reduce."""
 
+    posts = True
+
     def start_gather(self, group: dist.ProcessGroup, weights: Sequence[Tensor]) -> list[Work]:
         rank = group.rank()
         return _exchange(group, [(peer, w[rank], w[peer]) for w in weights for peer in _peers(group)])
@@ -157,17 +162,12 @@ def _exchange(group: dist.ProcessGroup, messages: Sequence[tuple[int, Tensor, Te
 
 
 class _Posted:
-    """Posts messages from another thread, since gloo blocks the caller while it moves earlier ones."""
-
-    # One thread keeps the messages in order.
-    _thread = ThreadPoolExecutor(1, "yafsdp-post")
-
     def __init__(self, group: dist.ProcessGroup, messages: Sequence[tuple[int, Tensor, Tensor]]) -> None:
         def post() -> list[dist.Work]:
             sends = [group.send([outgoing], peer, _TAG) for peer, outgoing, _ in messages]
             return sends + [group.recv([incoming], peer, _TAG) for peer, _, incoming in messages]
 
-        self._works = self._thread.submit(post)
+        self._works = posting.post(post)
 
     def wait(self) -> None:
         for work in self._works.result():
