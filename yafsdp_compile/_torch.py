@@ -364,17 +364,19 @@ class KernelCheck(_Check, getattr(custom_graph_pass, "CustomSchedulerPass", obje
     option = "_post_fusion_custom_pass"
 
     def __call__(self, nodes: list[Any]) -> list[Any]:
+        from torch._inductor.dependencies import WeakDep
         from torch._inductor.virtualized import V
 
         for step in self.earlier:
             nodes = step(nodes)
         owners = _owners(buffer for buffer in V.graph.buffers if not buffer.get_mutation_names())
-        kernels = [
-            Kernel(
-                getattr(one, "op_overload", None), one.origins, {owners.get(r.name, r.name) for r in one.get_reads()}
-            )
-            for one in (part.node for node in nodes for part in node.get_nodes())
-        ]
+        kernels = []
+        for part in (part for node in nodes for part in node.get_nodes()):
+            # Each mutation gives a buffer a new name. A weak dependency only orders two kernels.
+            names = (read.name for read in part.read_writes.reads if not isinstance(read, WeakDep))
+            reads = (part.scheduler.mutation_real_name.get(name, name) for name in names)
+            operator = getattr(part.node, "op_overload", None)
+            kernels.append(Kernel(operator, part.node.origins, {owners.get(name, name) for name in reads}))
         self.check(V.graph.module.graph, kernels)
         return nodes
 

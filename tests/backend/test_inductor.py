@@ -79,6 +79,16 @@ def a_late_read_is_refused():
         with_inductor(FrozenEmbedding(), options={"fx_graph_cache": False})(batch(0, 0))
 
 
+def products_last(nodes):
+    return sorted(nodes, key=lambda node: getattr(node.node, "op_overload", None) is torch.ops.aten.mm.out)
+
+
+def a_moved_product_is_refused():
+    options = {"fx_graph_cache": False, "_post_fusion_custom_pass": products_last}
+    with torch.no_grad(), pytest.raises(Exception, match="which reads a weight, across a collective"):
+        with_inductor(nn.Sequential(*FrozenEmbedding().layers), options=options)(batch(0, 0))
+
+
 def a_weight_crosses_a_graph_break():
     assert_matches(test_tracing.WeightCrossesBreak, prepare=with_inductor)
 
@@ -138,6 +148,7 @@ def from_meta_to_unsharded_to_export(folder):
         the_planned_order_survives,
         a_lazy_read_comes_before_its_buffer_is_reused,
         a_late_read_is_refused,
+        a_moved_product_is_refused,
         awkward_parameters_and_dynamic_shapes,
         checkpointed_blocks_with_no_sync_and_evaluation,
         *(

@@ -4,6 +4,7 @@ import gc
 
 import pytest
 import torch
+import torch.distributed as dist
 from torch.distributed.tensor import DTensor
 
 from yafsdp_compile.testing import run_ranks
@@ -81,6 +82,14 @@ def whole(model):
 
 def is_sharded(model):
     return all(isinstance(parameter, DTensor) for parameter in model.parameters())
+
+
+def train_and_save(trainer, resume, sharded):
+    trainer.train(resume and str(resume))
+    trainer.save_model()
+    dist.barrier()
+    assert is_sharded(trainer.model) == sharded
+    return curve(trainer.state.log_history, after=2 if resume else 0), whole(trainer.model)
 
 
 def stored(folder):

@@ -2,19 +2,17 @@
 
 import pytest
 import torch
-import torch.distributed as dist
 
 from tests.integrations.common import (
     NO_INDUCTOR,
     SETTINGS,
     assert_follows,
-    curve,
-    is_sharded,
     llama,
     on_ranks,
     save_llama,
     stored,
     tokenizer,
+    train_and_save,
     whole,
 )
 from yafsdp_compile import shard
@@ -38,11 +36,7 @@ def run(kind, folder, model, adapter=None, resume=None, **settings):
     args = trl.SFTConfig(str(folder), **{**SETTINGS, "bf16": False, "pad_to_multiple_of": 32, **settings})
     data = {"train_dataset": texts(24), "eval_dataset": texts(5), "processing_class": tokenizer()}
     trainer = kind(model, args, **data, peft_config=adapter, **({} if kind is STOCK else NO_INDUCTOR))
-    trainer.train(resume and str(resume))
-    trainer.save_model()
-    dist.barrier()
-    assert is_sharded(trainer.model) == (kind is not STOCK)
-    return curve(trainer.state.log_history, after=2 if resume else 0), whole(trainer.model)
+    return train_and_save(trainer, resume, sharded=kind is not STOCK)
 
 
 def lora():

@@ -15,11 +15,11 @@ from tests.integrations.common import (
     SETTINGS,
     assert_follows,
     curve,
-    is_sharded,
     llama,
     on_ranks,
     rows,
     stored,
+    train_and_save,
     transformers,
     whole,
 )
@@ -40,11 +40,7 @@ def make(kind, folder, model, ours=NO_INDUCTOR, more=None, **settings):
 
 def run(kind, folder, model, resume=None, **settings):
     trainer = make(kind, folder, model, **settings)
-    trainer.train(resume and str(resume))
-    trainer.save_model()
-    dist.barrier()
-    assert is_sharded(trainer.model) == (kind is not STOCK)
-    return curve(trainer.state.log_history, after=2 if resume else 0), whole(trainer.model)
+    return train_and_save(trainer, resume, sharded=kind is not STOCK)
 
 
 def has_compiled():
