@@ -2,6 +2,7 @@
 
 import copy
 import random
+from dataclasses import replace
 
 import torch
 import torch.distributed as dist
@@ -52,13 +53,19 @@ def plain_step(model, rank, step):
     return loss
 
 
+def least_budget(graphs, **choices):
+    try:
+        schedule(replace(graphs, memory_budget=1), **choices)
+    except BudgetError as error:
+        return error.minimum
+    return 1
+
+
 def tight_schedule(graphs):
     """Plans for twice the least memory, so that even a tiny model reuses its buffers."""
-    graphs.memory_budget = 1
-    try:
-        schedule(graphs, bucket_bytes=1)
-    except BudgetError as error:
-        graphs.memory_budget = 2 * error.minimum + sum(256 for weight in graphs.weights if len(weight.shape) < 2)
+    vectors = sum(256 for weight in graphs.weights if len(weight.shape) < 2)
+    budget = 2 * least_budget(graphs, bucket_bytes=1) + vectors
+    graphs.memory_budget = max(budget, least_budget(graphs, bucket_bytes=256))
     schedule(graphs, bucket_bytes=256)
 
 

@@ -16,9 +16,8 @@ from torch import nn
 from torch.utils.checkpoint import checkpoint
 
 import yafsdp_compile as yafsdp
-from tests.harness import TIGHT, assert_same_gradients, assert_same_weights, make_hostile, whole
+from tests.harness import TIGHT, assert_same_gradients, assert_same_weights, least_budget, make_hostile, whole
 from yafsdp_compile.passes import default_passes, schedule
-from yafsdp_compile.passes.planning.search import BudgetError
 from yafsdp_compile.testing import run_ranks
 
 VOCABULARY = 11
@@ -159,10 +158,7 @@ class Model(nn.Module):
 
 
 def least_schedule(graphs):
-    graphs.memory_budget = 1
-    with pytest.raises(BudgetError) as refusal:
-        schedule(graphs)
-    graphs.memory_budget = refusal.value.minimum
+    graphs.memory_budget = least_budget(graphs)
     schedule(graphs)
 
 
