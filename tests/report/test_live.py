@@ -51,7 +51,8 @@ def observe(folder):
         traffic.clear()
         blocks(X.clone().requires_grad_()).sum().backward()
         torch.optim.SGD(blocks.parameters(), lr=0.01).step()
-    seen["blocks"] = explain(blocks).to_json(), len(traffic.gathers)
+    # A prefetch may carry several buckets, each of one 8 x 8 weight.
+    seen["blocks"] = explain(blocks).to_json(), sum(traffic.gathers) // (4 * 8 * 8)
 
     model = trained(Named(HOSTILE_NAMES[:2]), X)
     with torch.profiler.profile() as profile:
