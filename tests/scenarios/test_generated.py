@@ -159,6 +159,7 @@ class Model(nn.Module):
 
 def least_schedule(graphs):
     graphs.memory_budget = least_budget(graphs)
+    assert graphs.memory_budget > 1, "a budget of one byte was not refused"
     schedule(graphs)
 
 

@@ -10,6 +10,7 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor
 
+from yafsdp_compile.runtime.libc import libc
 from yafsdp_compile.runtime.program import Placed
 from yafsdp_compile.runtime.records import Record
 
@@ -73,4 +74,4 @@ def _use_huge_pages(memory: Tensor) -> None:
     if hasattr(mmap, "MADV_HUGEPAGE") and length > 0:
         # Pages that the allocator has used before would stay small, so give those back.
         for advice in (mmap.MADV_HUGEPAGE, mmap.MADV_DONTNEED):
-            ctypes.CDLL(None).madvise(ctypes.c_void_p(memory.data_ptr() + skipped), ctypes.c_size_t(length), advice)
+            libc().madvise(ctypes.c_void_p(memory.data_ptr() + skipped), ctypes.c_size_t(length), advice)

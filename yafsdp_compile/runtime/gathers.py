@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import ctypes
-import functools
 import os
 from collections.abc import Sequence
 
@@ -13,6 +12,7 @@ from torch import Tensor
 from yafsdp_compile.passes.weight import Weight
 from yafsdp_compile.runtime.arena import Arena, Content
 from yafsdp_compile.runtime.groups import Groups
+from yafsdp_compile.runtime.libc import libc
 from yafsdp_compile.runtime.program import Placed
 from yafsdp_compile.runtime.transport import Transfer, Transport
 from yafsdp_compile.runtime.waiting import labelled
@@ -71,12 +71,7 @@ def _bits_differ(old: Tensor, shard: Tensor) -> bool | Tensor:
         return not torch.equal(*as_integers(old, new))
     # `torch.equal` takes half as long again.
     new = new.contiguous()
-    return _libc().memcmp(*(ctypes.c_void_p(one.data_ptr()) for one in (old, new)), ctypes.c_size_t(old.nbytes)) != 0
-
-
-@functools.cache
-def _libc() -> ctypes.CDLL:
-    return ctypes.CDLL(None)
+    return libc().memcmp(*(ctypes.c_void_p(one.data_ptr()) for one in (old, new)), ctypes.c_size_t(old.nbytes)) != 0
 
 
 def as_integers(*tensors: Tensor) -> list[Tensor]:

@@ -118,7 +118,7 @@ class Runtime:
             check.finish()
 
         if settings.memory_budget is not None:
-            self.arenas.trim(settings.memory_budget, [*busy, *filter(None, found[:1])])
+            self.arenas.trim(settings.memory_budget, [*busy, found[0]] if found[0] else busy)
         arena = self.arenas.take(found[0], bound.program.arena_bytes, busy, settings.memory_budget)
         return Call(self, bound, arena, transport, deferring, check, following, bound.counts.copy())
 
@@ -167,8 +167,9 @@ class Runtime:
         changed = [record for one in bounds for record in one.used if record.changed()]
         for record in changed:
             record.secondary_epoch = -1
-        for arena in self.arenas.arenas if changed else ():
-            arena.forget(set(changed))
+        if stale := set(changed):
+            for arena in self.arenas.arenas:
+                arena.forget(stale)
         return changed
 
     def _begin_epoch(self, scope: object) -> str | None:
