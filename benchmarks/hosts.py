@@ -31,7 +31,7 @@ def predicted_crossing_bytes(entry: settings.Entry, race: settings.Race) -> int 
 
     from benchmarks import workloads
     from yafsdp_compile import explain
-    from yafsdp_compile.passes.hardware import PROFILES
+    from yafsdp_compile.schedule.hardware import PROFILES
 
     workload = workloads.workload(race.workload, race.layers, race.tokens)
     if entry.system != "yafsdp" or workload.microbatches > 1:

@@ -12,10 +12,10 @@ from collections.abc import Sequence
 
 import torch
 
-from yafsdp_compile.passes.hardware import PROFILES, Topology, prices
-from yafsdp_compile.passes.planning.search import best_plan, step_seconds
-from yafsdp_compile.passes.planning.types import Access, Price, Prices
-from yafsdp_compile.passes.weight import Weight
+from yafsdp_compile.schedule.hardware import PROFILES, Topology, prices
+from yafsdp_compile.schedule.layout import Layout
+from yafsdp_compile.schedule.planning.search import best_plan, step_seconds
+from yafsdp_compile.schedule.planning.types import Access, Price, Prices
 
 MiB = 2**20
 # Seconds for a collective and for each MiB in it. A layer's forward takes as long as moving its weight.
@@ -81,8 +81,8 @@ def _best_order(sizes: list[int], budget: int) -> float:
     return remaining(0, 0.0, frozenset(), frozenset(), None)
 
 
-def _stack(shapes: Sequence[tuple[int, ...]], ranks: int = 1) -> tuple[list[Weight], list[Access]]:
-    weights = [Weight(shape, torch.bfloat16, torch.bfloat16, ranks) for shape in shapes]
+def _stack(shapes: Sequence[tuple[int, ...]], ranks: int = 1) -> tuple[list[Layout], list[Access]]:
+    weights = [Layout(shape, torch.bfloat16, torch.bfloat16, ranks) for shape in shapes]
     forward = [Access(False, (i,), (), weight.nbytes) for i, weight in enumerate(weights)]
     backward = [Access(True, (i,), (i,), 2 * weight.nbytes) for i, weight in enumerate(weights)]
     return weights, forward + backward[::-1]

@@ -26,9 +26,9 @@ from benchmarks.settings import Entry
 from benchmarks.workloads import Workload
 from yafsdp_compile import explain
 from yafsdp_compile.llama import LlamaShape
-from yafsdp_compile.passes.hardware import Hardware, find_hardware
-from yafsdp_compile.passes.simulation import Timeline, simulate
 from yafsdp_compile.report import Report
+from yafsdp_compile.schedule.hardware import Hardware, find_hardware
+from yafsdp_compile.simulation import Timeline, simulate
 
 TIME_TOLERANCE, MEMORY_TOLERANCE = 0.2, 0.1
 # Calibration measures the default transport, so yafsdp-collective is not among them.

@@ -11,8 +11,8 @@ from torch.fx import Graph, Node
 from yafsdp_compile.passes import ops
 from yafsdp_compile.passes.graphs import Graphs
 from yafsdp_compile.passes.nodes import arguments, call, fake_mode
-from yafsdp_compile.passes.planning.types import Event, Plan
-from yafsdp_compile.passes.weight import ALIGNMENT, align
+from yafsdp_compile.schedule.layout import ALIGNMENT, align
+from yafsdp_compile.schedule.planning.types import Event, Plan
 
 aten = torch.ops.aten
 

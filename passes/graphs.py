@@ -9,9 +9,9 @@ from dataclasses import dataclass, replace
 import torch
 from torch.fx import GraphModule
 
-from yafsdp_compile.passes.hardware import Hardware, Topology
-from yafsdp_compile.passes.planning.types import Plan
-from yafsdp_compile.passes.weight import Weight
+from yafsdp_compile.schedule.hardware import Hardware, Topology
+from yafsdp_compile.schedule.layout import Layout
+from yafsdp_compile.schedule.planning.types import Plan
 
 
 @dataclass
@@ -24,7 +24,7 @@ class Graphs:
 
     forward: GraphModule
     backward: GraphModule | None
-    weights: tuple[Weight, ...]
+    weights: tuple[Layout, ...]
     device: torch.device
     topology: Topology
     hardware: Hardware

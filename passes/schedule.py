@@ -7,10 +7,10 @@ from torch.fx import Node
 
 from yafsdp_compile.passes import ops
 from yafsdp_compile.passes.graphs import Graphs
-from yafsdp_compile.passes.hardware import prices
 from yafsdp_compile.passes.nodes import arguments, reads_data, view_chain
-from yafsdp_compile.passes.planning.search import best_plan
-from yafsdp_compile.passes.planning.types import Access
+from yafsdp_compile.schedule.hardware import prices
+from yafsdp_compile.schedule.planning.search import best_plan
+from yafsdp_compile.schedule.planning.types import Access
 
 aten = torch.ops.aten
 

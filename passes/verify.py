@@ -12,14 +12,14 @@ from torch.fx import Graph, Node, map_arg
 
 from yafsdp_compile.passes import ops
 from yafsdp_compile.passes.nodes import arguments, reads_data
-from yafsdp_compile.passes.weight import ALIGNMENT, Weight
+from yafsdp_compile.schedule.layout import ALIGNMENT, Layout
 
 
 class ScheduleError(RuntimeError):
     """A rewritten graph would read wrong memory or lose a gradient."""
 
 
-def verify(graph: Graph, weights: Sequence[Weight], trained: Collection[int] = ()) -> None:
+def verify(graph: Graph, weights: Sequence[Layout], trained: Collection[int] = ()) -> None:
     """Raises `ScheduleError` unless `graph` is safe and reduces exactly the `trained` weights' gradients."""
     replay = _Replay(graph, weights)
     for node in graph.nodes:
@@ -38,7 +38,7 @@ class _Range:
 
 
 class _Replay:
-    def __init__(self, graph: Graph, weights: Sequence[Weight]) -> None:
+    def __init__(self, graph: Graph, weights: Sequence[Layout]) -> None:
         self.weights = weights
         self.arena = [node for node in graph.find_nodes(op="placeholder") if node.meta.get("yafsdp_arena")]
         self.size = min((node.meta["val"].nbytes for node in self.arena), default=0)

@@ -10,7 +10,7 @@ from torch.fx import Node
 from yafsdp_compile.passes import ops
 from yafsdp_compile.passes.graphs import Graphs
 from yafsdp_compile.passes.nodes import arguments, call, view_chain
-from yafsdp_compile.passes.weight import Weight
+from yafsdp_compile.schedule.layout import Layout
 
 aten = torch.ops.aten
 
@@ -47,7 +47,7 @@ def write_gradients_in_place(graphs: Graphs) -> None:
     graph.eliminate_dead_code(lambda node: node not in replaced)
 
 
-def _merge(chain: list[Node], weight: Weight) -> tuple[Any, ...] | None:
+def _merge(chain: list[Node], weight: Layout) -> tuple[Any, ...] | None:
     source, gradient = chain[0], chain[-1].meta["val"]
     if source.op != "call_function" or any(len(node.users) > 1 for node in chain):
         return None

@@ -10,8 +10,8 @@ from torch import nn
 from torch.distributed.tensor import DTensor
 
 from yafsdp_compile.passes import default_passes, schedule
-from yafsdp_compile.passes.planning.search import BudgetError
 from yafsdp_compile.runtime import arena, transport
+from yafsdp_compile.schedule.planning.search import BudgetError
 from yafsdp_compile.testing import run_ranks
 
 WIDTH = 6

@@ -75,7 +75,10 @@ def a_lazy_read_comes_before_its_buffer_is_reused():
 
 
 def a_late_read_is_refused():
-    with mock.patch.object(_torch, "finish_reads_before"), pytest.raises(Exception, match="moved embedding, which"):
+    with (
+        mock.patch.object(_torch.inductor, "finish_reads_before"),
+        pytest.raises(Exception, match="moved embedding, which"),
+    ):
         with_inductor(FrozenEmbedding(), options={"fx_graph_cache": False})(batch(0, 0))
 
 

@@ -1,7 +1,7 @@
 import pytest
 
 from yafsdp_compile.cli import calibrate, main
-from yafsdp_compile.passes.hardware import find_hardware
+from yafsdp_compile.schedule.hardware import find_hardware
 
 
 def test_it_writes_a_profile_that_can_be_read(tmp_path, monkeypatch):

@@ -4,7 +4,7 @@ from dataclasses import replace
 import pytest
 
 from yafsdp_compile.cli import main
-from yafsdp_compile.passes.hardware import PROFILES, profile_text
+from yafsdp_compile.schedule.hardware import PROFILES, profile_text
 
 WIDTH, MLP, LAYERS, VOCABULARY = 256, 512, 4, 512
 PARAMETERS = LAYERS * (4 * WIDTH * WIDTH + 3 * WIDTH * MLP + 2 * WIDTH) + 2 * VOCABULARY * WIDTH + WIDTH

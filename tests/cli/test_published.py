@@ -6,7 +6,7 @@ import pytest
 from yafsdp_compile.cli import main
 from yafsdp_compile.cli.models import PRESETS
 from yafsdp_compile.cli.published import fit, published_rows, render
-from yafsdp_compile.passes.hardware import PROFILES
+from yafsdp_compile.schedule.hardware import PROFILES
 
 
 def test_the_table_has_16_set_ups_of_the_presets():

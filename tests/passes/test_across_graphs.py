@@ -5,7 +5,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from yafsdp_compile.passes.across_graphs import Arenas, gathers_due
-from yafsdp_compile.passes.simulation.arenas import Arena
+from yafsdp_compile.simulation.arenas import Arena
 
 
 @dataclass(frozen=True)

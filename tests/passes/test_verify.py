@@ -8,16 +8,16 @@ from torch.fx import Graph
 
 from yafsdp_compile.passes import ScheduleError, ops
 from yafsdp_compile.passes.verify import verify
-from yafsdp_compile.passes.weight import Weight
+from yafsdp_compile.schedule.layout import Layout
 
 aten = torch.ops.aten
 SLOT = 256
 # `c` takes two slots, and `d` has a gradient of two.
 WEIGHTS = (
-    Weight((8, 8), torch.float32, torch.float32, 2, "a"),
-    Weight((8, 8), torch.float32, torch.float32, 2, "b"),
-    Weight((16, 8), torch.float32, torch.float32, 2, "c"),
-    Weight((8, 8), torch.float32, torch.float64, 2, "d"),
+    Layout((8, 8), torch.float32, torch.float32, 2, "a"),
+    Layout((8, 8), torch.float32, torch.float32, 2, "b"),
+    Layout((16, 8), torch.float32, torch.float32, 2, "c"),
+    Layout((8, 8), torch.float32, torch.float64, 2, "d"),
 )
 
 

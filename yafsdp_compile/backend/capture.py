@@ -21,8 +21,8 @@ from torch.fx import GraphModule, Node
 from yafsdp_compile import _torch
 from yafsdp_compile.errors import ShardingError
 from yafsdp_compile.passes import ops
-from yafsdp_compile.passes.weight import Weight
 from yafsdp_compile.runtime.lost_writes import lost_write_message
+from yafsdp_compile.schedule.layout import Layout
 from yafsdp_compile.sharding.reads import full_weight
 
 # A token holds the number of a binding and the `no_sync` flag, then each parameter's version.
@@ -37,7 +37,7 @@ class Captured:
     `escapes` maps each output that is a weight, or a view of one, to that weight.
     """
 
-    weights: tuple[Weight, ...]
+    weights: tuple[Layout, ...]
     sources: tuple[int, ...]
     trained: tuple[int, ...]
     kept: tuple[int, ...]
@@ -46,9 +46,9 @@ class Captured:
     device: torch.device
 
 
-def capture(module: GraphModule, inputs: Sequence[Any], describe: Callable[[Any], Weight | None]) -> Captured | None:
+def capture(module: GraphModule, inputs: Sequence[Any], describe: Callable[[Any], Layout | None]) -> Captured | None:
     """Edits `module` in place. `describe` gives the weight of an input that is a sharded parameter."""
-    graph = _torch.detach_dynamo_graph(module)
+    graph = _torch.dynamo.detach_dynamo_graph(module)
     position = {node: index for index, node in enumerate(graph.find_nodes(op="placeholder"))}
     sharded = {node: weight for node, index in position.items() if (weight := describe(inputs[index]))}
     readers = [node for node in graph.nodes if node.target is full_weight or _has_subgraph(node)]
@@ -62,18 +62,18 @@ def capture(module: GraphModule, inputs: Sequence[Any], describe: Callable[[Any]
     trained = tuple(index for index, parameter in enumerate(parameters) if parameter.requires_grad and trains)
 
     device = parameters[0].device
-    fake_mode = _torch.detect_fake_mode([node.meta.get("example_value") for node in position])
+    fake_mode = _torch.dynamo.detect_fake_mode([node.meta.get("example_value") for node in position])
     assert fake_mode is not None
     with fake_mode:
         anchor_value = torch.zeros((), dtype=torch.float32, device=device, requires_grad=bool(trained))
         token_value = torch.zeros(TOKEN_HEADER + len(order), dtype=torch.int64, device="cpu")
-    anchor = _torch.add_dynamo_input(module, "anchor", anchor_value)
-    token = _torch.add_dynamo_input(module, "token", token_value)
+    anchor = _torch.dynamo.add_dynamo_input(module, "anchor", anchor_value)
+    token = _torch.dynamo.add_dynamo_input(module, "token", token_value)
 
     with graph.inserting_before(next(node for node in graph.nodes if node.op != "placeholder")):
         # The graph may turn gradients on further down, and reads that move up here must not lose them.
         if not torch.is_grad_enabled():
-            graph.call_function(_torch.set_grad_enabled, (True,))
+            graph.call_function(_torch.autograd.set_grad_enabled, (True,))
         frozen = graph.call_method("detach", (anchor,))
         reads = []
         for index, weight in enumerate(weights):
@@ -86,7 +86,7 @@ def capture(module: GraphModule, inputs: Sequence[Any], describe: Callable[[Any]
             )
             reads.append(graph.call_function(ops.unshard, arguments))
         if not torch.is_grad_enabled():
-            graph.call_function(_torch.set_grad_enabled, (False,))
+            graph.call_function(_torch.autograd.set_grad_enabled, (False,))
     for node, read in zip(order, reads):
         _redirect(node, read)
     for subgraph in module.modules():
@@ -132,16 +132,16 @@ def _check_aliases(module: GraphModule, parameters: dict[Node, tuple[int, str]])
     def weight_behind(node: Any) -> tuple[int, str] | None:
         value: Any = node.meta.get("example_value") if isinstance(node, Node) else None
         plain = isinstance(value, Tensor) and hasattr(value, "fake_mode") and value.layout == torch.strided
-        return by_storage.get(_torch.storage_id(value)) if plain and _torch.has_storage(value) else None
+        return by_storage.get(_torch.tensors.storage_id(value)) if plain and _torch.tensors.has_storage(value) else None
 
     graphs = [child.graph for child in module.modules() if isinstance(child, GraphModule)]
     for node in (node for graph in graphs for node in graph.nodes):
         if node.target is full_weight:
             known = by_value.get(id(node.all_input_nodes[0].meta["example_value"]), (0, "(in a subgraph)"))
-            by_storage[_torch.storage_id(node.meta["example_value"])] = known
+            by_storage[_torch.tensors.storage_id(node.meta["example_value"])] = known
         if (found := weight_behind(node)) is not None:
             rebound = any(user.target in (Tensor.set_, "set_") and user.args[0] is node for user in node.users)
-            if rebound or _torch.was_written(node.meta["example_value"]):
+            if rebound or _torch.tensors.was_written(node.meta["example_value"]):
                 raise ShardingError(lost_write_message(found[1]))
-    outputs = _torch.tree_leaves(module.graph.output_node().args)
+    outputs = _torch.tensors.tree_leaves(module.graph.output_node().args)
     return {place: found[0] for place, node in enumerate(outputs) if (found := weight_behind(node))}

@@ -14,7 +14,7 @@ from yafsdp_compile.backend.lowering import lower
 from yafsdp_compile.backend.one_liner import shard_if_needed
 from yafsdp_compile.backend.options import Options, parse_options
 from yafsdp_compile.backend.region import Region
-from yafsdp_compile.passes.weight import Weight
+from yafsdp_compile.schedule.layout import Layout
 from yafsdp_compile.sharding import registry, safety_net
 
 # `torch.compile` imports this module when it looks the backend up, even if it never calls it.
@@ -32,20 +32,24 @@ def yafsdp(
     captured = capture(module, inputs, _describe)
     if captured is None:
         return _compile_plain(module, inputs, parsed)
-    _torch.allow_fallback()
+    _torch.dynamo.allow_fallback()
     first = registry.record_of(inputs[captured.sources[0]])
     assert first is not None
     region = Region(captured, parsed)
-    region.graph_break = _torch.break_reason(module), _torch.break_place(module)
+    region.graph_break = _torch.dry_runs.break_reason(module), _torch.dry_runs.break_place(module)
     compiled = lower(module, captured, first.runtime.groups.topology, parsed, region.finish, region.observe)
     return lambda *args: region.run(compiled, args)
 
 
-def _describe(value: Any) -> Weight | None:
+def _describe(value: Any) -> Layout | None:
     record = registry.record_of(value) if isinstance(value, Tensor) else None
     return None if record is None else record.weight
 
 
 def _compile_plain(module: GraphModule, inputs: Sequence[Any], options: Options) -> Callable[..., Any]:
     """A graph that reads no sharded parameter."""
-    return _torch.compile_with_inductor(module, inputs, dict(options.inductor_config)) if options.inductor else module
+    return (
+        _torch.inductor.compile_with_inductor(module, inputs, dict(options.inductor_config))
+        if options.inductor
+        else module
+    )

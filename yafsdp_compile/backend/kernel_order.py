@@ -12,7 +12,7 @@ from yafsdp_compile.passes.nodes import view_chain
 from yafsdp_compile.passes.verify import ScheduleError
 
 
-def check_kernel_order(graph: Graph, kernels: Sequence[_torch.Kernel]) -> None:
+def check_kernel_order(graph: Graph, kernels: Sequence[_torch.inductor.Kernel]) -> None:
     """A kernel may read the arena only between the two arena operators that its reader lies between in `graph`."""
     planned: list[Node] = []
     readers: dict[Node, int] = {}

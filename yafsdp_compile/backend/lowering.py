@@ -14,10 +14,10 @@ from yafsdp_compile.backend.capture import Captured
 from yafsdp_compile.backend.options import Options
 from yafsdp_compile.passes import ops, verify
 from yafsdp_compile.passes.graphs import Graphs, copy_module
-from yafsdp_compile.passes.hardware import Topology, default_hardware
 from yafsdp_compile.passes.nodes import arguments
 from yafsdp_compile.passes.pipeline import run_passes
 from yafsdp_compile.passes.recompute_weights import recompute_weights
+from yafsdp_compile.schedule.hardware import Topology, default_hardware
 
 # Takes a list of arguments, which it may empty.
 Boxed = Callable[[list[Any]], Any]
@@ -41,7 +41,7 @@ def lower(
     def partition(joint: GraphModule, inputs: Any, **kwargs: Any) -> tuple[GraphModule, GraphModule]:
         nonlocal backward
         recompute_weights(joint, kwargs["num_fwd_outputs"])
-        forward, backward = _torch.min_cut_partition(joint, inputs, **kwargs)
+        forward, backward = _torch.inductor.min_cut_partition(joint, inputs, **kwargs)
         return forward, backward
 
     def rewrite(forward: GraphModule, is_inference: bool) -> Graphs:
@@ -51,14 +51,14 @@ def lower(
         new = Graphs(*pair, captured.weights, captured.device, topology, hardware, options.memory_budget)
         for part in new.modules.values() if options.inductor else ():
             # Inductor would do this later, and a copy that vanishes then lengthens a weight's life.
-            _torch.remove_noops(part)
+            _torch.inductor.remove_noops(part)
         after_pass("traced", new)
         run_passes(new, options.passes, after_pass)
         return new
 
     def after_pass(name: str, current: Graphs) -> None:
         for direction, part in current.modules.items():
-            _torch.log_artifact(f"yafsdp_{name}_{direction}", lambda part=part: _text(part))  # type: ignore[misc]
+            _torch.dynamo.log_artifact(f"yafsdp_{name}_{direction}", lambda part=part: _text(part))  # type: ignore[misc]
         if observe is not None:
             observe(name, current)
 
@@ -76,10 +76,10 @@ def lower(
                 return lambda args: torch.fx.Interpreter(rewritten).boxed_run(args)
             return _generate(rewritten, original, inputs, done, options, kwargs)
 
-        return _torch.boxed(finish(done, is_backward, generate))
+        return _torch.inductor.boxed(finish(done, is_backward, generate))
 
     patches = options.inductor_patches if options.inductor else None
-    return _torch.trace_autograd(module, captured.inputs, partition, compile_graph, patches)
+    return _torch.inductor.trace_autograd(module, captured.inputs, partition, compile_graph, patches)
 
 
 def _text(module: GraphModule) -> str:
@@ -103,10 +103,12 @@ def _generate(
 
     patches = options.inductor_patches
     for kind, check in (
-        (_torch.GraphCheck, lambda graph: verify.verify(graph, graphs.weights, trained)),
-        (_torch.KernelCheck, kernel_order.check_kernel_order),
+        (_torch.inductor.GraphCheck, lambda graph: verify.verify(graph, graphs.weights, trained)),
+        (_torch.inductor.KernelCheck, kernel_order.check_kernel_order),
     ):
-        users_pass = patches.get(kind.option, getattr(_torch.inductor_config(), kind.option))
-        patches[kind.option] = kind(check, [verify.__file__, kernel_order.__file__, _torch.__file__], users_pass)
-    _torch.finish_reads_before(ops.ARENA_OPS)
-    return _torch.generate_code(module, [*inputs, *arena], patches, **kwargs)
+        users_pass = patches.get(kind.option, getattr(_torch.inductor.inductor_config(), kind.option))
+        patches[kind.option] = kind(
+            check, [verify.__file__, kernel_order.__file__, _torch.inductor.__file__], users_pass
+        )
+    _torch.inductor.finish_reads_before(ops.ARENA_OPS)
+    return _torch.inductor.generate_code(module, [*inputs, *arena], patches, **kwargs)

@@ -25,9 +25,9 @@ def shard_if_needed(inputs: Sequence[Any]) -> None:
     if root is not None and fresh:
         if world.has_other_ranks():
             _refuse_if_unsafe(root, callers, fresh)
-        with _torch.real_tensors():
+        with _torch.dynamo.real_tensors():
             shard(root)
-        _torch.restart_tracing()
+        _torch.dynamo.restart_tracing()
     if root is not None:
         for module in root.modules():
             if (mark := registry.mark_of(module)) is not None:
@@ -45,11 +45,11 @@ def shard_if_needed(inputs: Sequence[Any]) -> None:
 def _find_modules() -> tuple[nn.Module | None, list[nn.Module]]:
     """The outermost compiled module on the call stack, and the modules that are calling it."""
     callers: list[nn.Module] = []
-    for frame in reversed(list(_torch.frames())):
-        if frame.f_code is _torch.MODULE_CALL:
+    for frame in reversed(list(_torch.stack.frames())):
+        if frame.f_code is _torch.stack.MODULE_CALL:
             callers.append(frame.f_locals["self"])
-        elif isinstance(compiled := _torch.compiled_callable(frame), nn.Module):
-            return _torch.unwrap(compiled), callers
+        elif isinstance(compiled := _torch.stack.compiled_callable(frame), nn.Module):
+            return _torch.stack.unwrap(compiled), callers
     return None, callers
 
 

@@ -10,9 +10,9 @@ from typing import Any
 from yafsdp_compile import _torch
 from yafsdp_compile.names import nearest
 from yafsdp_compile.passes.graphs import Pass
-from yafsdp_compile.passes.hardware import Hardware, find_hardware
 from yafsdp_compile.passes.pipeline import default_passes, pass_name
 from yafsdp_compile.runtime.program import Settings
+from yafsdp_compile.schedule.hardware import Hardware, find_hardware
 
 _OURS = ("transport", "memory_budget", "hardware", "passes", "inductor", "check_ranks")
 _TRANSPORTS = ("auto", "collective", "p2p")
@@ -94,7 +94,7 @@ def parse_bytes(value: object) -> int:
 def _mode_options(mode: str | None) -> dict[str, Any]:
     if mode is None:
         return {}
-    modes = _torch.inductor_modes()
+    modes = _torch.inductor.inductor_modes()
     if mode not in modes:
         raise ValueError(f"Unknown mode {mode!r}. Did you mean {nearest(mode, modes)!r}?")
     for key, reason in _FORBIDDEN.items():
@@ -105,7 +105,7 @@ def _mode_options(mode: str | None) -> dict[str, Any]:
 
 
 def _check_inductor_options(options: Mapping[str, Any]) -> None:
-    config = _torch.inductor_config()
+    config = _torch.inductor.inductor_config()
     known = config.get_config_copy()
     for key, value in options.items():
         if key not in known:

@@ -55,7 +55,7 @@ class Region:
         self.last_run[number] = next(_clock)
         trained = [records[index] for index in self.trained]
         deferring = bool(trained) and all(record.deferring for record in trained)
-        versions = (_torch.version(record.live) for record in records)
+        versions = (_torch.tensors.version(record.live) for record in records)
         token = torch.tensor([number, deferring, *versions], device="cpu")
         anchor = make_anchor(trained) if trained else torch.zeros((), dtype=torch.float32, device=self.device)
         outputs = compiled(token, anchor, *(args[position] for position in self.kept))
@@ -119,7 +119,7 @@ class Region:
 
 
 def _check_versions(saved: list[tuple[Record, int]]) -> None:
-    if changed := [record.name for record, version in saved if _torch.version(record.live) != version]:
+    if changed := [record.name for record, version in saved if _torch.tensors.version(record.live) != version]:
         raise ShardingError(
             f"{listing(changed)} changed between a forward and its backward, which needs the old values. Finish "
             f"every backward before the optimizer steps."
@@ -128,8 +128,8 @@ def _check_versions(saved: list[tuple[Record, int]]) -> None:
 
 def _check_outputs(outputs: Sequence[Any], arena: Tensor) -> None:
     """The verifier has checked the graph. This checks what Inductor and custom operators made of it."""
-    tensors = (output for output in outputs if isinstance(output, Tensor) and _torch.has_storage(output))
-    if any(_torch.storage_id(tensor) == _torch.storage_id(arena) for tensor in tensors):
+    tensors = (output for output in outputs if isinstance(output, Tensor) and _torch.tensors.has_storage(output))
+    if any(_torch.tensors.storage_id(tensor) == _torch.tensors.storage_id(arena) for tensor in tensors):
         raise ShardingError(
             "An operator returned a view of a weight without declaring it, and that memory will be reused. "
             "Make custom operators return new tensors."

@@ -10,7 +10,7 @@ from collections.abc import Callable, Sequence
 from yafsdp_compile.cli.console import say
 from yafsdp_compile.cli.models import PRESETS
 from yafsdp_compile.errors import ShardingError
-from yafsdp_compile.passes.hardware import PROFILES
+from yafsdp_compile.schedule.hardware import PROFILES
 
 
 def main(argv: Sequence[str] | None = None) -> int:

@@ -18,8 +18,8 @@ import torch.nn.functional as F
 
 from yafsdp_compile import _torch
 from yafsdp_compile.cli.console import check_writable, say, write_file
-from yafsdp_compile.passes.hardware import Hardware, Link, profile_text
 from yafsdp_compile.runtime.transport import choose_transport
+from yafsdp_compile.schedule.hardware import Hardware, Link, profile_text
 from yafsdp_compile.testing.ranks import run_ranks
 
 _REPEATS = 15
@@ -178,7 +178,7 @@ class _Bench:
     def link(self, group: dist.ProcessGroup) -> tuple[float, Link]:
         """The time to launch a collective, and the link, through the transport that training uses."""
         ranks = group.size()
-        transport = choose_transport("auto", _torch.group_backend(group, self.device))
+        transport = choose_transport("auto", _torch.distributed.group_backend(group, self.device))
 
         def gathers(nbytes: int, count: int) -> Callable[[], list[Any]]:
             rows = torch.zeros(count, ranks, max(nbytes // ranks, 1), dtype=torch.uint8, device=self.device)

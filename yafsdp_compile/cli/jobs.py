@@ -10,8 +10,8 @@ import torch
 from yafsdp_compile import _torch
 from yafsdp_compile.cli.models import Model
 from yafsdp_compile.cli.parts import prepare
-from yafsdp_compile.passes.hardware import Hardware
 from yafsdp_compile.report import Report, explain
+from yafsdp_compile.schedule.hardware import Hardware
 
 DTYPES = {"bf16": torch.bfloat16, "fp16": torch.float16, "fp32": torch.float32}
 # The rest is left to the driver, NCCL's buffers and the allocator's gaps.
@@ -41,7 +41,7 @@ def explain_job(model: Model, job: Job, hardware: Hardware) -> Report:
     tokens = torch.empty(job.batch_size, job.seq_len, dtype=torch.int64, device="meta")
     module = prepare(model.build(), torch.empty_like(tokens), job.checkpoint_layers, job.whole_graph)
     # What Dynamo gave up on would run eagerly, and its compute would go uncounted.
-    with _torch.patient_dynamo(recompiles=4 * model.layers + 256):
+    with _torch.dry_runs.patient_dynamo(recompiles=4 * model.layers + 256):
         report = explain(
             module,
             tokens,

@@ -12,9 +12,9 @@ from yafsdp_compile.cli.console import check_writable, progress, write_file
 from yafsdp_compile.cli.jobs import USABLE_SHARE, Job, explain_job, usable_bytes
 from yafsdp_compile.cli.models import Model, find_model
 from yafsdp_compile.cli.remedies import Outcome, find_remedies
-from yafsdp_compile.passes.hardware import Hardware, find_hardware
 from yafsdp_compile.report import Report
 from yafsdp_compile.report.text import seconds, size
+from yafsdp_compile.schedule.hardware import Hardware, find_hardware
 
 _MOST_TOKENS = 2**24
 

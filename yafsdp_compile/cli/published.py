@@ -19,9 +19,9 @@ import torch
 from yafsdp_compile.cli.console import progress
 from yafsdp_compile.cli.jobs import Job, explain_job, usable_bytes
 from yafsdp_compile.cli.models import CODE_LLAMA_NOTE, Model, find_model
-from yafsdp_compile.passes.hardware import PROFILES, Hardware
-from yafsdp_compile.passes.simulation import simulate
 from yafsdp_compile.report import Report
+from yafsdp_compile.schedule.hardware import PROFILES, Hardware
+from yafsdp_compile.simulation import simulate
 
 SOURCE = "https://github.com/yandex/YaFSDP"
 _FITTED_MODEL = "llama2-7b"

@@ -86,7 +86,7 @@ class Preparer:
 
     def shard(self, model: nn.Module, accelerator: Accelerator) -> None:
         """Shards first and moves after, so that no device holds the whole model."""
-        model = _torch.unwrap(model)
+        model = _torch.stack.unwrap(model)
         if model in self._sharded and not unsharded_parameters(model):
             return
         # Adapters that were added around a sharded model take its settings.
@@ -102,10 +102,10 @@ class Preparer:
     def prepare(self, model: nn.Module, accelerator: Accelerator) -> None:
         self.shard(model, accelerator)
         # For evaluation, Accelerate adds autocast in place, and no DDP.
-        Accelerator.prepare_model(accelerator, _torch.unwrap(model), device_placement=False, evaluation_mode=True)
+        Accelerator.prepare_model(accelerator, _torch.stack.unwrap(model), device_placement=False, evaluation_mode=True)
 
     def compile(self, model: nn.Module) -> nn.Module:
-        if any(_torch.backend_of(module) is not None for module in model.modules()):
+        if any(_torch.stack.backend_of(module) is not None for module in model.modules()):
             return model
         if self._regional and (blocks := _repeated_blocks(model)):
             for block in blocks:

@@ -42,7 +42,7 @@ class Trainer(transformers.Trainer):
         self._yafsdp_kwargs = (shard_kwargs, compile_kwargs)
         # The base class reads the labels and loss arguments off the signature, which torch.compile's wrapper hides.
         self._given_model = model
-        super().__init__(_torch.unwrap(model), *args, **kwargs)
+        super().__init__(_torch.stack.unwrap(model), *args, **kwargs)
 
     # Preparing
 
@@ -71,7 +71,7 @@ class Trainer(transformers.Trainer):
         self._preparer.prepare(self.model, self.accelerator)
         if not training:
             return model
-        return self._preparer.compile(self._given_model if _torch.unwrap(self._given_model) is model else model)
+        return self._preparer.compile(self._given_model if _torch.stack.unwrap(self._given_model) is model else model)
 
     # Saving
 

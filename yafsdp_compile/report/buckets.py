@@ -10,8 +10,8 @@ from itertools import takewhile
 from yafsdp_compile.passes import ops
 from yafsdp_compile.passes.graphs import Graphs
 from yafsdp_compile.passes.nodes import arguments
-from yafsdp_compile.passes.simulation import Timeline
 from yafsdp_compile.report.graph_text import weight_names
+from yafsdp_compile.simulation import Timeline
 
 
 @dataclass

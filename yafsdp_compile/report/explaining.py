@@ -14,12 +14,12 @@ from torch.distributed.tensor import DTensor
 from yafsdp_compile import _torch
 from yafsdp_compile.backend.options import parse_options
 from yafsdp_compile.errors import ShardingError
-from yafsdp_compile.passes.hardware import Topology, default_hardware
 from yafsdp_compile.report.live import latest_step
 from yafsdp_compile.report.stand_in import ignored_parameters
 from yafsdp_compile.report.summary import Report
 from yafsdp_compile.report.tracing import Setup, trace_model
 from yafsdp_compile.runtime.records import Precision
+from yafsdp_compile.schedule.hardware import Topology, default_hardware
 from yafsdp_compile.sharding import refusals, registry
 
 _DEFAULT_WORLD_SIZE = 8
@@ -74,7 +74,7 @@ def explain(
     largest = max(parameters, key=lambda parameter: parameter.numel() * parameter.requires_grad)
     return Report(
         trace.regions,
-        title=type(_torch.unwrap(model)).__name__,
+        title=type(_torch.stack.unwrap(model)).__name__,
         parameters=sum(parameter.numel() for parameter in parameters),
         resident_bytes=sum(_resident_bytes(parameter, ranks, id(parameter) in ignored) for parameter in parameters),
         shard_dtype=largest.dtype,
@@ -88,7 +88,7 @@ def _resident_bytes(parameter: nn.Parameter, ranks: int, is_ignored: bool) -> in
     shape = parameter.shape or torch.Size([1])
     numel = -(-shape[0] // ranks) * shape[1:].numel()
     if isinstance(parameter, DTensor) and parameter.device_mesh.size() > ranks:
-        numel = _torch.local_tensor(parameter).numel()
+        numel = _torch.distributed.local_tensor(parameter).numel()
     elif is_ignored:
         numel = parameter.numel()
     return numel * parameter.dtype.itemsize * (3 if parameter.requires_grad else 1)
@@ -107,7 +107,7 @@ def find_setup(
     parsed = parse_options(options)
     refusals.refuse_precision(precision)
     refusals.refuse_wrappers(model.modules())
-    mark = registry.mark_of(_torch.unwrap(model))
+    mark = registry.mark_of(_torch.stack.unwrap(model))
     runtime = None if mark is None else mark.sharding.runtime
     if mark is not None and precision == Precision():
         precision = mark.sharding.precision

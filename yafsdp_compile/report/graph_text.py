@@ -76,7 +76,9 @@ def _outline_lines(graph: Graph, names: Sequence[str]) -> list[str]:
 
     lines = []
     for node in graph.nodes:
-        owners = [_owner(leaf) for leaf in _torch.tree_leaves((node.args, node.kwargs)) if isinstance(leaf, Node)]
+        owners = [
+            _owner(leaf) for leaf in _torch.tensors.tree_leaves((node.args, node.kwargs)) if isinstance(leaf, Node)
+        ]
         reads_weight = reads_data(node) and any(owner in known for owner in owners)
         if node.target in ops.ARENA_OPS:
             lines.append(_arena_op(node, names, with_operands=False))

@@ -10,10 +10,10 @@ from importlib import resources
 from string import Template
 from typing import TYPE_CHECKING, Any
 
-from yafsdp_compile.passes.simulation import Timeline
 from yafsdp_compile.report import text
 from yafsdp_compile.report.buckets import label
 from yafsdp_compile.report.graph_text import weight_names
+from yafsdp_compile.simulation import Timeline
 
 if TYPE_CHECKING:
     from yafsdp_compile.report.summary import Report

@@ -14,8 +14,8 @@ from yafsdp_compile.passes import ops
 from yafsdp_compile.passes.graphs import Graphs, Pass
 from yafsdp_compile.passes.pipeline import default_passes, pass_name, run_passes
 from yafsdp_compile.passes.schedule import schedule
-from yafsdp_compile.passes.weight import Weight
 from yafsdp_compile.report.graph_text import full_text, graph_lines
+from yafsdp_compile.schedule.layout import Layout
 
 
 @dataclass(eq=False)
@@ -30,7 +30,7 @@ class Region:
     passes: Sequence[Pass] = ()
     eager: bool = False
 
-    def on(self, weights: Sequence[Weight]) -> Region:
+    def on(self, weights: Sequence[Layout]) -> Region:
         """The same graphs under other weights' names, as when equal blocks share them."""
         traced = self.traced and replace(self.traced, weights=tuple(weights))
         return replace(self, graphs=replace(self.graphs, weights=tuple(weights)), traced=traced)

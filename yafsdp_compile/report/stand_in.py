@@ -13,8 +13,8 @@ from torch import Tensor, nn
 from torch.overrides import TorchFunctionMode
 
 from yafsdp_compile import _torch
-from yafsdp_compile.passes.weight import Weight
 from yafsdp_compile.runtime.records import Precision
+from yafsdp_compile.schedule.layout import Layout
 from yafsdp_compile.sharding import registry
 from yafsdp_compile.sharding.reads import install_reads
 
@@ -34,18 +34,18 @@ class StandIn(TorchFunctionMode):
     ) -> None:
         self.model, self.convert = model, convert
         self.memo: dict[int, Any] = {}
-        self.weights: dict[int, Weight] = {}
+        self.weights: dict[int, Layout] = {}
         self.on_eager_read = on_eager_read
         ignored = ignored_parameters(model)
         for name, parameter in named_parameters(model).items():
             new = self.memo[id(parameter)] = nn.Parameter(convert(parameter), parameter.requires_grad)
             if id(parameter) not in ignored:
                 self.weights[id(new)] = precision.weight(tuple(new.shape), new.dtype, ranks, name)
-        modules = [module for module in model.modules() if _torch.unwrap(module) is module]
+        modules = [module for module in model.modules() if _torch.stack.unwrap(module) is module]
         for module in modules:
             self.memo[id(module)] = object.__new__(vars(type(module)).get("_yafsdp_base", type(module)))
         for module in model.modules():
-            self.memo[id(module)] = self.memo[id(_torch.unwrap(module))]
+            self.memo[id(module)] = self.memo[id(_torch.stack.unwrap(module))]
         for module in modules:
             self._fill(module, precision.param_dtype)
 
@@ -55,19 +55,19 @@ class StandIn(TorchFunctionMode):
         The way matters: Dynamo traces torch's own modules under `torch.compile`, but not under `module.compile`.
         """
         settings: dict[str, Any] = {"backend": backend, "dynamic": False}
-        blocks = [module for module in self.model.modules() if _torch.backend_of(module) is not None]
+        blocks = [module for module in self.model.modules() if _torch.stack.backend_of(module) is not None]
         # Isolated graphs spare the user's recompile limit, but equal blocks could not share them.
         if len(blocks) <= 1 and "isolate_recompiles" in inspect.signature(torch.compile).parameters:
             settings["isolate_recompiles"] = True
         for module in self.model.modules():
-            if _torch.unwrap(module) is module:
+            if _torch.stack.unwrap(module) is module:
                 if module in blocks:
                     self.memo[id(module)].compile(**settings)
                 for name, child in module.named_children():
-                    if _torch.unwrap(child) is not child:
+                    if _torch.stack.unwrap(child) is not child:
                         setattr(self.memo[id(module)], name, torch.compile(self.memo[id(child)], **settings))
         root = self.memo[id(self.model)]
-        return root if blocks and _torch.unwrap(self.model) is self.model else torch.compile(root, **settings)
+        return root if blocks and _torch.stack.unwrap(self.model) is self.model else torch.compile(root, **settings)
 
     def copy(self, value: Any) -> Any:
         """A deep copy with converted tensors. What cannot be copied, such as a lock, is shared."""
@@ -88,7 +88,7 @@ class StandIn(TorchFunctionMode):
         for key, value in vars(module).items():
             if key != "_compiled_call_impl" and not key.startswith("_yafsdp"):
                 vars(new)[key] = self.copy(value)
-        names = tuple(name for name, value in _torch.own_parameters(new).items() if id(value) in self.weights)
+        names = tuple(name for name, value in _torch.tensors.own_parameters(new).items() if id(value) in self.weights)
         if names:
             install_reads(new, dtype, dict.fromkeys(names), dry=True)
             base: Any = type(new)
@@ -103,7 +103,7 @@ def named_parameters(model: nn.Module) -> dict[str, nn.Parameter]:
 def ignored_parameters(model: nn.Module) -> set[int]:
     """The ids of the parameters that `shard` was told to leave whole."""
     return {
-        id(_torch.own_parameters(module).get(name))
+        id(_torch.tensors.own_parameters(module).get(name))
         for module in model.modules()
         for name in getattr(registry.mark_of(module), "whole", ())
     }
@@ -120,7 +120,7 @@ def _watching(base: Any, names: tuple[str, ...]) -> Any:
                 _note_read(module, name)
             return read(module)
 
-        _torch.skip_code(get.__code__)
+        _torch.dynamo.skip_code(get.__code__)
         return property(get, inner.fset, inner.fdel)
 
     return type(base)(base.__name__, (base,), {"__module__": base.__module__, **{n: watch(n) for n in names}})
@@ -128,5 +128,8 @@ def _watching(base: Any, names: tuple[str, ...]) -> Any:
 
 @torch.compiler.disable
 def _note_read(module: nn.Module, name: str) -> None:
-    if not _torch.dynamo_is_running() and (parameter := _torch.own_parameters(module).get(name)) is not None:
+    if (
+        not _torch.dynamo.dynamo_is_running()
+        and (parameter := _torch.tensors.own_parameters(module).get(name)) is not None
+    ):
         vars(module)[_EAGER_READS](parameter)

@@ -17,11 +17,11 @@ from yafsdp_compile.passes import ops
 from yafsdp_compile.passes.graphs import Graphs, Pass
 from yafsdp_compile.passes.nodes import arguments
 from yafsdp_compile.passes.pipeline import default_passes, run_passes
-from yafsdp_compile.passes.simulation import Timeline, simulate
 from yafsdp_compile.report import page, perfetto, text
 from yafsdp_compile.report.buckets import BucketUse, bucket_uses
 from yafsdp_compile.report.region import Region
 from yafsdp_compile.report.tracing import GraphBreak
+from yafsdp_compile.simulation import Timeline, simulate
 
 File = str | os.PathLike[str] | None
 

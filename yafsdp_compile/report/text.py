@@ -8,8 +8,8 @@ from collections.abc import Sequence
 from typing import TYPE_CHECKING
 
 from yafsdp_compile.names import listing
-from yafsdp_compile.passes.simulation import Timeline
 from yafsdp_compile.report.buckets import BucketUse
+from yafsdp_compile.simulation import Timeline
 
 if TYPE_CHECKING:
     from yafsdp_compile.report.summary import Report

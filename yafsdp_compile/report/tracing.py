@@ -20,13 +20,13 @@ from yafsdp_compile.backend.options import Options
 from yafsdp_compile.errors import ShardingError
 from yafsdp_compile.passes import ops
 from yafsdp_compile.passes.graphs import Graphs
-from yafsdp_compile.passes.hardware import Topology, default_hardware
 from yafsdp_compile.passes.nodes import call
 from yafsdp_compile.passes.pipeline import default_passes, run_passes
-from yafsdp_compile.passes.weight import Weight
 from yafsdp_compile.report.region import Region
 from yafsdp_compile.report.stand_in import StandIn
 from yafsdp_compile.runtime.records import Precision
+from yafsdp_compile.schedule.hardware import Topology, default_hardware
+from yafsdp_compile.schedule.layout import Layout
 
 
 @dataclass(frozen=True)
@@ -56,13 +56,13 @@ class Trace:
 
 
 def trace_model(model: nn.Module, args: Sequence[Any], kwargs: Mapping[str, Any], setup: Setup) -> Trace:
-    tensors = [*model.parameters(), *_torch.tree_leaves((args, kwargs))]
+    tensors = [*model.parameters(), *_torch.tensors.tree_leaves((args, kwargs))]
     tensors = [tensor for tensor in tensors if isinstance(tensor, Tensor)]
-    if any(tensor.is_meta or isinstance(tensor, DTensor) or _torch.is_fake(tensor) for tensor in tensors):
+    if any(tensor.is_meta or isinstance(tensor, DTensor) or _torch.tensors.is_fake(tensor) for tensor in tensors):
         guesses: list[str] = []
         try:
-            trace = _Tracer(setup, _torch.fake_mode(guesses)).run(model, args, kwargs)
-        except _torch.NEEDS_VALUES as error:
+            trace = _Tracer(setup, _torch.dry_runs.fake_mode(guesses)).run(model, args, kwargs)
+        except _torch.dry_runs.NEEDS_VALUES as error:
             raise ShardingError(
                 f"The model calls {error.func}, whose result depends on values that a meta or sharded model "
                 f"does not have here. Explain the plain model with real weights, or run the compiled one for a "
@@ -72,7 +72,7 @@ def trace_model(model: nn.Module, args: Sequence[Any], kwargs: Mapping[str, Any]
             trace.notes.append("The model reads tensor values in Python. They were taken to be zero.")
         return trace
     try:
-        return _Tracer(setup, _torch.fake_mode()).run(model, args, kwargs)
+        return _Tracer(setup, _torch.dry_runs.fake_mode()).run(model, args, kwargs)
     except Exception:
         # Code between graphs can need values in many ways. A true fault shows again, and more clearly.
         pass
@@ -86,8 +86,8 @@ class _Tracer:
         self.setup, self.mode = setup, mode
         self.trace = Trace()
         self.followers: dict[str, list[int]] = {}
-        self.eager: dict[tuple[Weight, bool], Region] = {}
-        self.weights: dict[int, Weight] = {}
+        self.eager: dict[tuple[Layout, bool], Region] = {}
+        self.weights: dict[int, Layout] = {}
 
     def run(self, model: nn.Module, args: Sequence[Any], kwargs: Mapping[str, Any]) -> Trace:
         setup = self.setup
@@ -95,13 +95,13 @@ class _Tracer:
         self.weights = stand_in.weights
         args, kwargs = [stand_in.copy(arg) for arg in args], {k: stand_in.copy(v) for k, v in kwargs.items()}
         if (dtype := setup.precision.param_dtype) is not None:
-            args, kwargs = _torch.tree_map_only(
+            args, kwargs = _torch.tensors.tree_map_only(
                 Tensor, lambda x: x.to(dtype) if x.is_floating_point() else x, (args, kwargs)
             )
         devices = [] if self.mode or setup.device.type == "cpu" else [setup.device]
         python_state = random.getstate()
         try:
-            with _torch.scratch_dynamo() as breaks, torch.random.fork_rng(devices):
+            with _torch.dry_runs.scratch_dynamo() as breaks, torch.random.fork_rng(devices):
                 compiled = stand_in.compiled(self.backend)
                 with self.mode or contextlib.nullcontext():
                     compiled(*args, **kwargs)
@@ -117,7 +117,7 @@ class _Tracer:
             return torch.empty_strided(tensor.shape, tensor.stride(), dtype=tensor.dtype, device=self.setup.device)
 
     def backend(self, module: GraphModule, inputs: Sequence[Any]) -> Callable[..., Any]:
-        ends_at = _torch.break_place(module)
+        ends_at = _torch.dry_runs.break_place(module)
         options = self.setup.options
         captured = capture(module, inputs, lambda value: self.weights.get(id(value)))
         if captured is None:
@@ -157,7 +157,7 @@ class _Tracer:
         weight = self.weights[id(parameter)]
         key = weight, parameter.requires_grad and torch.is_grad_enabled()
         if key not in self.eager:
-            with _torch.real_tensors():
+            with _torch.dynamo.real_tensors():
                 self.eager[key] = Region(_single_read(*key, self.setup), eager=True)
         self.trace.regions.append(self.eager[key].on([weight]))
 
@@ -177,16 +177,16 @@ def _empty_outputs(graph: Graph) -> list[Any]:
     def empty(node: Any) -> Any:
         value = node.meta.get("val") if isinstance(node, torch.fx.Node) else node
         if not isinstance(value, Tensor):
-            return value if value is None else _torch.size_hint(value)
-        sizes, strides = (list(map(_torch.size_hint, part)) for part in (value.shape, value.stride()))
+            return value if value is None else _torch.dry_runs.size_hint(value)
+        sizes, strides = (list(map(_torch.dry_runs.size_hint, part)) for part in (value.shape, value.stride()))
         return torch.empty_strided(sizes, strides, dtype=value.dtype, device=value.device)
 
-    return [empty(node) for node in _torch.tree_leaves(graph.output_node().args)]
+    return [empty(node) for node in _torch.tensors.tree_leaves(graph.output_node().args)]
 
 
-def _single_read(weight: Weight, trained: bool, setup: Setup) -> Graphs:
+def _single_read(weight: Layout, trained: bool, setup: Setup) -> Graphs:
     """Graphs that do what the runtime does for an eager read: gather, copy out, and later reduce."""
-    mode = _torch.fake_mode()
+    mode = _torch.dry_runs.fake_mode()
 
     def module(shape: tuple[int, ...], op: Any, *rest: Any) -> GraphModule:
         graph = Graph()

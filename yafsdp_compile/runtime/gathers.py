@@ -9,13 +9,13 @@ from collections.abc import Sequence
 import torch
 from torch import Tensor
 
-from yafsdp_compile.passes.weight import Weight
 from yafsdp_compile.runtime.arena import Arena, Content
 from yafsdp_compile.runtime.groups import Groups
 from yafsdp_compile.runtime.libc import libc
 from yafsdp_compile.runtime.program import Placed
 from yafsdp_compile.runtime.transport import Transfer, Transport
 from yafsdp_compile.runtime.waiting import labelled
+from yafsdp_compile.schedule.layout import Layout
 
 
 def start_gather(
@@ -81,11 +81,11 @@ def as_integers(*tensors: Tensor) -> list[Tensor]:
     return [raw.view(torch.int64) if wide else raw for raw in raws]
 
 
-def _rows(arena: Arena, offset: int, weight: Weight, ranks: int) -> Tensor:
+def _rows(arena: Arena, offset: int, weight: Layout, ranks: int) -> Tensor:
     return arena.view(offset, weight.nbytes, torch.uint8, (ranks, weight.nbytes // ranks))
 
 
-def _own_part(arena: Arena, offset: int, weight: Weight, rank: int, shard: Tensor) -> Tensor:
+def _own_part(arena: Arena, offset: int, weight: Layout, rank: int, shard: Tensor) -> Tensor:
     start = offset + rank * weight.nbytes // weight.ranks
     return arena.view(start, shard.numel() * weight.dtype.itemsize, weight.dtype, shard.shape)
 

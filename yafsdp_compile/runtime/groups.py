@@ -10,8 +10,8 @@ from torch.distributed.device_mesh import DeviceMesh
 
 from yafsdp_compile import _torch
 from yafsdp_compile.errors import ShardingError
-from yafsdp_compile.passes.hardware import Topology
 from yafsdp_compile.runtime.agreement import agree, digest
+from yafsdp_compile.schedule.hardware import Topology
 
 # Meshes over the same ranks share one, so ranks that chose different meshes can still tell each other.
 _sides: dict[tuple[object, ...], dist.ProcessGroup] = {}
@@ -32,7 +32,7 @@ class Groups:
         self.replica = mesh.get_group(0) if mesh.ndim == 2 and mesh.size(0) > 1 else None
         self.ranks, self.rank = self.shard.size(), self.shard.rank()
         self.topology = Topology(self.ranks, mesh.size() // self.ranks, secondary_ranks)
-        self.backend = _torch.group_backend(self.shard, self.device)
+        self.backend = _torch.distributed.group_backend(self.shard, self.device)
         rows: list[list[int]] = mesh.mesh.reshape(-1, self.ranks).tolist()
         if any(row != sorted(row) for row in rows):
             # A process group sorts its ranks and a checkpoint does not, so they would disagree on who holds what.
@@ -43,7 +43,7 @@ class Groups:
                 f'tensors here. Use init_process_group("nccl"), or keep the model on the CPU.'
             )
 
-        timeout = _torch.group_timeout(self.shard, self.device)
+        timeout = _torch.distributed.group_timeout(self.shard, self.device)
         self.side = _side_group(sorted(rank for row in rows for rank in row), timeout)
         intent = {"about to run": "shard()", "layout": f"{self.topology}, mesh {digest(rows):x}"}
         agree(self.side, digest(intent), intent.copy, "Pass shard() the same mesh and secondary_ranks on every rank.")
@@ -56,7 +56,7 @@ def _side_group(ranks: list[int], timeout: timedelta) -> dist.ProcessGroup:
     key = (dist.group.WORLD, *ranks)
     if key not in _sides:
         try:
-            _sides[key] = _torch.unlisted_gloo_group(f"yafsdp/{digest(ranks):x}", ranks, timeout)
+            _sides[key] = _torch.distributed.unlisted_gloo_group(f"yafsdp/{digest(ranks):x}", ranks, timeout)
         except RuntimeError as error:
             raise ShardingError(
                 f"Rank {dist.get_rank()} could not join the gloo group in which ranks check that they agree. Call "

@@ -36,7 +36,7 @@ class LostWrites:
         self._suspects: list[tuple[str, Tensor | bool]] = []
 
     def watch(self, name: str, tensor: Tensor) -> None:
-        self._lent.append(_Lent(name, tensor, _torch.storage_id(tensor), _checksum(tensor)))
+        self._lent.append(_Lent(name, tensor, _torch.tensors.storage_id(tensor), _checksum(tensor)))
 
     def suspect(self, message: str, guilty: Tensor | bool) -> None:
         self._suspects.append((message, guilty))
@@ -46,7 +46,7 @@ class LostWrites:
         lent, self._lent = self._lent, []
         for item in lent:
             # One reference is ours and one is the argument's.
-            if sys.getrefcount(item.tensor) > 2 or _torch.has_aliases(item.tensor):
+            if sys.getrefcount(item.tensor) > 2 or _torch.tensors.has_aliases(item.tensor):
                 self._lent.append(item)
             else:
                 self._check(item)
@@ -59,7 +59,7 @@ class LostWrites:
         return next((message for message, guilty in suspects if guilty), None)
 
     def _check(self, item: _Lent) -> None:
-        replaced = _torch.storage_id(item.tensor) != item.storage
+        replaced = _torch.tensors.storage_id(item.tensor) != item.storage
         self.suspect(lost_write_message(item.name), replaced or _checksum(item.tensor) != item.checksum)
 
 

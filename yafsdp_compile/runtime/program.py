@@ -11,9 +11,9 @@ from torch.fx import Graph
 
 from yafsdp_compile.passes import ops
 from yafsdp_compile.passes.nodes import arguments
-from yafsdp_compile.passes.weight import Weight, align
 from yafsdp_compile.runtime.agreement import digest
 from yafsdp_compile.runtime.records import Record
+from yafsdp_compile.schedule.layout import Layout, align
 
 
 @dataclass(frozen=True)
@@ -37,14 +37,14 @@ class Step:
 class Program:
     """It holds nothing that depends on batch shapes, so ranks that compiled apart can compare theirs."""
 
-    weights: tuple[Weight, ...]
+    weights: tuple[Layout, ...]
     steps: tuple[Step, ...]
     arena_bytes: int
     backward: bool
     settings: Settings | None = None
 
     @classmethod
-    def of(cls, graph: Graph, weights: tuple[Weight, ...], backward: bool, settings: Settings) -> Program:
+    def of(cls, graph: Graph, weights: tuple[Layout, ...], backward: bool, settings: Settings) -> Program:
         steps = []
         arena_bytes = 0
         for node in graph.nodes:
@@ -63,7 +63,7 @@ class Placed:
     """The weights of one collective, and where they lie in the arena."""
 
     records: tuple[Record, ...]
-    weights: tuple[Weight, ...]
+    weights: tuple[Layout, ...]
     offsets: tuple[int, ...]
     start: int
     end: int

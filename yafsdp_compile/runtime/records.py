@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 
 from yafsdp_compile import _torch
-from yafsdp_compile.passes.weight import Weight
+from yafsdp_compile.schedule.layout import Layout
 
 if TYPE_CHECKING:
     from yafsdp_compile.runtime.runtime import Runtime
@@ -29,9 +29,9 @@ class Precision:
         compute = self.param_dtype or dtype
         return compute, self.reduce_dtype or compute, self.wire_dtype or self.reduce_dtype or compute
 
-    def weight(self, shape: tuple[int, ...], dtype: torch.dtype, ranks: int, name: str) -> Weight:
+    def weight(self, shape: tuple[int, ...], dtype: torch.dtype, ranks: int, name: str) -> Layout:
         compute, _, wire = self.resolve(dtype)
-        return Weight(shape, compute, wire, ranks, name)
+        return Layout(shape, compute, wire, ranks, name)
 
 
 @dataclass(eq=False)
@@ -60,15 +60,15 @@ class Record:
 
     @property
     def shard(self) -> Tensor:
-        return _torch.local_tensor(self.live)
+        return _torch.distributed.local_tensor(self.live)
 
     @property
-    def weight(self) -> Weight:
+    def weight(self) -> Layout:
         return self.precision.weight(self.shape, self.live.dtype, self.runtime.groups.ranks, self.name)
 
     def changed(self) -> bool:
         """Whether the parameter was written to since this was last asked. Writes through `.data` hide."""
         if self.parameter is None:
             return False
-        before, self.seen = self.seen, (_torch.version(self.parameter), self.runtime.resets)
+        before, self.seen = self.seen, (_torch.tensors.version(self.parameter), self.runtime.resets)
         return before != self.seen

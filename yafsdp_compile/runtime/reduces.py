@@ -11,7 +11,6 @@ import torch.distributed as dist
 from torch import Tensor
 
 from yafsdp_compile.passes.across_graphs import ALL_REDUCES_IN_FLIGHT, REDUCES_AHEAD_OF_ALL_REDUCE
-from yafsdp_compile.passes.weight import Weight
 from yafsdp_compile.runtime.arena import Arena, Content
 from yafsdp_compile.runtime.gradients import BackwardPass, defer, deferred_gradient
 from yafsdp_compile.runtime.groups import Groups
@@ -19,6 +18,7 @@ from yafsdp_compile.runtime.program import Placed
 from yafsdp_compile.runtime.records import Record
 from yafsdp_compile.runtime.transport import Transfer, Transport
 from yafsdp_compile.runtime.waiting import labelled
+from yafsdp_compile.schedule.layout import Layout
 
 
 @dataclass(eq=False)
@@ -32,7 +32,7 @@ class _Reduce:
         return labelled(action, lambda: [record.name for record in self.records], self.transfer.wait)
 
 
-def gradient_view(arena: Arena, offset: int, weight: Weight) -> Tensor:
+def gradient_view(arena: Arena, offset: int, weight: Layout) -> Tensor:
     return arena.view(offset, weight.numel * weight.gradient_dtype.itemsize, weight.gradient_dtype, weight.shape)
 
 

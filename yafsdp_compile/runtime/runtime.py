@@ -93,7 +93,7 @@ class Runtime:
 
     def _begin_call(self, bound: Bound, deferring: bool) -> Call:
         settings = self.settings = bound.program.settings or self.settings
-        in_backward = _torch.backward_id() is not None
+        in_backward = _torch.autograd.backward_id() is not None
         self._follow_stream()
         lost_write = None
         if in_backward:
@@ -150,7 +150,7 @@ class Runtime:
     def _gather_into(self, arena: Arena, buckets: list[Placed], transport: Transport) -> None:
         if missing := [one for one in buckets if not (arena.holds(one) and arena.contents[one].epoch == self.epoch)]:
             self._collectives += 1
-            start_gather(self.groups, transport, arena, missing, self.epoch, _torch.backward_id() is not None)
+            start_gather(self.groups, transport, arena, missing, self.epoch, _torch.autograd.backward_id() is not None)
 
     def _prefetch(self, call: Call) -> None:
         following = call.following
@@ -200,11 +200,11 @@ class Runtime:
         self._forecast.end_step()
 
     def _backward_pass(self) -> BackwardPass:
-        number = _torch.backward_id()
+        number = _torch.autograd.backward_id()
         assert number is not None
         if (current := self._passes.get(number)) is None:
             self._passes[number] = current = BackwardPass()
-            _torch.after_backward(lambda: self._end_backward(number, current))
+            _torch.autograd.after_backward(lambda: self._end_backward(number, current))
         return current
 
     def _end_backward(self, number: int, finished: BackwardPass) -> None:
@@ -239,7 +239,7 @@ class Runtime:
         # Hooks have had their turn, so what is pending now can only go straight to `.grad`.
         for record, shard in backward.pending.items():
             if record in records and record.live.grad is None:
-                record.live.grad = _torch.wrap_like(shard, record.live)
+                record.live.grad = _torch.distributed.wrap_like(shard, record.live)
 
     def _follow_stream(self) -> None:
         """Collectives order themselves against the current stream, so a change of stream must be bridged."""

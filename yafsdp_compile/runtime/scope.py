@@ -11,15 +11,17 @@ from yafsdp_compile import _torch
 
 
 def model_is_running() -> bool:
-    if _torch.backward_id() is not None or any(frame.f_code is _torch.MODULE_CALL for frame in _torch.frames()):
+    if _torch.autograd.backward_id() is not None or any(
+        frame.f_code is _torch.stack.MODULE_CALL for frame in _torch.stack.frames()
+    ):
         return True
     # Someone may call `forward` itself.
-    forwards = (frame for frame in _torch.frames() if frame.f_code.co_name == "forward")
+    forwards = (frame for frame in _torch.stack.frames() if frame.f_code.co_name == "forward")
     return any(isinstance(frame.f_locals.get("self"), nn.Module) for frame in forwards)
 
 
 def outermost_call() -> object:
     """An object that stays the same throughout the outermost module call, and is new outside any."""
-    calls = [frame for frame in _torch.frames() if frame.f_code is _torch.MODULE_CALL]
+    calls = [frame for frame in _torch.stack.frames() if frame.f_code is _torch.stack.MODULE_CALL]
     # A frame's id is reused once it returns; a mark among its locals dies with it.
     return calls[-1].f_locals.setdefault("<yafsdp>", object()) if calls else object()

@@ -91,7 +91,11 @@ class Collective(Transport):
 
     def start_gather(self, group: dist.ProcessGroup, weights: Sequence[Tensor]) -> list[Work]:
         own = [weight[group.rank()] for weight in weights]
-        return [_torch.all_gather_coalesced(group, [weight.view(-1) for weight in weights], own)] if own else []
+        return (
+            [_torch.distributed.all_gather_coalesced(group, [weight.view(-1) for weight in weights], own)]
+            if own
+            else []
+        )
 
     def start_reduce(
         self, group: dist.ProcessGroup, gradients: Sequence[Tensor], dtype: torch.dtype
@@ -104,7 +108,7 @@ class Collective(Transport):
         own = [gradient[group.rank()] for gradient in gradients]
         # NCCL has no complex types, and only c10d's Python functions convert them.
         wholes = [gradient.view(-1).view(dtype.to_real()) for gradient in gradients]
-        work = _torch.reduce_scatter_coalesced(group, [row.view(dtype.to_real()) for row in own], wholes)
+        work = _torch.distributed.reduce_scatter_coalesced(group, [row.view(dtype.to_real()) for row in own], wholes)
         return Transfer([work], lambda: [total / group.size() for total in own])
 
 

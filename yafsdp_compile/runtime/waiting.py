@@ -17,7 +17,7 @@ T = TypeVar("T")
 
 def labelled(action: str, names: Callable[[], list[str]], function: Callable[[], T]) -> T:
     try:
-        if not _torch.profiler_enabled():
+        if not _torch.autograd.profiler_enabled():
             return function()
         with torch.profiler.record_function(f"yafsdp::{action} {bucket_label(names())}"):
             return function()

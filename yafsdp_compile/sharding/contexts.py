@@ -50,23 +50,23 @@ def unsharded(model: nn.Module) -> Iterator[None]:
     records = _records_of(model, "unsharded")
     modules = [(module, dict(registry.own_shards(module))) for module in model.modules()]
     splits = {id(value): split_of(module, name) for module, shards in modules for name, value in shards.items()}
-    with _torch.real_tensors():
+    with _torch.dynamo.real_tensors():
         _check_ranks_agree(records)
         wholes = {id(record.live): _gather(record, splits[id(record.live)]) for record in records}
     marks = {module: mark for module, shards in modules if shards and (mark := registry.mark_of(module))}
     registry.set_aside.update(records)
     for module, shards in modules:
-        _torch.own_parameters(module).update({name: wholes[id(value)] for name, value in shards.items()})
+        _torch.tensors.own_parameters(module).update({name: wholes[id(value)] for name, value in shards.items()})
         if shards:
             registry.set_mark(module, replace(marks[module], whole=marks[module].whole | shards.keys()))
     try:
         yield
-        with _torch.real_tensors():
+        with _torch.dynamo.real_tensors():
             for record in records:
                 _keep_changes(record, wholes[id(record.live)])
     finally:
         for module, shards in modules:
-            _torch.own_parameters(module).update(shards)
+            _torch.tensors.own_parameters(module).update(shards)
             if shards:
                 registry.set_mark(module, marks[module])
         registry.set_aside.difference_update(records)
@@ -76,7 +76,7 @@ def _records_of(model: nn.Module, caller: str) -> list[Record]:
     if not isinstance(model, nn.Module):
         raise TypeError(f"{caller} takes an nn.Module, not {type(model).__name__}.")
     if not any(registry.mark_of(module) for module in model.modules()):
-        if _torch.backend_of(model) is None:
+        if _torch.stack.backend_of(model) is None:
             raise ShardingError(f"{caller} needs a sharded model. Call yafsdp_compile.shard(model) first.")
         # The one-liner would shard it at its first call, which is too late for this context.
         shard(model)
@@ -100,7 +100,7 @@ def _gather(record: Record, split: TensorParallel | None) -> nn.Parameter:
     dims = record.runtime.groups.mesh.ndim
     placements = (Replicate(),) * dims + parameter.placements[dims:]
     gathered = cast(DTensor, parameter.detach()).redistribute(None, placements)
-    value = _torch.finish_collective(gathered.to_local()).clone()
+    value = _torch.distributed.finish_collective(gathered.to_local()).clone()
     if split is not None:
         value = DTensor.from_local(value, split.mesh, split.placements, shape=gathered.shape, stride=gathered.stride())
     whole = nn.Parameter(value, parameter.requires_grad)
@@ -114,7 +114,7 @@ def _gather(record: Record, split: TensorParallel | None) -> nn.Parameter:
 
 
 def _keep_changes(record: Record, whole: Tensor) -> None:
-    local = _torch.local_tensor(whole) if isinstance(whole, DTensor) else whole
+    local = _torch.distributed.local_tensor(whole) if isinstance(whole, DTensor) else whole
     rows = own_rows(local, record.runtime.groups).to(record.shard)
     if not torch.equal(*as_integers(rows, record.shard)):
         record.shard.copy_(rows)

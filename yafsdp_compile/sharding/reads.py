@@ -31,12 +31,12 @@ class TensorParallel:
 @torch.compiler.allow_in_graph
 def full_weight(shard: Tensor, dtype: torch.dtype | None, shape: tuple[int, ...] | None) -> Tensor:
     """Stands in Dynamo's graph for a read of a parameter, until the backend replaces it."""
-    if _torch.dynamo_is_propagating():
+    if _torch.dynamo.dynamo_is_propagating():
         sizes = [int(size) for size in shard.shape] if shape is None else shape
         wanted = dtype if dtype is not None and shard.is_floating_point() else shard.dtype
         with torch.enable_grad():
             return torch.empty(sizes, dtype=wanted, device=shard.device, requires_grad=shard.requires_grad).clone()
-    if _torch.is_fake(shard) or (record := registry.record_of(shard)) is None:
+    if _torch.tensors.is_fake(shard) or (record := registry.record_of(shard)) is None:
         raise ShardingError('This model is sharded, so compile it with torch.compile(..., backend="yafsdp").')
     if shard.is_meta:
         raise ShardingError(no_storage_message(record.name))
@@ -60,7 +60,7 @@ def install_reads(
     base = vars(type(module)).get("_yafsdp_base", type(module))
     reads = {**vars(type(module)).get("_yafsdp_reads", {}), **reads}
     # Dynamo guards on a DTensor's local shape alone, which weights of 7 and 8 rows share on some ranks.
-    shapes = tuple(getattr(_torch.own_parameters(module).get(name), "shape", None) for name in reads)
+    shapes = tuple(getattr(_torch.tensors.own_parameters(module).get(name), "shape", None) for name in reads)
     module.__class__ = _subclass(base, dtype, tuple(reads.items()), dry, shapes)
 
 
@@ -118,7 +118,7 @@ def _parameter_property(name: str, dtype: torch.dtype | None, split: TensorParal
         del vars(module)[name]
 
     # Dynamo still inlines it. It must not compile it by itself when a frame that it skipped reads a weight.
-    _torch.skip_code(get.__code__)
+    _torch.dynamo.skip_code(get.__code__)
     return property(get, put, delete)
 
 
@@ -131,6 +131,6 @@ def _read_eagerly(
     parameter: Tensor, is_shard: bool, dtype: torch.dtype | None, shape: tuple[int, ...] | None
 ) -> Tensor:
     # Dynamo looks at real attributes while it traces, and no collective may run then.
-    if _torch.dynamo_is_running() or not model_is_running():
+    if _torch.dynamo.dynamo_is_running() or not model_is_running():
         return parameter
     return full_weight(parameter, dtype, shape) if is_shard else _cast(parameter, dtype)

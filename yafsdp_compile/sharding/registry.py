@@ -62,7 +62,7 @@ def set_mark(module: nn.Module, mark: Mark) -> None:
     vars(module)[_MARK] = mark
     if _modules.get(id(module)) is not module:
         _modules[id(module)] = module
-        weakref.finalize(module, _release, _torch.own_parameters(module)).atexit = False
+        weakref.finalize(module, _release, _torch.tensors.own_parameters(module)).atexit = False
 
 
 def mark_copy(module: nn.Module) -> None:
@@ -77,7 +77,7 @@ def marked_modules() -> list[nn.Module]:
 
 def own_shards(module: nn.Module) -> Iterator[tuple[str, DTensor]]:
     if (mark := mark_of(module)) is not None and mark.sharding.runtime is not None:
-        for attribute, parameter in _torch.own_parameters(module).items():
+        for attribute, parameter in _torch.tensors.own_parameters(module).items():
             if isinstance(parameter, DTensor) and attribute not in mark.whole:
                 yield attribute, parameter
 
@@ -88,7 +88,7 @@ def is_left_whole(parameter: Tensor) -> bool:
         mark.sharding.runtime is None or attribute in mark.whole
         for module in marked_modules()
         if (mark := mark_of(module)) is not None
-        for attribute, own in _torch.own_parameters(module).items()
+        for attribute, own in _torch.tensors.own_parameters(module).items()
         if own is parameter
     )
 
@@ -123,7 +123,7 @@ def _rebuild() -> None:
 def _release(parameters: dict[str, Any]) -> None:
     gone = [parameter for parameter in parameters.values() if id(parameter) in _records]
     if gone:
-        owners = (_torch.own_parameters(module) for module in marked_modules())
+        owners = (_torch.tensors.own_parameters(module) for module in marked_modules())
         tied = {id(parameter) for owner in owners for parameter in owner.values()}
         for key in {id(parameter) for parameter in gone} - tied:
             record = _records.pop(key)
@@ -132,7 +132,7 @@ def _release(parameters: dict[str, Any]) -> None:
 
 def full_weight_shape(parameter: DTensor, data_parallel_dims: int) -> tuple[int, ...]:
     """The parameter's shape, or under tensor parallelism that of this rank's part."""
-    local = _torch.local_tensor(parameter).shape
+    local = _torch.distributed.local_tensor(parameter).shape
     if not local:
         return ()
     rows = parameter.shape[0]

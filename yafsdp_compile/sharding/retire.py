@@ -48,7 +48,7 @@ def retire(old: Tensor, name: str) -> None:
         old.__class__ = RetiredParameter
         vars(old)["retired_name"] = name
     else:
-        _torch.local_tensor(old).data = _torch.local_tensor(old).new_empty(0)
+        _torch.distributed.local_tensor(old).data = _torch.distributed.local_tensor(old).new_empty(0)
 
 
 class RetiredParameter(nn.Parameter):
@@ -56,9 +56,9 @@ class RetiredParameter(nn.Parameter):
     def __torch_function__(cls, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         # Tools that walk over every tensor in the process may still ask what this one is.
         if getattr(getattr(func, "__self__", None), "__name__", None) in ("shape", "dtype", "device"):
-            with _torch.plain_tensor_methods():
+            with _torch.tensors.plain_tensor_methods():
                 return func(*args)
-        retired = next(leaf for leaf in _torch.tree_leaves((args, kwargs)) if type(leaf) is cls)
+        retired = next(leaf for leaf in _torch.tensors.tree_leaves((args, kwargs)) if type(leaf) is cls)
         _refuse(vars(retired)["retired_name"])
 
     def __repr__(self) -> str:  # type: ignore[override]

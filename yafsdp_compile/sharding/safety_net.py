@@ -63,4 +63,4 @@ def _before_step(optimizer: Optimizer, args: object, kwargs: object) -> None:
 def _is_ours(module: nn.Module) -> bool:
     if (mark := registry.mark_of(module)) is not None:
         return not mark.path
-    return getattr(_torch.backend_of(module), "__module__", "").startswith("yafsdp_compile.")
+    return getattr(_torch.stack.backend_of(module), "__module__", "").startswith("yafsdp_compile.")

@@ -60,7 +60,7 @@ def shard(
     """
     if not isinstance(model, nn.Module):
         raise TypeError(f"shard takes an nn.Module, not {type(model).__name__}.")
-    root = _torch.unwrap(model)
+    root = _torch.stack.unwrap(model)
     precision = Precision(param_dtype, reduce_dtype, wire_dtype)
     refusals.refuse_wrappers(root.modules())
     refusals.refuse_precision(precision)
@@ -90,7 +90,7 @@ def shard(
     if param_dtype is not None and earlier is None:
         root.register_forward_pre_hook(functools.partial(_cast_inputs, param_dtype), prepend=True, with_kwargs=True)
     if splitter is not None:
-        with _torch.real_tensors():
+        with _torch.dynamo.real_tensors():
             _replace_parameters(root, fresh, splitter)
             _broadcast_buffers(root, splitter)
     return model
@@ -101,7 +101,7 @@ def unsharded_parameters(root: nn.Module) -> dict[str, Tensor]:
     done = set()
     for module in root.modules():
         if (mark := registry.mark_of(module)) is not None:
-            for attribute, parameter in _torch.own_parameters(module).items():
+            for attribute, parameter in _torch.tensors.own_parameters(module).items():
                 if mark.sharding.runtime is None or attribute in mark.whole or isinstance(parameter, DTensor):
                     done.add(id(parameter))
     return {name: parameter for name, parameter in root.named_parameters() if id(parameter) not in done}
@@ -125,7 +125,9 @@ def _ignored_ids(root: nn.Module, ignore: Iterable[Any]) -> set[int]:
 def _tensor_parallel(parameter: Tensor) -> TensorParallel | None:
     if not isinstance(parameter, DTensor):
         return None
-    return TensorParallel(parameter.device_mesh, parameter.placements, tuple(_torch.local_tensor(parameter).shape))
+    return TensorParallel(
+        parameter.device_mesh, parameter.placements, tuple(_torch.distributed.local_tensor(parameter).shape)
+    )
 
 
 def _check_ranks_agree(root: nn.Module, fresh: dict[str, Tensor], sharding: Sharding, splitter: Splitter) -> None:
@@ -147,7 +149,7 @@ def _mark(root: nn.Module, sharding: Sharding, ignored: set[int], splits: dict[i
     earlier = registry.mark_of(root)
     number = earlier.model if earlier else next(_model_numbers[sharding.runtime and sharding.runtime.groups.side])
     for path, module in root.named_modules():
-        own = _torch.own_parameters(module)
+        own = _torch.tensors.own_parameters(module)
         path = ".".join(part for part in path.split(".") if part != "_orig_mod")
         mark = registry.mark_of(module) or Mark(sharding, path, number)
         whole = {name for name, value in own.items() if id(value) in ignored and id(value) not in splits}
@@ -161,13 +163,13 @@ def _replace_parameters(root: nn.Module, fresh: dict[str, Tensor], splitter: Spl
     for old in fresh.values():
         replacements[id(old)] = new = nn.Parameter(splitter.shard(old), old.requires_grad)
         vars(new).update({key: value for key, value in vars(old).items() if key not in vars(new)})
-        _torch.copy_hooks(old, new)
+        _torch.tensors.copy_hooks(old, new)
     repoint_optimizers(replacements, splitter.shard)
     for module in root.modules():
-        own = _torch.own_parameters(module)
+        own = _torch.tensors.own_parameters(module)
         own.update({name: replacements[id(old)] for name, old in own.items() if id(old) in replacements})
         if isinstance(module, nn.RNNBase):
-            _torch.refresh_rnn(module)
+            _torch.tensors.refresh_rnn(module)
     for name, old in fresh.items():
         retire(old, name)
 
@@ -183,4 +185,4 @@ def _broadcast_buffers(root: nn.Module, splitter: Splitter) -> None:
 
 
 def _cast_inputs(dtype: torch.dtype, module: nn.Module, args: Any, kwargs: Any) -> Any:
-    return _torch.tree_map_only(Tensor, lambda x: x.to(dtype) if x.is_floating_point() else x, (args, kwargs))
+    return _torch.tensors.tree_map_only(Tensor, lambda x: x.to(dtype) if x.is_floating_point() else x, (args, kwargs))

@@ -18,14 +18,14 @@ class Splitter:
     def __init__(self, groups: Groups, mesh: DeviceMesh, inner: DeviceMesh | None) -> None:
         self.groups, self.mesh, self.inner = groups, mesh, inner
         # Parameters outside tensor parallelism go on the joint mesh too, or stock clipping cannot add norms.
-        self.joint = mesh if inner is None else _torch.join_meshes(mesh, inner)
+        self.joint = mesh if inner is None else _torch.distributed.join_meshes(mesh, inner)
 
     def from_first_rank(self, tensor: Tensor) -> Tensor:
         """The first data-parallel rank's value. A buffer may differ across tensor-parallel ranks on purpose."""
         return self._broadcast(tensor, self.mesh.get_all_groups())
 
     def _broadcast(self, tensor: Tensor, groups: list[dist.ProcessGroup]) -> Tensor:
-        local = _torch.local_tensor(tensor) if isinstance(tensor, DTensor) else tensor
+        local = _torch.distributed.local_tensor(tensor) if isinstance(tensor, DTensor) else tensor
         if local.is_meta:
             return local.detach()
         value = local.detach().to(self.groups.device, copy=True, memory_format=torch.contiguous_format)
@@ -49,7 +49,7 @@ class Splitter:
             inner = tensor.placements if isinstance(tensor, DTensor) else (Replicate(),)
             if inner[0].is_shard(0):
                 # Tensor parallelism cut the rows first, although its mesh dimension comes last.
-                rows = _torch.StridedShard(0, split_factor=self.inner.size())
+                rows = _torch.distributed.StridedShard(0, split_factor=self.inner.size())
         return (*[Replicate()] * (self.mesh.ndim - 1), rows, *inner)
 
 

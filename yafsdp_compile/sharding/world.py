@@ -32,7 +32,7 @@ def find_mesh(mesh: DeviceMesh | None, parameters: Sequence[Tensor]) -> DeviceMe
     if mesh is not None and not isinstance(mesh, DeviceMesh):
         raise TypeError(f"mesh must be a DeviceMesh, not {type(mesh).__name__}. See init_device_mesh.")
     if (split := tensor_parallel_mesh(parameters)) is not None:
-        mesh = _remaining_dimensions(mesh or _torch.root_mesh(split), split)
+        mesh = _remaining_dimensions(mesh or _torch.distributed.root_mesh(split), split)
     if mesh is None:
         return _world_mesh(parameters)
     if mesh.ndim > 2:
@@ -54,7 +54,7 @@ def tensor_parallel_mesh(parameters: Sequence[Tensor]) -> DeviceMesh | None:
 
 def _remaining_dimensions(mesh: DeviceMesh, split: DeviceMesh) -> DeviceMesh:
     names = tuple(name for name in mesh.mesh_dim_names or () if name not in (split.mesh_dim_names or ()))
-    if not names or split.ndim != 1 or _torch.root_mesh(mesh) != _torch.root_mesh(split):
+    if not names or split.ndim != 1 or _torch.distributed.root_mesh(mesh) != _torch.distributed.root_mesh(split):
         raise ShardingError(
             "The model is already split with tensor parallelism, so both kinds must be named dimensions of one "
             'mesh: mesh = init_device_mesh(device, (dp, tp), mesh_dim_names=("dp", "tp")), then '
@@ -78,7 +78,7 @@ def _world_mesh(parameters: Sequence[Tensor]) -> DeviceMesh | None:
         atexit.register(lambda: dist.is_initialized() and dist.destroy_process_group())
     world = dist.group.WORLD
     assert world is not None
-    supported = _torch.group_devices(world)
+    supported = _torch.distributed.group_devices(world)
     if device is not None and device.type in supported:
         kind = device.type
     elif accelerator is not None and accelerator.type in supported and dist.get_backend() != "gloo":

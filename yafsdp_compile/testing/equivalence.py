@@ -74,8 +74,8 @@ def _inputs(module: GraphModule) -> list[Node]:
 def _input(node: Node) -> Any:
     value = node.meta["val"]
     if not isinstance(value, Tensor):
-        return _torch.size_hint(value)
-    sizes, strides = (list(map(_torch.size_hint, part)) for part in (value.shape, value.stride()))
+        return _torch.dry_runs.size_hint(value)
+    sizes, strides = (list(map(_torch.dry_runs.size_hint, part)) for part in (value.shape, value.stride()))
     numel = 1 + sum(max(size - 1, 0) * stride for size, stride in zip(sizes, strides))
     return _random([numel], value.dtype).to(value.device).as_strided(sizes, strides)
 

@@ -102,7 +102,7 @@ def train_and_compare(case: bytes, steps: int, rtol: float, atol: float) -> None
 
 
 def _default_loss(output: Any) -> Tensor:
-    first = next((leaf for leaf in _torch.tree_leaves(output) if isinstance(leaf, Tensor)), None)
+    first = next((leaf for leaf in _torch.tensors.tree_leaves(output) if isinstance(leaf, Tensor)), None)
     if first is None:
         raise TypeError(f"The model returned a {type(output).__name__}, in which no tensor was found. Pass loss=.")
     return first if first.ndim == 0 else first.float().square().mean()

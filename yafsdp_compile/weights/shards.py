@@ -85,6 +85,6 @@ def install(tensor: Tensor, shard: Tensor) -> None:
     """Sets the values of `tensor`. It stays the same object, so ties and optimizers still hold it."""
     value = shaped_like(shard, tensor)
     if tensor.is_meta:
-        _torch.become(tensor, value.detach().requires_grad_(tensor.requires_grad))
+        _torch.tensors.become(tensor, value.detach().requires_grad_(tensor.requires_grad))
     else:
         tensor.copy_(value)

@@ -54,10 +54,10 @@ class Draft:
         """An alias of the whole tensor, which stays in memory while this or any view of it is alive."""
         if self._whole is None:
             for other in list(self._open_drafts):
-                if _torch.storage_users(other._held()) <= other._own_users:
+                if _torch.tensors.storage_users(other._held()) <= other._own_users:
                     other.close()
             self._whole = self._recall()
-            self._own_users = _torch.storage_users(self._whole)
+            self._own_users = _torch.tensors.storage_users(self._whole)
             self._open_drafts.append(self)
         return self._whole.detach()
 
@@ -101,7 +101,7 @@ class _StandIn(Tensor):
         cls, func: Callable[..., Any], types: Any, args: Any = (), kwargs: dict[str, Any] | None = None
     ) -> Any:
         if func in _METADATA:
-            with _torch.plain_tensor_methods():
+            with _torch.tensors.plain_tensor_methods():
                 return func(*args, **(kwargs or {}))
         if func == Tensor.data.__set__ and isinstance(args[0], _StandIn):  # type: ignore[attr-defined]
             return args[0].draft.assign(args[1])

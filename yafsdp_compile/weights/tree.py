@@ -82,7 +82,7 @@ def unwrapped(model: nn.Module) -> Iterator[nn.Module]:
 
 
 def _inner(module: nn.Module) -> nn.Module:
-    for name in _torch.WRAPPED_MODULE_NAMES:
+    for name in _torch.tensors.WRAPPED_MODULE_NAMES:
         if (wrapped := module._modules.get(name)) is not None:
             return _inner(wrapped)
     return module

@@ -4,8 +4,8 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from tests.passes.planning.problems import PRICES, chain, check, problems
-from yafsdp_compile.passes.planning.search import BudgetError, best_plan, step_seconds
+from tests.schedule.planning.problems import PRICES, chain, check, problems
+from yafsdp_compile.schedule.planning.search import BudgetError, best_plan, step_seconds
 
 quick = settings(derandomize=True, deadline=None, max_examples=80, database=None)
 MiB = 2**20

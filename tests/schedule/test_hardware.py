@@ -3,7 +3,7 @@ from dataclasses import replace
 
 import pytest
 
-from yafsdp_compile.passes.hardware import PROFILES, Link, Topology, find_hardware, prices, profile_text
+from yafsdp_compile.schedule.hardware import PROFILES, Link, Topology, find_hardware, prices, profile_text
 
 A100 = PROFILES["a100-80gb"]
 

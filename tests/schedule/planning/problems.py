@@ -3,14 +3,14 @@
 import torch
 from hypothesis import strategies as st
 
-from yafsdp_compile.passes.planning.types import Access, Price, Prices
-from yafsdp_compile.passes.weight import Weight
+from yafsdp_compile.schedule.layout import Layout
+from yafsdp_compile.schedule.planning.types import Access, Price, Prices
 
 PRICES = Prices(*[Price(latency=1e-4, per_byte=1e-9)] * 3)
 
 
 def matrix(kib):
-    return Weight((kib, 256), torch.float32, torch.float32, ranks=1)
+    return Layout((kib, 256), torch.float32, torch.float32, ranks=1)
 
 
 def chain(sizes):
@@ -26,7 +26,7 @@ def problems(draw):
     """Any weights, read in any order and any number of times; some are frozen."""
     shapes = st.one_of(st.tuples(st.integers(0, 3000), st.just(256)), st.tuples(st.integers(1, 600)))
     weight = st.builds(
-        Weight, shapes, st.sampled_from([torch.float32, torch.bfloat16]), st.just(torch.float32), st.just(3)
+        Layout, shapes, st.sampled_from([torch.float32, torch.bfloat16]), st.just(torch.float32), st.just(3)
     )
     weights = draw(st.lists(weight, min_size=1, max_size=8))
     indices = st.integers(0, len(weights) - 1)

@@ -12,12 +12,12 @@ from torch.fx import GraphModule
 from yafsdp_compile.passes import ops
 from yafsdp_compile.passes.across_graphs import ALL_REDUCES_IN_FLIGHT, REDUCES_AHEAD_OF_ALL_REDUCE, Arenas, gathers_due
 from yafsdp_compile.passes.graphs import Graphs
-from yafsdp_compile.passes.hardware import Hardware
 from yafsdp_compile.passes.nodes import arguments
-from yafsdp_compile.passes.simulation.arenas import Arena, Content, Range
-from yafsdp_compile.passes.simulation.kernels import Kernel, Kernels, find_kernels
-from yafsdp_compile.passes.simulation.network import Network
-from yafsdp_compile.passes.simulation.timeline import Lane, Occupancy, Span, Timeline
+from yafsdp_compile.schedule.hardware import Hardware
+from yafsdp_compile.simulation.arenas import Arena, Content, Range
+from yafsdp_compile.simulation.kernels import Kernel, Kernels, find_kernels
+from yafsdp_compile.simulation.network import Network
+from yafsdp_compile.simulation.timeline import Lane, Occupancy, Span, Timeline
 
 # Arenas grow until each fits the graphs that it serves, which takes several graphs a few steps.
 _WARM_UP_STEPS = 3

@@ -7,7 +7,7 @@ from torch.utils.flop_counter import FlopCounterMode
 
 from yafsdp_compile import explain
 from yafsdp_compile.llama import Llama, LlamaShape
-from yafsdp_compile.passes.simulation.kernels import find_kernels
+from yafsdp_compile.simulation.kernels import find_kernels
 
 
 def kernels_of(function, *inputs, mode="fake"):

@@ -5,11 +5,11 @@ from __future__ import annotations
 from collections.abc import Sequence
 from dataclasses import replace
 
-from yafsdp_compile.passes.planning.types import Access, Bucket, Stage
-from yafsdp_compile.passes.weight import Weight, align
+from yafsdp_compile.schedule.layout import Layout, align
+from yafsdp_compile.schedule.planning.types import Access, Bucket, Stage
 
 
-def find_pool(weights: Sequence[Weight], used: Sequence[int], capacity: int, small: int) -> tuple[int, ...]:
+def find_pool(weights: Sequence[Layout], used: Sequence[int], capacity: int, small: int) -> tuple[int, ...]:
     """Fills `capacity` bytes with vectors, then with matrices of at most `small` bytes, smallest first.
 
     Equal weights go in together or not at all.
@@ -28,7 +28,7 @@ def find_pool(weights: Sequence[Weight], used: Sequence[int], capacity: int, sma
 
 
 def find_buckets(
-    weights: Sequence[Weight], accesses: Sequence[Access], bucket_bytes: int, pool_bytes: int
+    weights: Sequence[Layout], accesses: Sequence[Access], bucket_bytes: int, pool_bytes: int
 ) -> tuple[Bucket, ...]:
     """Cuts the weights, in the order of their first use, into buckets of at most `bucket_bytes`."""
     used = list(dict.fromkeys(index for access in accesses for index in (*access.reads, *access.gradients)))

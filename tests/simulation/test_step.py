@@ -8,10 +8,10 @@ from torch.fx import Graph, GraphModule
 
 from yafsdp_compile import _torch
 from yafsdp_compile.passes import Graphs, ops
-from yafsdp_compile.passes.hardware import Hardware, Link, Topology
 from yafsdp_compile.passes.nodes import call
-from yafsdp_compile.passes.simulation import simulate
-from yafsdp_compile.passes.weight import Weight
+from yafsdp_compile.schedule.hardware import Hardware, Link, Topology
+from yafsdp_compile.schedule.layout import Layout
+from yafsdp_compile.simulation import simulate
 
 aten = torch.ops.aten
 WIDTH = 16
@@ -37,7 +37,7 @@ def graph_of(schedule, first_input):
     """Words such as `gather0`. Weight i lies in slot i of the arena, and its gradient in slot 2 + i."""
     graph = Graph()
     x, arena = graph.placeholder(first_input), graph.placeholder("arena")
-    with _torch.fake_mode():
+    with _torch.dry_runs.fake_mode():
         x.meta["val"] = torch.empty(WIDTH, WIDTH)
         arena.meta.update(val=torch.empty(4 * WIDTH * WIDTH), yafsdp_arena=True)
     for word in schedule.split():
@@ -61,7 +61,7 @@ def graph_of(schedule, first_input):
 
 def region(forward, backward=None, topology=None, hardware=ROUND):
     topology = topology or Topology(2)
-    weights = (Weight((WIDTH, WIDTH), torch.float32, torch.float32, topology.shard_ranks),) * 2
+    weights = (Layout((WIDTH, WIDTH), torch.float32, torch.float32, topology.shard_ranks),) * 2
     modules = graph_of(forward, "x"), backward and graph_of(backward, "tangents")
     return Graphs(*modules, weights, torch.device("cpu"), topology, hardware)
 

@@ -9,7 +9,7 @@ from torch.fx import Node
 
 from yafsdp_compile.passes import ops
 from yafsdp_compile.passes.nodes import arguments
-from yafsdp_compile.passes.weight import Weight
+from yafsdp_compile.schedule.layout import Layout
 
 
 @dataclass(frozen=True)
@@ -24,7 +24,7 @@ class Range:
     bucket: int = field(compare=False)
 
     @classmethod
-    def of(cls, node: Node, region: int, weights: Sequence[Weight]) -> Range:
+    def of(cls, node: Node, region: int, weights: Sequence[Layout]) -> Range:
         is_write, gradients = node.target in ops.GRADIENT_WRITES, node.target is not ops.gather_start
         bucket = -1 if is_write else arguments(node)[1]
         members, offsets = arguments(node)[1:3] if is_write else arguments(node)[2:4]

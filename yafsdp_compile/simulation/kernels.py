@@ -14,9 +14,9 @@ import torch
 from torch.fx import Graph, Node
 
 from yafsdp_compile.passes import ops
-from yafsdp_compile.passes.hardware import Hardware
 from yafsdp_compile.passes.nodes import arguments, reads_data, view_chain
-from yafsdp_compile.passes.simulation.sizes import at_hint, flops, is_attention, nbytes, tensors_of
+from yafsdp_compile.schedule.hardware import Hardware
+from yafsdp_compile.simulation.sizes import at_hint, flops, is_attention, nbytes, tensors_of
 
 # Elementwise in effect, though not tagged so.
 _COPIES = frozenset(

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections import deque
 
-from yafsdp_compile.passes.hardware import Hardware
+from yafsdp_compile.schedule.hardware import Hardware
 
 # However busy the link, the operating system leaves compute some of the core.
 _LEAST_COMPUTE = 0.02

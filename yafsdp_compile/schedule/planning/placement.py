@@ -10,8 +10,8 @@ from __future__ import annotations
 from collections.abc import Sequence
 from dataclasses import dataclass
 
-from yafsdp_compile.passes.planning.arena import NEVER, Arena, Lease
-from yafsdp_compile.passes.planning.types import Bucket, Event, EventKind, Plan, Policy, Stage
+from yafsdp_compile.schedule.planning.arena import NEVER, Arena, Lease
+from yafsdp_compile.schedule.planning.types import Bucket, Event, EventKind, Plan, Policy, Stage
 
 # Losing a weight that this step still needs is as bad as starting this many stages late.
 _EVICTION_STAGES = 1.5

@@ -10,7 +10,7 @@ from dataclasses import asdict, dataclass, fields, replace
 from pathlib import Path
 from typing import Any
 
-from yafsdp_compile.passes.planning.types import Price, Prices
+from yafsdp_compile.schedule.planning.types import Price, Prices
 
 _VERSION = 1
 _LARGEST_FILE = 2**16

@@ -13,10 +13,10 @@ from collections import Counter
 from collections.abc import Sequence
 from dataclasses import replace
 
-from yafsdp_compile.passes.planning.buckets import find_buckets, find_stages
-from yafsdp_compile.passes.planning.placement import minimum_bytes, place
-from yafsdp_compile.passes.planning.types import Access, Bucket, Plan, Policy, Prices, Stage
-from yafsdp_compile.passes.weight import ALIGNMENT, Weight, align
+from yafsdp_compile.schedule.layout import ALIGNMENT, Layout, align
+from yafsdp_compile.schedule.planning.buckets import find_buckets, find_stages
+from yafsdp_compile.schedule.planning.placement import minimum_bytes, place
+from yafsdp_compile.schedule.planning.types import Access, Bucket, Plan, Policy, Prices, Stage
 
 _INTENSITIES = (0.5, 1.0, 2.0)
 _DISTANCES = (1, 2, 3, 4, 6, 10)
@@ -60,7 +60,7 @@ def natural_bucket_bytes(prices: Prices) -> int:
     return 2 ** round(math.log2(min(max(8 * price.latency / price.per_byte, 2**20), 2**28)))
 
 
-def default_budget(weights: Sequence[Weight], natural: int) -> int:
+def default_budget(weights: Sequence[Layout], natural: int) -> int:
     """Room for two of the largest weight and its gradient, whatever the model's depth.
 
     A size that occurs three times is a layer's and not an embedding's, so it also gets a second gradient:
@@ -72,7 +72,7 @@ def default_budget(weights: Sequence[Weight], natural: int) -> int:
 
 
 def best_plan(
-    weights: Sequence[Weight],
+    weights: Sequence[Layout],
     accesses: Sequence[Access],
     prices: Prices,
     budget: int | None = None,

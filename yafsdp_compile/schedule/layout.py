@@ -17,7 +17,7 @@ def align(size: int) -> int:
 
 
 @dataclass(frozen=True)
-class Weight:
+class Layout:
     """A full weight, split by rows over `ranks` ranks.
 
     `dtype` is what is gathered and computed with, and `gradient_dtype` is what is sent in a reduce.

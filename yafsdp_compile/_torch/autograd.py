@@ -1,0 +1,35 @@
+"""The autograd engine."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+
+import torch
+import torch._dynamo
+from torch import Tensor
+
+
+def backward_id() -> int | None:
+    """Identifies the backward pass that this thread is running, if any."""
+    task = torch._C._current_graph_task_id()
+    return None if task < 0 else task
+
+
+def backward_fills_grads() -> bool:
+    """True in a plain `backward()`; false in `autograd.grad` and in `backward(inputs=...)`."""
+    return torch.autograd._is_checkpoint_valid()
+
+
+def after_backward(callback: Callable[[], None]) -> None:
+    torch.autograd.Variable._execution_engine.queue_callback(callback)
+
+
+def run_last_in_backward(output: Tensor) -> None:
+    output.grad_fn._set_sequence_nr(0)  # type: ignore[union-attr]
+
+
+def profiler_enabled() -> bool:
+    return torch.autograd.profiler._is_profiler_enabled
+
+
+set_grad_enabled = torch._C._set_grad_enabled

@@ -1,0 +1,72 @@
+"""Dynamo."""
+
+from __future__ import annotations
+
+import contextlib
+from collections.abc import Callable, Iterator
+from typing import NoReturn
+
+import torch
+import torch._dynamo
+from torch import Tensor
+from torch._dynamo.eval_frame import skip_code
+from torch._dynamo.exc import TensorifyScalarRestartAnalysis
+from torch._dynamo.symbolic_convert import InstructionTranslator
+from torch._dynamo.utils import get_current_node
+from torch._guards import CompileContext, detect_fake_mode
+from torch._logging import trace_structured
+from torch.fx import GraphModule, Node
+from torch.utils._python_dispatch import _disable_current_modes
+
+__all__ = ["detect_fake_mode", "skip_code"]
+
+
+def dynamo_is_running() -> bool:
+    return CompileContext.try_get() is not None
+
+
+def dynamo_is_propagating() -> bool:
+    """Whether Dynamo is calling a function on fake tensors, to learn what it returns."""
+    return get_current_node() is not None
+
+
+def allow_fallback() -> None:
+    """Lets Dynamo run a frame eagerly if AOTAutograd cannot trace it, which `allow_in_graph` has turned off."""
+    InstructionTranslator.current_tx().output.has_user_defined_allowed_in_graph = False
+
+
+def restart_tracing() -> NoReturn:
+    # This is the one restart that a backend may raise, and the one that keeps the old trace's decisions.
+    InstructionTranslator.current_tx().speculation_log.clear()
+    raise TensorifyScalarRestartAnalysis
+
+
+@contextlib.contextmanager
+def real_tensors() -> Iterator[None]:
+    with _disable_current_modes(), torch.inference_mode(False), torch.no_grad():
+        yield
+
+
+def detach_dynamo_graph(module: GraphModule) -> torch.fx.Graph:
+    """Gives `module` a copy of its graph. Dynamo still needs the inputs of the original to call the result."""
+    old, new = module.graph, torch.fx.Graph()
+    copies: dict[Node, Node] = {}
+    for node in old.nodes:
+        copies[node] = new.node_copy(node, copies.__getitem__)
+        if node.op == "placeholder":
+            copies[node]._dynamo_source = getattr(node, "_dynamo_source", None)  # type: ignore[attr-defined]
+    module.graph = new
+    return new
+
+
+def add_dynamo_input(module: GraphModule, name: str, value: Tensor) -> Node:
+    with module.graph.inserting_before(next(iter(module.graph.nodes))):
+        node = module.graph.placeholder(name)
+    node.meta["example_value"] = value
+    node._dynamo_source = None  # type: ignore[attr-defined]
+    return node
+
+
+def log_artifact(name: str, text: Callable[[], str]) -> None:
+    """Adds to the `TORCH_TRACE` log, if there is one."""
+    trace_structured("artifact", metadata_fn=lambda: {"name": name, "encoding": "string"}, payload_fn=text)

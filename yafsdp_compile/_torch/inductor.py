@@ -1,0 +1,184 @@
+"""AOTAutograd and Inductor, which are imported on first use because they take seconds to load."""
+
+from __future__ import annotations
+
+import functools
+from collections.abc import Callable, Collection, Iterable, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+import torch._dynamo
+from torch._inductor import custom_graph_pass
+from torch.fx import GraphModule, Node
+
+Compiler = Callable[..., Any]
+
+
+def inductor_config() -> Any:
+    from torch._inductor import config
+
+    return config
+
+
+def inductor_modes() -> dict[str, Any]:
+    from torch._inductor import list_mode_options
+
+    return list_mode_options()
+
+
+class _Check:
+    """Runs the user's own passes and then a check, in a way that Inductor's cache can key."""
+
+    def __init__(self, check: Callable[..., None], files: Sequence[str], earlier: Any) -> None:
+        self.check, self.key = check, custom_graph_pass.get_hash_for_files(tuple(files))
+        self.earlier = list(earlier) if isinstance(earlier, (list, tuple)) else [earlier] if earlier else []
+
+    def uuid(self) -> Any:
+        keys = [step.uuid() if hasattr(step, "uuid") else None for step in self.earlier]
+        return None if None in keys else (self.key, *keys)
+
+
+class GraphCheck(_Check, custom_graph_pass.CustomGraphPass):
+    """Calls `check(graph)` after Inductor's own rewrites."""
+
+    option = "post_grad_custom_post_pass"
+
+    def __call__(self, graph: torch.fx.Graph) -> None:
+        for step in (*self.earlier, self.check):
+            step(graph)
+
+
+@dataclass(frozen=True)
+class Kernel:
+    """`operator` is set if the kernel calls one. `reads` names buffers, each by the one that owns its memory."""
+
+    operator: Any
+    origins: Collection[Node]
+    reads: set[str]
+
+
+class KernelCheck(_Check, getattr(custom_graph_pass, "CustomSchedulerPass", object)):  # type: ignore[misc]
+    """Calls `check(graph, kernels)` once Inductor has fused and ordered the kernels."""
+
+    option = "_post_fusion_custom_pass"
+
+    def __call__(self, nodes: list[Any]) -> list[Any]:
+        from torch._inductor.dependencies import WeakDep
+        from torch._inductor.virtualized import V
+
+        for step in self.earlier:
+            nodes = step(nodes)
+        owners = _owners(buffer for buffer in V.graph.buffers if not buffer.get_mutation_names())
+        kernels = []
+        for part in (part for node in nodes for part in node.get_nodes()):
+            # Each mutation gives a buffer a new name. A weak dependency only orders two kernels.
+            names = (read.name for read in part.read_writes.reads if not isinstance(read, WeakDep))
+            reads = (part.scheduler.mutation_real_name.get(name, name) for name in names)
+            operator = getattr(part.node, "op_overload", None)
+            kernels.append(Kernel(operator, part.node.origins, {owners.get(name, name) for name in reads}))
+        self.check(V.graph.module.graph, kernels)
+        return nodes
+
+
+def _owners(buffers: Iterable[Any]) -> dict[str, str]:
+    """Finds the buffers that are views of others. A view that Inductor leaves to torch has a name of its own."""
+    owners: dict[str, str] = {}
+    for buffer in buffers:
+        for source in buffer.get_inputs_that_alias_output():
+            owners[buffer.get_name()] = owners.get(source, source)
+    return owners
+
+
+def min_cut_partition(joint: GraphModule, inputs: Any, **kwargs: Any) -> tuple[GraphModule, GraphModule]:
+    from torch._functorch.partitioners import min_cut_rematerialization_partition
+
+    return min_cut_rematerialization_partition(joint, inputs, **kwargs)
+
+
+def remove_noops(module: GraphModule) -> None:
+    from torch._inductor.fx_passes.post_grad import remove_noop_ops
+
+    remove_noop_ops(module.graph)
+
+
+@functools.cache
+def finish_reads_before(ops: tuple[Any, ...]) -> None:
+    """Has Inductor compute what reads the tensors in each operator's first argument before it calls the operator.
+
+    It computes elementwise results lazily, and by itself would flush them only after the mutation.
+    """
+    from torch._inductor.lowering import fallback_handler, lowerings
+    from torch._inductor.virtualized import V
+
+    def lowering(op: Any) -> Any:
+        call = fallback_handler(op)
+
+        def lower(mutated: Any, *args: Any) -> Any:
+            for name in (tensor.get_name() for tensor in mutated):
+                V.graph.mark_buffer_mutated(name)
+                # Otherwise each operator would go through the readers of all that came before it.
+                V.graph.name_to_users.pop(name, None)
+            return call(mutated, *args)
+
+        return lower
+
+    lowerings.update({op: lowering(op) for op in ops})
+
+
+def generate_code(module: GraphModule, inputs: Sequence[Any], patches: dict[str, Any], **kwargs: Any) -> Any:
+    from torch._inductor.compile_fx import compile_fx_inner
+
+    for node in module.graph.nodes:
+        # Patterns do not match across a mutation, but these numbers date from before the arena's operators.
+        node.meta.pop("mutation_region_id", None)
+    with inductor_config().patch(patches):
+        return compile_fx_inner(module, inputs, **kwargs)
+
+
+def compile_with_inductor(module: GraphModule, inputs: Sequence[Any], patches: dict[str, Any]) -> Any:
+    from torch._inductor.compile_fx import compile_fx
+
+    return compile_fx(module, inputs, config_patches=patches)
+
+
+def boxed(function: Callable[[list[Any]], Any]) -> Any:
+    """Marks a function that takes one list of arguments and may empty it."""
+    function._boxed_call = True  # type: ignore[attr-defined]
+    return function
+
+
+def trace_autograd(
+    module: GraphModule,
+    inputs: Sequence[Any],
+    partition: Compiler,
+    compile_graph: Compiler,
+    inductor_patches: dict[str, Any] | None,
+) -> Callable[..., Any]:
+    """Runs AOTAutograd, with Inductor's decompositions and joint passes unless `inductor_patches` is None.
+
+    `compile_graph(module, inputs, is_backward=..., is_inference=..., ...)` gets each ATen graph.
+    """
+    from torch._dynamo.backends.common import aot_autograd
+    from torch._functorch import config as aot_config
+    from torch._inductor.compile_fx import compile_fx
+
+    class Partitioner(custom_graph_pass.CustomPartitionerFn):
+        def __call__(self, gm: GraphModule, joint_inputs: Sequence[object], **kwargs: Any) -> Any:
+            return partition(gm, joint_inputs, **kwargs)
+
+        def uuid(self) -> None:
+            return None
+
+    # A hit in AOTAutograd's cache would skip the passes, and with them the schedule that the runtime needs.
+    with aot_config.patch(enable_autograd_cache=False, enable_remote_autograd_cache=False):
+        if inductor_patches is None:
+            return aot_autograd(
+                fw_compiler=compile_graph,
+                bw_compiler=lambda *args: compile_graph(*args, is_backward=True),
+                inference_compiler=lambda *args: compile_graph(*args, is_inference=True),
+                partition_fn=partition,
+                keep_inference_input_mutations=True,
+            )(module, inputs)
+        with inductor_config().patch({**inductor_patches, "custom_partitioner_fn": Partitioner()}):
+            return compile_fx(module, inputs, inner_compile=compile_graph)  # type: ignore[return-value]

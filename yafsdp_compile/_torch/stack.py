@@ -1,0 +1,54 @@
+"""The call stack, and what `torch.compile` puts on it."""
+
+from __future__ import annotations
+
+import sys
+from collections.abc import Iterator
+from types import FrameType
+from typing import Any
+
+from torch import nn
+from torch._dynamo.eval_frame import OptimizedModule
+
+__all__ = ["OptimizedModule"]
+
+
+MODULE_CALL = nn.Module._call_impl.__code__
+
+
+def frames() -> Iterator[FrameType]:
+    """The caller's frames, innermost first."""
+    frame: FrameType | None = sys._getframe(1)
+    while frame is not None:
+        yield frame
+        frame = frame.f_back
+
+
+def compiled_callable(frame: FrameType) -> Any:
+    """What was passed to `torch.compile`, if `frame` is the wrapper that it returned."""
+    if frame.f_code.co_name != "compile_wrapper" or frame.f_globals["__name__"] != "torch._dynamo.eval_frame":
+        return None
+    function = frame.f_locals["fn"]
+    if getattr(function, "__code__", None) is not None and function.__code__.co_name == "inner":
+        function = getattr(function, "__wrapped__", function)
+    return getattr(function, "__self__", function)
+
+
+def unwrap(module: nn.Module) -> nn.Module:
+    while isinstance(module, OptimizedModule):
+        module = module._orig_mod
+    return module
+
+
+def backend_of(module: nn.Module) -> Any:
+    """The backend function that `torch.compile(module)` or `module.compile()` was given, if any."""
+    if isinstance(module, OptimizedModule):
+        backend = module.dynamo_ctx.callback
+    elif (call := vars(module).get("_compiled_call_impl")) is not None:
+        cells = dict(zip(call.__code__.co_freevars, call.__closure__ or ()))
+        backend = cells["callback"].cell_contents if "callback" in cells else None
+    else:
+        return None
+    while inner := getattr(backend, "_torchdynamo_orig_backend", None) or getattr(backend, "compiler_fn", None):
+        backend = inner
+    return backend

@@ -1,0 +1,87 @@
+"""Modules and tensors."""
+
+from __future__ import annotations
+
+from typing import Any
+
+import torch
+import torch._dynamo
+from torch import Tensor, nn
+from torch._subclasses.fake_tensor import is_fake
+from torch.utils._pytree import tree_leaves, tree_map_only
+
+__all__ = ["is_fake", "tree_leaves", "tree_map_only"]
+
+
+def own_parameters(module: nn.Module) -> dict[str, Any]:
+    return module._parameters
+
+
+def refresh_rnn(module: Any) -> None:
+    """An RNN keeps a second list of its parameters."""
+    module._flat_weights = [module._parameters.get(name) for name in module._flat_weights_names]
+
+
+def version(tensor: Tensor) -> int:
+    return tensor._version
+
+
+def is_view(tensor: Tensor) -> bool:
+    return tensor._is_view()
+
+
+def has_hooks(parameter: Tensor) -> bool:
+    return bool(parameter._backward_hooks or parameter._post_accumulate_grad_hooks)
+
+
+def copy_hooks(source: Tensor, target: Tensor) -> None:
+    for hook in (source._backward_hooks or {}).values():
+        target.register_hook(hook)
+    for hook in (source._post_accumulate_grad_hooks or {}).values():
+        target.register_post_accumulate_grad_hook(hook)
+
+
+def was_written(tensor: Tensor) -> bool:
+    return not tensor.is_inference() and tensor._version > 0
+
+
+def has_storage(tensor: Tensor) -> bool:
+    return torch._C._has_storage(tensor)
+
+
+def storage_id(tensor: Tensor) -> int:
+    return tensor.untyped_storage()._cdata
+
+
+def has_aliases(tensor: Tensor) -> bool:
+    # The tensor counts once, and so does the Python object for its storage.
+    return storage_users(tensor) > 2
+
+
+def plain_tensor_methods() -> Any:
+    return torch._C.DisableTorchFunctionSubclass()
+
+
+# The attributes under which `torch.compile` and `checkpoint_wrapper` keep the module that they wrap.
+WRAPPED_MODULE_NAMES = ("_orig_mod", "_checkpoint_wrapped_module")
+
+
+def storage_users(tensor: Tensor) -> int:
+    """Rises by one with each view or alias of `tensor`."""
+    return torch._C._storage_Use_Count(tensor.untyped_storage()._cdata)
+
+
+def become(old: Tensor, new: Tensor) -> None:
+    """Gives `old` the data and device of `new`, which is of the same class and is used up.
+
+    `torch.utils.swap_tensors` would lose the attributes of `old`, and refuses any tensor that has a weak
+    reference to it, as the weights of `nn.LSTM` do.
+    """
+    torch._C._swap_tensor_impl(old, new)  # type: ignore[attr-defined]
+    if hasattr(new, "_local_tensor"):
+        old._local_tensor = new._local_tensor  # type: ignore[attr-defined]
+    # Hooks stay on the Python object, but autograd learns of them only when they are assigned.
+    if old._backward_hooks:
+        old._backward_hooks = old._backward_hooks
+    if old._post_accumulate_grad_hooks:
+        old._post_accumulate_grad_hooks = old._post_accumulate_grad_hooks
