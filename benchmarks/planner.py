@@ -12,7 +12,8 @@ from collections.abc import Sequence
 
 import torch
 
-from yafsdp_compile.schedule.hardware import PROFILES, Topology, prices
+from yafsdp_compile.schedule.costs import Costs
+from yafsdp_compile.schedule.hardware import PROFILES, Topology
 from yafsdp_compile.schedule.layout import Layout
 from yafsdp_compile.schedule.planning.search import best_plan, step_seconds
 from yafsdp_compile.schedule.planning.types import Access, Price, Prices
@@ -95,7 +96,8 @@ def gaps(count: int, most_layers: int) -> list[float]:
     for _ in range(count):
         sizes = [generator.randint(1, 4) for _ in range(generator.randint(2, most_layers))]
         budget = generator.randint(2 * max(sizes), 2 * sum(sizes))
-        plan = best_plan(*_stack([(size, MiB // 2) for size in sizes]), price, budget * MiB)
+        # The optimum holds a weight until its gradient is written, so the planner must too.
+        plan = best_plan(*_stack([(size, MiB // 2) for size in sizes]), price, budget * MiB, lend=False)
         found.append(step_seconds(plan, price) / optimum(sizes, budget) - 1)
     return found
 
@@ -106,7 +108,7 @@ def planning_seconds(layers: int) -> float:
     block = [(width,), (width, width), (1024, width), (1024, width), (width, width), (width,), *[(mlp, width)] * 3]
     problem = _stack([(32000, width), *block * layers, (32000, width)], ranks=256)
     start = time.process_time()
-    best_plan(*problem, prices(PROFILES["a100-80gb"], Topology(256)))
+    best_plan(*problem, Costs(PROFILES["a100-80gb"], Topology(256)).prices())
     return time.process_time() - start
 
 

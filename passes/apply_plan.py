@@ -11,6 +11,7 @@ from torch.fx import Graph, Node
 from yafsdp_compile.passes import ops
 from yafsdp_compile.passes.graphs import Graphs
 from yafsdp_compile.passes.nodes import arguments, call, fake_mode
+from yafsdp_compile.passes.programs import instruction_of
 from yafsdp_compile.schedule.layout import ALIGNMENT, align
 from yafsdp_compile.schedule.planning.types import Event, Plan
 
@@ -39,6 +40,7 @@ class _Lowering:
         self.weights, self.device = graphs.weights, graphs.device
         self.plan, self.graph = plan, graph
         self.nodes = list(graph.nodes)
+        self.position = {node: position for position, node in enumerate(self.nodes)}
         self.numbers = [number for number, stage in enumerate(plan.stages) if stage.backward == backward]
         self.markers = graph.find_nodes(op="call_function", target=ops.reduce_grad)
         self.marker_of = {arguments(marker)[2]: marker for marker in self.markers}
@@ -52,12 +54,12 @@ class _Lowering:
         for number in self.numbers:
             stage, events = self.plan.stages[number], self.plan.events[number]
             early = next((i for i, event in enumerate(events) if event.kind.endswith("wait")), len(events))
-            self._write_gradients(events, previous_end + 1)
+            begin = max(stage.first, previous_end + 1)
             self._emit(events[:early], previous_end + 1)
-            self._emit(events[early:], max(stage.first, previous_end + 1))
+            self._emit(events[early:], begin)
+            self._write_gradients(self.plan.events[number + 1], begin)
             previous_end = max(previous_end, stage.last)
         if self.numbers[-1] == len(self.plan.stages) - 1:
-            self._write_gradients(self.plan.events[-1], previous_end + 1)
             self._emit(self.plan.events[-1], previous_end + 1)
         self._view_weights()
         self._drop_markers()
@@ -86,12 +88,15 @@ class _Lowering:
             members, sizes = bucket.trained, [self.weights[i].gradient_nbytes for i in bucket.trained]
         return list(members), list(accumulate(map(align, sizes[:-1]), initial=event.offset))
 
-    def _write_gradients(self, following: Sequence[Event], position: int) -> None:
-        for event in following:
-            if event.kind == "reduce_start":
-                members, offsets = self._layout(event)
-                gradients = [arguments(self.marker_of[index])[1] for index in members]
-                self._insert(position, ops.write_gradients, members, offsets, gradients)
+    def _write_gradients(self, following: Sequence[Event], begin: int) -> None:
+        """Each as soon as it exists and its stage has begun, which frees what it was computed from."""
+        due: dict[int, list[tuple[int, int, Node]]] = {}
+        for event in (event for event in following if event.kind == "reduce_start"):
+            for index, offset in zip(*self._layout(event)):
+                gradient = arguments(self.marker_of[index])[1]
+                due.setdefault(max(begin, self.position[gradient] + 1), []).append((index, offset, gradient))
+        for position, writes in due.items():
+            self._insert(position, ops.write_gradients, *map(list, zip(*writes)))
 
     def _emit(self, events: Sequence[Event], position: int) -> None:
         for event in events:
@@ -103,7 +108,8 @@ class _Lowering:
         offset_of: dict[int, int] = {}
         for node in list(self.graph.nodes):
             if node.target is ops.gather_start:
-                offset_of.update(zip(*arguments(node)[2:4]))
+                gather = instruction_of(node)
+                offset_of.update(zip(gather.weights, gather.offsets))
             elif node.target is ops.unshard:
                 _, _, index, shape, dtype = arguments(node)
                 strides, offset = list(node.meta["val"].stride()), offset_of.get(index, 0) // dtype.itemsize

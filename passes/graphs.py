@@ -19,7 +19,7 @@ class Graphs:
     """One compiled region: its ATen graphs, and the facts that every rank shares about it.
 
     `backward` is `None` for inference. Operators name a weight by its index in `weights`. The `schedule`
-    pass sets `plan`.
+    pass sets `plan`. A `part` reads at most half of its model's weights, as a block does.
     """
 
     forward: GraphModule
@@ -30,6 +30,7 @@ class Graphs:
     hardware: Hardware
     memory_budget: int | None = None
     plan: Plan | None = None
+    part: bool = False
 
     @property
     def modules(self) -> dict[str, GraphModule]:

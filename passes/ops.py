@@ -42,7 +42,8 @@ gather_start = _define_on_arena("gather_start", "int bucket, int[] weights, int[
 gather_wait = _define_on_arena("gather_wait", "int bucket")
 write_gradients = _define_on_arena("write_gradients", "int[] weights, int[] offsets, Tensor[] gradients")
 write_matmul = _define_on_arena("write_matmul", "int[] weights, int[] offsets, Tensor a, Tensor b, bool transposed")
-write_rows = _define_on_arena("write_rows", "int[] weights, int[] offsets, Tensor indices, Tensor rows")
+# With `add`, it adds the rows to the gradient that has been written at the offset.
+write_rows = _define_on_arena("write_rows", "int[] weights, int[] offsets, Tensor indices, Tensor rows, bool add=False")
 reduce_start = _define_on_arena("reduce_start", "int bucket, int[] weights, int[] offsets")
 reduce_wait = _define_on_arena("reduce_wait", "int bucket")
 # Leaves the wait to the runtime, which waits before it reuses the memory and before backward returns.

@@ -8,7 +8,7 @@ from torch.fx import Node
 from yafsdp_compile.passes import ops
 from yafsdp_compile.passes.graphs import Graphs
 from yafsdp_compile.passes.nodes import arguments, reads_data, view_chain
-from yafsdp_compile.schedule.hardware import prices
+from yafsdp_compile.schedule.costs import Costs
 from yafsdp_compile.schedule.planning.search import best_plan
 from yafsdp_compile.schedule.planning.types import Access
 
@@ -28,7 +28,7 @@ def schedule(
     keep: bool = True,
     pool: bool = True,
 ) -> None:
-    """Sets `graphs.plan` and leaves the graphs as they are.
+    """Sets `graphs.plan`, narrows the `gradient_dtype` of weights where that pays, and leaves the graphs as they are.
 
     To fix a choice instead of searching it, replace this pass with a `functools.partial` of it:
 
@@ -38,16 +38,26 @@ def schedule(
     keep: whether weights stay gathered for their next use while there is room.
     pool: whether small weights share one gather and one reduce.
     """
+    costs, weights = Costs(graphs.hardware, graphs.topology), list(graphs.weights)
+    for marker in (
+        graphs.backward.graph.find_nodes(op="call_function", target=ops.reduce_grad) if graphs.backward else ()
+    ):
+        _, gradient, index = arguments(marker)
+        # An earlier pass may have made a wider gradient, which would lose digits.
+        if weights[index].may_narrow and gradient.meta["val"].dtype == weights[index].dtype:
+            weights[index] = costs.cheapest(weights[index])
+    graphs.weights = tuple(weights)
     graphs.plan = best_plan(
         graphs.weights,
         find_accesses(graphs),
-        prices(graphs.hardware, graphs.topology),
+        costs.prices(weights),
         graphs.memory_budget,
         bucket_bytes=bucket_bytes,
         prefetch=prefetch,
         reduces_in_flight=reduces_in_flight,
         keep=keep,
         pool=pool,
+        part=graphs.part,
     )
 
 

@@ -5,23 +5,28 @@ from __future__ import annotations
 import operator
 from collections.abc import Collection, Sequence
 from dataclasses import dataclass
-from typing import Any, NoReturn
+from typing import NoReturn
 
 import torch
 from torch.fx import Graph, Node, map_arg
 
 from yafsdp_compile.passes import ops
 from yafsdp_compile.passes.nodes import arguments, reads_data
+from yafsdp_compile.passes.programs import instruction_of
 from yafsdp_compile.schedule.layout import ALIGNMENT, Layout
+from yafsdp_compile.schedule.program import Instruction
 
 
 class ScheduleError(RuntimeError):
     """A rewritten graph would read wrong memory or lose a gradient."""
 
 
-def verify(graph: Graph, weights: Sequence[Layout], trained: Collection[int] = ()) -> None:
-    """Raises `ScheduleError` unless `graph` is safe and reduces exactly the `trained` weights' gradients."""
-    replay = _Replay(graph, weights)
+def verify(graph: Graph, weights: Sequence[Layout], trained: Collection[int] = (), size: int | None = None) -> None:
+    """Raises `ScheduleError` unless `graph` is safe and reduces exactly the `trained` weights' gradients.
+
+    The arena is as large as the graph's view of it, unless its `size` is given.
+    """
+    replay = _Replay(graph, weights, size)
     for node in graph.nodes:
         replay.step(node)
     replay.finish(trained)
@@ -38,10 +43,10 @@ class _Range:
 
 
 class _Replay:
-    def __init__(self, graph: Graph, weights: Sequence[Layout]) -> None:
+    def __init__(self, graph: Graph, weights: Sequence[Layout], size: int | None) -> None:
         self.weights = weights
         self.arena = [node for node in graph.find_nodes(op="placeholder") if node.meta.get("yafsdp_arena")]
-        self.size = min((node.meta["val"].nbytes for node in self.arena), default=0)
+        self.size = size or min((node.meta["val"].nbytes for node in self.arena), default=0)
         self.ranges: list[_Range] = []
         self.in_flight: dict[tuple[str, int], list[_Range]] = {}
         self.views: dict[Node, _Range] = {}
@@ -61,7 +66,7 @@ class _Replay:
         if node.target in ops.ARENA_OPS:
             if list(arguments(node)[0]) != self.arena:
                 self.fail("the first argument must list every arena input, or Inductor may reorder it")
-            self.arena_op(node.target, *arguments(node)[1:])
+            self.run(instruction_of(node))
         elif any(arg in self.arena for arg in node.all_input_nodes):
             self.view_of_arena(node)
         elif viewed and node.target is torch.ops.aten.as_strided.default:
@@ -102,25 +107,24 @@ class _Replay:
         name = "a weight" if expected is None else self.name(expected)
         self.fail(f"{name} is read at offset {start}, but was never gathered there or has been overwritten")
 
-    def arena_op(self, op: Any, *args: Any) -> None:
-        if op is ops.gather_start:
-            bucket, members, offsets, _ = args
-            self.start("gather", bucket, [self.claim(*pair, "gathering") for pair in zip(members, offsets)])
-        elif op in ops.GRADIENT_WRITES:
-            for pair in zip(args[0], args[1]):
-                self.claim(*pair, "written")
-        elif op is ops.reduce_start:
-            bucket, members, offsets = args
-            self.start("reduce", bucket, [self.take_gradient(*pair) for pair in zip(members, offsets)])
-        elif op is ops.gather_wait:
-            for found in self.wait("gather", args[0]):
+    def run(self, instruction: Instruction) -> None:
+        kind, bucket, slots = instruction.kind, instruction.bucket, zip(instruction.weights, instruction.offsets)
+        if kind == "gather_start":
+            self.start("gather", bucket, [self.claim(*slot, "gathering") for slot in slots])
+        elif kind == "write":
+            for slot in slots:
+                self.claim(*slot, "written")
+        elif kind == "reduce_start":
+            self.start("reduce", bucket, [self.take_gradient(*slot) for slot in slots])
+        elif kind == "gather_wait":
+            for found in self.wait("gather", bucket):
                 found.state = "gathered"
-        elif op is ops.reduce_wait:
-            for found in self.wait("reduce", args[0]):
+        elif kind == "reduce_wait":
+            for found in self.wait("reduce", bucket):
                 self.ranges.remove(found)
         else:
             # A deferred reduce keeps its memory to the end of the graph.
-            self.wait("reduce", args[0])
+            self.wait("reduce", bucket)
 
     def claim(self, weight: int, offset: int, state: str) -> _Range:
         nbytes = self.weights[weight].nbytes if state == "gathering" else self.weights[weight].gradient_nbytes

@@ -1,8 +1,10 @@
 """Trains a model on the ranks of a test, and compares it with one process that sees all their data."""
 
 import copy
+import functools
 import random
 from dataclasses import replace
+from types import SimpleNamespace
 
 import torch
 import torch.distributed as dist
@@ -10,7 +12,9 @@ from torch import nn
 from torch.distributed.tensor import DTensor
 
 from yafsdp_compile.passes import default_passes, schedule
-from yafsdp_compile.runtime import arena, transport
+from yafsdp_compile.runtime import transport
+from yafsdp_compile.runtime.effects import RealEffects
+from yafsdp_compile.schedule.executor import Executor
 from yafsdp_compile.schedule.planning.search import BudgetError
 from yafsdp_compile.testing import run_ranks
 
@@ -149,37 +153,54 @@ def assert_matches(
     return model
 
 
-class Hostile(transport.Transport):
+def intercept(wrap):
+    """Has `wrap(transfer, start)` make the job of every gather and reduce, in this rank's process."""
+    for kind in (transport.Gather, transport.Reduce, transport.Direct):
+        kind.start = lambda self, start=kind.start: wrap(self, functools.partial(start, self))
+
+
+class Hostile:
     """Puts half of all collectives off until their wait, with NaN in their place until then."""
 
-    def __init__(self, inner):
-        self.inner, self.posts, self.random = inner, inner.posts, random.Random(0)
+    random = random.Random(0)
 
-    def gather(self, group, weights):
-        for weight in weights:
-            weight[: group.rank()] = weight[group.rank() + 1 :] = 0xFF
-        return self.maybe_late(lambda: self.inner.gather(group, weights))
+    @classmethod
+    def is_late(cls):
+        return cls.random.random() < 0.5
 
-    def reduce(self, group, gradients, dtype):
-        return self.maybe_late(lambda: self.inner.reduce(group, gradients, dtype))
+    @classmethod
+    def job(cls, transfer, start):
+        if isinstance(transfer, transport.Gather):
+            for rows in transfer.rows:
+                rows[: transfer.group.rank()] = rows[transfer.group.rank() + 1 :] = 0xFF
+        return cls.late(start) if cls.is_late() else start()
 
-    def maybe_late(self, start):
-        return start() if self.random.random() < 0.5 else transport.Transfer([], lambda: start().wait())
+    @staticmethod
+    def late(start):
+        yield []
+        return (yield from start())
 
 
+@functools.cache
 def make_hostile():
     """Delays collectives at random, and fills every released buffer with NaN, in this rank's process."""
-    if isinstance(transport.TRANSPORTS["p2p"], Hostile):
-        return
-    transport.TRANSPORTS.update({name: Hostile(inner) for name, inner in transport.TRANSPORTS.items()})
-    drop = arena.Arena.drop
+    intercept(Hostile.job)
+    drop, reduce = Executor.drop, RealEffects.reduce
 
-    def poisoning_drop(self, ranges):
-        drop(self, ranges)
-        for placed in ranges:
-            self.memory[placed.start : placed.end] = 0xFF
+    def poison(effects, part):
+        effects.arena.memory[part.start : part.end] = 0xFF
 
-    arena.Arena.drop = poisoning_drop
+    def poisoning_drop(self, parts):
+        for part in list(parts):
+            drop(self, [part])
+            poison(self.effects, part)
+
+    def poisoning_reduce(self, part, *args):
+        reducing = reduce(self, part, *args)
+        wait = reducing.wait
+        return SimpleNamespace(wait=lambda: (wait(), poison(self, part)), finish=reducing.finish)
+
+    Executor.drop, RealEffects.reduce = poisoning_drop, poisoning_reduce
 
 
 class Traffic:
@@ -187,18 +208,15 @@ class Traffic:
 
     def __init__(self):
         self.gathers, self.reduces, self.groups, self.order = [], [], [], []
-        for one in transport.TRANSPORTS.values():
-            one.gather = self.counting(one.gather, "gather", self.gathers)
-            one.reduce = self.counting(one.reduce, "reduce", self.reduces)
+        intercept(self.count)
 
-    def counting(self, function, kind, sizes):
-        def counted(group, tensors, *args):
-            sizes.append(sum(tensor.nbytes for tensor in tensors))
-            self.order.append((kind, sizes[-1]))
-            self.groups.append(group.size())
-            return function(group, tensors, *args)
-
-        return counted
+    def count(self, transfer, start):
+        is_gather = isinstance(transfer, transport.Gather)
+        nbytes = sum(rows.nbytes for rows in transfer.rows)
+        (self.gathers if is_gather else self.reduces).append(nbytes)
+        self.order.append(("gather" if is_gather else "reduce", nbytes))
+        self.groups.append(len(transfer.rows[0]))
+        return start()
 
     def clear(self):
         for log in (self.gathers, self.reduces, self.groups, self.order):

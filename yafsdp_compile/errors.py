@@ -6,4 +6,4 @@ class ShardingError(RuntimeError):
 
 
 class RankMismatchError(ShardingError):
-    """Ranks are about to run different collectives. No data has moved."""
+    """Ranks are about to run different collectives. No rank has gone on with another's wrong data."""

@@ -44,7 +44,7 @@ def one_rank_skips_a_block_and_then_all_go_on():
         return plain_step(model, rank, number)
 
     # Collectives that are put off until their wait need ranks to wait in one order, which these do not.
-    with mock.patch.object(Hostile, "maybe_late", lambda self, start: start()):
+    with mock.patch.object(Hostile, "is_late", lambda: False):
         assert_matches(Wayward, step, by_blocks, steps=6)
 
 

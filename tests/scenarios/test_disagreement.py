@@ -120,8 +120,7 @@ def dies(where):
     if dist.get_rank() == 1:
         if where == "between steps":
             os._exit(1)
-        for transport in yafsdp.runtime.transport.TRANSPORTS.values():
-            transport.reduce = lambda *args: os._exit(1)
+        yafsdp.runtime.transport.Direct.start = lambda self: os._exit(1)
     plain_step(model, dist.get_rank(), 1)
 
 

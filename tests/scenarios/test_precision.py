@@ -113,7 +113,7 @@ def lora_reduces_only_adapters_and_ignores_depth():
             ),
         )
         assert sum(traffic.reduces) == 3 * depth * 2 * (2 * WIDTH * 4)
-        peaks += [runtime.arenas.nbytes for runtime in world.runtimes.values()]
+        peaks += [runtime.conductor.executor.arena_bytes for runtime in world.runtimes.values()]
     assert peaks == [2048, 2048]
 
 

@@ -20,20 +20,21 @@ ROOT = Path(__file__).parents[2]
 DYING = """
 import os, runpy, signal, sys
 from torch.optim.optimizer import register_optimizer_step_post_hook
-from yafsdp_compile.runtime.reduces import Reduces
+from yafsdp_compile.runtime.reduces import BoundReduce
 
 _, marker, *sys.argv = sys.argv
-updates, start = [], Reduces.start
+updates, start = [], BoundReduce.start
 register_optimizer_step_post_hook(lambda *_: updates.append(None))
 
 def start_and_die(*args):
-    start(*args)
+    started = start(*args)
     if len(updates) == 5:
         open(marker, "w").close()
         os.kill(os.getpid(), signal.SIGKILL)
+    return started
 
 if os.environ["RANK"] == "3" and not os.path.exists(marker):
-    Reduces.start = start_and_die
+    BoundReduce.start = start_and_die
 runpy.run_path(sys.argv[0], run_name="__main__")
 """
 

@@ -3,7 +3,7 @@ from dataclasses import replace
 
 import pytest
 
-from yafsdp_compile.schedule.hardware import PROFILES, Link, Topology, find_hardware, prices, profile_text
+from yafsdp_compile.schedule.hardware import PROFILES, find_hardware, profile_text
 
 A100 = PROFILES["a100-80gb"]
 
@@ -53,11 +53,3 @@ def test_a_bad_profile_is_refused_by_field(tmp_path, changes, message):
 def test_an_unknown_name_lists_the_profiles():
     with pytest.raises(ValueError, match="a100-80gb, h100-80gb"):
         find_hardware("a100")
-
-
-def test_a_collective_pays_for_the_slowest_link_that_it_crosses():
-    hardware = replace(A100, launch_seconds=1.0, within_host=Link(0.1, 100.0), between_hosts=Link(0.2, 10.0))
-    assert prices(hardware, Topology(4)).reduce.seconds(400) == pytest.approx(1 + 3 * 0.1 + 300 / 100)
-    secondary = prices(hardware, Topology(16, secondary_ranks=8))
-    assert secondary.forward_gather.seconds(160) == pytest.approx(1 + 15 * 0.2 + 150 / 10)
-    assert secondary.backward_gather.seconds(160) == pytest.approx(1 + 7 * 0.1 + 140 / 100)

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable
+from typing import Any
 
 import torch
 import torch._dynamo
@@ -18,6 +19,17 @@ def backward_id() -> int | None:
 def backward_fills_grads() -> bool:
     """True in a plain `backward()`; false in `autograd.grad` and in `backward(inputs=...)`."""
     return torch.autograd._is_checkpoint_valid()
+
+
+def will_run(node: Any) -> bool:
+    """Whether the backward that is running needs this node."""
+    return torch._C._will_engine_execute_node(node)
+
+
+def is_transformed() -> bool:
+    """Whether `torch.func`, forward-mode differentiation or TorchScript's tracer is in effect."""
+    dual = torch.autograd.forward_ad._current_level >= 0
+    return dual or torch._C._are_functorch_transforms_active() or torch.jit.is_tracing()
 
 
 def after_backward(callback: Callable[[], None]) -> None:

@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import os
+from collections.abc import Sequence
 from datetime import timedelta
 from typing import Any
 
@@ -16,14 +18,21 @@ from torch.distributed.tensor.placement_types import _StridedShard as StridedSha
 
 __all__ = ["StridedShard"]
 
+_LAZY = "TORCH_GLOO_LAZY_INIT"
+
 
 def local_tensor(tensor: Tensor) -> Tensor:
     return tensor._local_tensor  # type: ignore[attr-defined]
 
 
+def local_tensors(tensors: Sequence[Any]) -> list[Tensor]:
+    return [tensor._local_tensor for tensor in tensors]
+
+
 def wrap_like(local: Tensor, model: Tensor) -> Tensor:
     """`DTensor.from_local` with the layout of `model`, at a tenth of the cost."""
-    return DTensor(local, model._spec, requires_grad=False)  # type: ignore[attr-defined,call-arg,arg-type]
+    # `__init__` does nothing, slowly.
+    return DTensor.__new__(DTensor, local, model._spec, requires_grad=False)  # type: ignore[attr-defined,call-arg,arg-type]
 
 
 def finish_collective(tensor: Tensor) -> Tensor:
@@ -51,7 +60,7 @@ def group_devices(group: dist.ProcessGroup) -> set[str]:
 
 
 def unlisted_gloo_group(name: str, ranks: list[int], timeout: timedelta) -> dist.ProcessGroup:
-    """A group that only `ranks` make, and that torch does not count.
+    """A group that only `ranks` make, and that torch does not count. It connects two ranks when they first talk.
 
     `new_group` names a group by how many came before it, so it hangs if ranks have made different numbers.
     """
@@ -59,19 +68,57 @@ def unlisted_gloo_group(name: str, ranks: list[int], timeout: timedelta) -> dist
     place = ranks.index(dist.get_rank()), len(ranks)
     group, kind = dist.ProcessGroup(store, *place), dist.ProcessGroup.BackendType.GLOO
     group._set_default_backend(kind)
-    group._register_backend(torch.device("cpu"), kind, dist.ProcessGroupGloo(store, *place, timeout))
+    # gloo reads this when it makes its device. Asking for a device ourselves would ignore GLOO_SOCKET_IFNAME.
+    before = os.environ.get(_LAZY)
+    os.environ[_LAZY] = "1"
+    try:
+        group._register_backend(torch.device("cpu"), kind, dist.ProcessGroupGloo(store, *place, timeout))
+    finally:
+        os.environ.pop(_LAZY) if before is None else os.environ.update({_LAZY: before})
     return group
 
 
-def all_gather_coalesced(group: Any, outputs: list[Tensor], inputs: list[Tensor]) -> dist.Work:
+# Unless it is `asynchronous`, NCCL runs a collective on the current stream, and there may be no work to wait for.
+
+
+def all_gather_coalesced(group: Any, outputs: list[Tensor], inputs: list[Tensor], asynchronous: bool) -> Any:
     options = torch._C._distributed_c10d.AllgatherOptions()
-    options.asyncOp = True
+    options.asyncOp = asynchronous
     call = getattr(group, "all_gather_single_coalesced", None) or group.allgather_into_tensor_coalesced
     return call(outputs, inputs, options)
 
 
-def reduce_scatter_coalesced(group: Any, outputs: list[Tensor], inputs: list[Tensor]) -> dist.Work:
+def reduce_scatter_coalesced(
+    group: Any, outputs: Sequence[Tensor], inputs: list[Tensor], average: bool, asynchronous: bool
+) -> Any:
     options = dist.ReduceScatterOptions()
-    options.asyncOp = True
+    options.reduceOp, options.asyncOp = dist.ReduceOp.AVG if average else dist.ReduceOp.SUM, asynchronous  # type: ignore[assignment]
     call = getattr(group, "reduce_scatter_single_coalesced", None) or group.reduce_scatter_tensor_coalesced
     return call(outputs, inputs, options)
+
+
+def all_to_all_coalesced(group: Any, outputs: Sequence[Sequence[Tensor]], inputs: list[list[Tensor]]) -> list[Any]:
+    """Several all-to-alls in one launch, on the current stream. Each has a tensor for each rank."""
+    options, device = dist.AllToAllOptions(), inputs[0][0].device
+    options.asyncOp = False
+    group._start_coalescing(device)
+    for pair in zip(outputs, inputs):
+        group.alltoall(*pair, options)
+    return [group._end_coalescing(device)]
+
+
+def registered_memory(group: dist.ProcessGroup, device: torch.device, nbytes: int) -> tuple[Tensor, Any] | None:
+    """Bytes from NCCL's allocator, and their pool, if this machine gains from registering them."""
+    backend: Any = group._get_backend(device)
+    if not backend.supports_tensor_alloc(device):
+        return None
+    pool = torch.cuda.MemPool(backend.mem_allocator)
+    with torch.cuda.use_mem_pool(pool):
+        memory = torch.empty(nbytes, dtype=torch.uint8, device=device)
+    backend.register_mem_pool(pool)
+    return memory, pool
+
+
+def deregister_pool(group: dist.ProcessGroup, device: torch.device, pool: Any) -> None:
+    torch.cuda.synchronize(device)
+    group._get_backend(device).deregister_mem_pool(pool)  # type: ignore[attr-defined]

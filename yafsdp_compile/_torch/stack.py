@@ -24,6 +24,14 @@ def frames() -> Iterator[FrameType]:
         frame = frame.f_back
 
 
+def outermost_module_call() -> FrameType | None:
+    frame: FrameType | None = sys._getframe(1)
+    found = None
+    while frame is not None:
+        found, frame = frame if frame.f_code is MODULE_CALL else found, frame.f_back
+    return found
+
+
 def compiled_callable(frame: FrameType) -> Any:
     """What was passed to `torch.compile`, if `frame` is the wrapper that it returned."""
     if frame.f_code.co_name != "compile_wrapper" or frame.f_globals["__name__"] != "torch._dynamo.eval_frame":

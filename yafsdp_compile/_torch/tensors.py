@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections.abc import Sequence
 from typing import Any
 
 import torch
@@ -22,12 +23,12 @@ def refresh_rnn(module: Any) -> None:
     module._flat_weights = [module._parameters.get(name) for name in module._flat_weights_names]
 
 
-def version(tensor: Tensor) -> int:
-    return tensor._version
+def versions(tensors: Sequence[Tensor | None]) -> list[int]:
+    return [-1 if tensor is None else tensor._version for tensor in tensors]
 
 
-def is_view(tensor: Tensor) -> bool:
-    return tensor._is_view()
+# Tensors of one dtype to one flat tensor, and views of such a one in their shapes.
+flatten, unflatten = torch._C._nn.flatten_dense_tensors, torch._C._nn.unflatten_dense_tensors
 
 
 def has_hooks(parameter: Tensor) -> bool:

@@ -21,7 +21,7 @@ from torch.fx import GraphModule, Node
 from yafsdp_compile import _torch
 from yafsdp_compile.errors import ShardingError
 from yafsdp_compile.passes import ops
-from yafsdp_compile.runtime.lost_writes import lost_write_message
+from yafsdp_compile.runtime.findings import lost_write_message
 from yafsdp_compile.schedule.layout import Layout
 from yafsdp_compile.sharding.reads import full_weight
 

@@ -10,7 +10,7 @@ from torch.fx import GraphModule
 
 from yafsdp_compile import _torch
 from yafsdp_compile.backend.capture import capture
-from yafsdp_compile.backend.lowering import lower
+from yafsdp_compile.backend.lowering import Target, lower
 from yafsdp_compile.backend.one_liner import shard_if_needed
 from yafsdp_compile.backend.options import Options, parse_options
 from yafsdp_compile.backend.region import Region
@@ -35,15 +35,17 @@ def yafsdp(
     _torch.dynamo.allow_fallback()
     first = registry.record_of(inputs[captured.sources[0]])
     assert first is not None
-    region = Region(captured, parsed)
+    groups = first.runtime.groups
+    region = Region(captured, parsed, parsed.settings(groups.hardware))
     region.graph_break = _torch.dry_runs.break_reason(module), _torch.dry_runs.break_place(module)
-    compiled = lower(module, captured, first.runtime.groups.topology, parsed, region.finish, region.observe)
+    target = Target(groups.topology, region.settings.hardware, first.model_numel)
+    compiled = lower(module, captured, target, parsed, region.finish, region.observe)
     return lambda *args: region.run(compiled, args)
 
 
 def _describe(value: Any) -> Layout | None:
     record = registry.record_of(value) if isinstance(value, Tensor) else None
-    return None if record is None else record.weight
+    return None if record is None else record.layout
 
 
 def _compile_plain(module: GraphModule, inputs: Sequence[Any], options: Options) -> Callable[..., Any]:

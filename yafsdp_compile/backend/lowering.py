@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch.fx import GraphModule
@@ -14,10 +14,12 @@ from yafsdp_compile.backend.capture import Captured
 from yafsdp_compile.backend.options import Options
 from yafsdp_compile.passes import ops, verify
 from yafsdp_compile.passes.graphs import Graphs, copy_module
-from yafsdp_compile.passes.nodes import arguments
+from yafsdp_compile.passes.nodes import fake_mode
 from yafsdp_compile.passes.pipeline import run_passes
+from yafsdp_compile.passes.programs import program_of
 from yafsdp_compile.passes.recompute_weights import recompute_weights
-from yafsdp_compile.schedule.hardware import Topology, default_hardware
+from yafsdp_compile.schedule.hardware import Hardware, Topology
+from yafsdp_compile.schedule.layout import ALIGNMENT
 
 # Takes a list of arguments, which it may empty.
 Boxed = Callable[[list[Any]], Any]
@@ -26,10 +28,18 @@ Finish = Callable[[Graphs, bool, Callable[[], Boxed]], Boxed]
 Observer = Callable[[str, Graphs], None]
 
 
+class Target(NamedTuple):
+    """What a graph is planned for. `model_numel` counts the parameters of the model that it belongs to."""
+
+    topology: Topology
+    hardware: Hardware
+    model_numel: int
+
+
 def lower(
     module: GraphModule,
     captured: Captured,
-    topology: Topology,
+    target: Target,
     options: Options,
     finish: Finish,
     observe: Observer | None = None,
@@ -47,8 +57,8 @@ def lower(
     def rewrite(forward: GraphModule, is_inference: bool) -> Graphs:
         # AOTAutograd goes on using its own graphs, which must not gain the arena as an input.
         pair = copy_module(forward), None if is_inference or backward is None else copy_module(backward)
-        hardware = options.hardware or default_hardware(captured.device.type)
-        new = Graphs(*pair, captured.weights, captured.device, topology, hardware, options.memory_budget)
+        new = Graphs(*pair, captured.weights, captured.device, target.topology, target.hardware, options.memory_budget)
+        new.part = 2 * sum(weight.numel for weight in captured.weights) <= target.model_numel
         for part in new.modules.values() if options.inductor else ():
             # Inductor would do this later, and a copy that vanishes then lengthens a weight's life.
             _torch.inductor.remove_noops(part)
@@ -97,13 +107,19 @@ def _generate(
     # Inductor edits the graph that it is given, and reports show ours.
     module = copy_module(rewritten)
     module.graph.output_node().meta.update(original.graph.output_node().meta)
-    arena = [node.meta["val"] for node in module.graph.find_nodes(op="placeholder")[len(inputs) :]]
-    reduces = module.graph.find_nodes(op="call_function", target=ops.reduce_start)
-    trained = {index for node in reduces for index in arguments(node)[2]}
+    program = program_of(graphs, kwargs.get("is_backward", False))
+    arena, trained = [], program.members("reduce_start")
+    for node in module.graph.find_nodes(op="placeholder")[len(inputs) :]:
+        # The graph gets only the part that it reads, which leaves the runtime free to move the gradients.
+        with fake_mode(module.graph):
+            node.meta["val"] = node.meta["val"].new_empty(
+                (program.weight_bytes or ALIGNMENT) // node.meta["val"].itemsize
+            )
+        arena.append(node.meta["val"])
 
     patches = options.inductor_patches
     for kind, check in (
-        (_torch.inductor.GraphCheck, lambda graph: verify.verify(graph, graphs.weights, trained)),
+        (_torch.inductor.GraphCheck, lambda graph: verify.verify(graph, graphs.weights, trained, program.arena_bytes)),
         (_torch.inductor.KernelCheck, kernel_order.check_kernel_order),
     ):
         users_pass = patches.get(kind.option, getattr(_torch.inductor.inductor_config(), kind.option))

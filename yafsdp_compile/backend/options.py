@@ -11,7 +11,7 @@ from yafsdp_compile import _torch
 from yafsdp_compile.names import nearest
 from yafsdp_compile.passes.graphs import Pass
 from yafsdp_compile.passes.pipeline import default_passes, pass_name
-from yafsdp_compile.runtime.program import Settings
+from yafsdp_compile.runtime.bindings import Settings
 from yafsdp_compile.schedule.hardware import Hardware, find_hardware
 
 _OURS = ("transport", "memory_budget", "hardware", "passes", "inductor", "check_ranks")
@@ -46,13 +46,12 @@ class Options:
     check_ranks: bool = True
     inductor_config: Mapping[str, Any] = field(default_factory=dict)
 
-    @property
-    def settings(self) -> Settings:
+    def settings(self, default: Hardware) -> Settings:
         summary = (
             f"transport={self.transport}, memory_budget={self.memory_budget}, "
             f"hardware={self.hardware and self.hardware.name}, passes={','.join(map(pass_name, self.passes))}"
         )
-        return Settings(self.transport, self.check_ranks, self.memory_budget, summary)
+        return Settings(self.hardware or default, self.transport, self.check_ranks, self.memory_budget, summary)
 
     @property
     def inductor_patches(self) -> dict[str, Any]:

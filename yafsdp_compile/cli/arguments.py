@@ -46,7 +46,10 @@ def _parser() -> argparse.ArgumentParser:
     add("--seq-len", type=_count(1, 2**24), default=2048, help="tokens in a sequence (default: 2048)")
     add("--batch-size", type=_count(1, 2**16), default=1, help="sequences on each rank (default: 1)")
     add("--checkpoint-layers", type=_count(0, 2**16), default=0, help="layers that backward recomputes")
-    add("--precision", choices=("bf16", "fp16", "fp32"), default="bf16", help="of compute and traffic (default: bf16)")
+    dtypes = "bf16", "fp16", "fp32"
+    add("--precision", "--param-dtype", choices=dtypes, default="bf16", help="of compute and gathers (default: bf16)")
+    add("--reduce-dtype", choices=dtypes, help="what gradients are summed in (default: --precision)")
+    add("--wire-dtype", choices=dtypes, help="what gradients are sent in (default: whichever is quicker)")
     add("--memory-budget", metavar="SIZE", help="for full weights and gradients, such as 8GiB")
     add(
         "--hardware",

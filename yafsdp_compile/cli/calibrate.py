@@ -18,7 +18,8 @@ import torch.nn.functional as F
 
 from yafsdp_compile import _torch
 from yafsdp_compile.cli.console import check_writable, say, write_file
-from yafsdp_compile.runtime.transport import choose_transport
+from yafsdp_compile.runtime.device import Device
+from yafsdp_compile.runtime.transport import Gather, Transport
 from yafsdp_compile.schedule.hardware import Hardware, Link, profile_text
 from yafsdp_compile.testing.ranks import run_ranks
 
@@ -160,8 +161,10 @@ class _Bench:
             if self.time(work, repeats=1) > 0.05:
                 break
         seconds = self.time(work)
-        # The cost model charges for bytes and launches apart, so they are not part of this rate.
-        return flops / max(seconds - nbytes / self.memory_bandwidth - 3 * self.kernel_seconds, seconds / 2)
+        # The cost model charges for launches and a CPU's bytes apart, so they are not part of this rate.
+        return flops / max(
+            seconds - self.on_cpu * nbytes / self.memory_bandwidth - 3 * self.kernel_seconds, seconds / 2
+        )
 
     def attention_flops(self) -> float:
         tokens, width, dtype = (256, 64, torch.float32) if self.on_cpu else (4096, 128, torch.bfloat16)
@@ -178,11 +181,13 @@ class _Bench:
     def link(self, group: dist.ProcessGroup) -> tuple[float, Link]:
         """The time to launch a collective, and the link, through the transport that training uses."""
         ranks = group.size()
-        transport = choose_transport("auto", _torch.distributed.group_backend(group, self.device))
+        on_gloo = _torch.distributed.group_backend(group, self.device) == "gloo"
+        transport, runner = Transport(on_gloo, not on_gloo, 0, 0), Device(self.device, not on_gloo, concurrent=False)
 
         def gathers(nbytes: int, count: int) -> Callable[[], list[Any]]:
             rows = torch.zeros(count, ranks, max(nbytes // ranks, 1), dtype=torch.uint8, device=self.device)
-            return lambda: [transport.gather(group, [full]) for full in rows]
+            bound = [Gather(transport, group, [full], [full[group.rank()]]) for full in rows]
+            return lambda: [runner.run(gather.start()) for gather in bound]
 
         def wait(transfers: list[Any]) -> None:
             for transfer in transfers:

@@ -31,6 +31,8 @@ class Job:
     replicas: int = 1
     secondary_ranks: int | None = None
     whole_graph: bool = False
+    reduce_dtype: str | None = None
+    wire_dtype: str | None = None
 
 
 def usable_bytes(hardware: Hardware) -> int:
@@ -48,6 +50,8 @@ def explain_job(model: Model, job: Job, hardware: Hardware) -> Report:
             world_size=job.ranks,
             options={"hardware": hardware, "memory_budget": job.memory_budget},
             param_dtype=DTYPES[job.precision],
+            reduce_dtype=DTYPES.get(job.reduce_dtype or ""),
+            wire_dtype=DTYPES.get(job.wire_dtype or ""),
             replicas=job.replicas,
             secondary_ranks=job.secondary_ranks,
             **model.keywords,

@@ -7,9 +7,8 @@ from collections.abc import Sequence
 from dataclasses import dataclass, field
 from itertools import takewhile
 
-from yafsdp_compile.passes import ops
 from yafsdp_compile.passes.graphs import Graphs
-from yafsdp_compile.passes.nodes import arguments
+from yafsdp_compile.passes.programs import program_of
 from yafsdp_compile.report.graph_text import weight_names
 from yafsdp_compile.simulation import Timeline
 
@@ -34,13 +33,11 @@ def bucket_uses(regions: Sequence[Graphs], timeline: Timeline) -> list[BucketUse
     uses: dict[tuple[int, int | None], BucketUse] = {}
     for region, graphs in enumerate(regions):
         names = weight_names(graphs)
-        for node in (node for module in graphs.modules.values() for node in module.graph.nodes):
-            if node.target in (ops.gather_start, ops.reduce_start):
-                _, bucket, members, *_ = arguments(node)
-                own, nbytes = [names[i] for i in members], sum(graphs.weights[i].nbytes for i in members)
-                use = uses.setdefault((region, bucket), BucketUse(region, bucket, label(own), own, nbytes))
-                use.reduces += node.target is ops.reduce_start
-                use.kept += node.target is ops.gather_start
+        for each in (each for backward in (False, True) for each in program_of(graphs, backward).starts):
+            own, nbytes = [names[i] for i in each.weights], sum(graphs.weights[i].nbytes for i in each.weights)
+            use = uses.setdefault((region, each.bucket), BucketUse(region, each.bucket, label(own), own, nbytes))
+            use.reduces += each.gradients
+            use.kept += not each.gradients
     for span in (span for span in timeline.spans if span.lane == "gather"):
         use = uses[span.region, span.bucket]
         use.forward_gathers += not span.backward

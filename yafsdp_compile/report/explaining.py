@@ -12,6 +12,7 @@ from torch import nn
 from torch.distributed.tensor import DTensor
 
 from yafsdp_compile import _torch
+from yafsdp_compile.backend.lowering import Target
 from yafsdp_compile.backend.options import parse_options
 from yafsdp_compile.errors import ShardingError
 from yafsdp_compile.report.live import latest_step
@@ -20,6 +21,7 @@ from yafsdp_compile.report.summary import Report
 from yafsdp_compile.report.tracing import Setup, trace_model
 from yafsdp_compile.runtime.records import Precision
 from yafsdp_compile.schedule.hardware import Topology, default_hardware
+from yafsdp_compile.schedule.layout import Layout
 from yafsdp_compile.sharding import refusals, registry
 
 _DEFAULT_WORLD_SIZE = 8
@@ -85,8 +87,7 @@ def explain(
 
 def _resident_bytes(parameter: nn.Parameter, ranks: int, is_ignored: bool) -> int:
     """A shard, and for a trained one the two moments of AdamW."""
-    shape = parameter.shape or torch.Size([1])
-    numel = -(-shape[0] // ranks) * shape[1:].numel()
+    numel = Layout(tuple(parameter.shape), parameter.dtype, parameter.dtype, ranks).piece_numel
     if isinstance(parameter, DTensor) and parameter.device_mesh.size() > ranks:
         numel = _torch.distributed.local_tensor(parameter).numel()
     elif is_ignored:
@@ -139,8 +140,16 @@ def find_setup(
     accelerator = torch.accelerator.current_accelerator(check_available=True)
     # The CPU has fused attention too, whereas the meta device falls back to the full matrix of scores.
     traced = wanted if accelerator is not None and accelerator.type == wanted.type else torch.device("cpu")
-    parsed = replace(parsed, hardware=parsed.hardware or default_hardware(wanted.type))
-    return Setup(parsed, topology, precision, traced)
+    if runtime is not None and topology == replace(runtime.groups.topology, host_ranks=None, concurrent=True):
+        topology = runtime.groups.topology
+        hardware = parsed.hardware or (runtime.groups.hardware if wanted == own else default_hardware(wanted))
+    else:
+        hardware = parsed.hardware or default_hardware(wanted)
+        hosts, rest = divmod(topology.shard_ranks, hardware.ranks_per_host)
+        spans_hosts = hosts > 1 and not rest and hardware.ranks_per_host > 1
+        topology = replace(topology, host_ranks=hardware.ranks_per_host if spans_hosts else None)
+    numel = sum(parameter.numel() for parameter in model.parameters())
+    return Setup(parsed, Target(topology, hardware, numel), precision, traced)
 
 
 def _topology(world_size: int, replicas: int, secondary_ranks: int | None) -> Topology:

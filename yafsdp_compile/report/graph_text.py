@@ -12,6 +12,9 @@ from yafsdp_compile import _torch
 from yafsdp_compile.passes import ops
 from yafsdp_compile.passes.graphs import Graphs
 from yafsdp_compile.passes.nodes import arguments, reads_data, view_chain
+from yafsdp_compile.passes.programs import instruction_of
+
+_FLAGS = {ops.gather_start: "kept", ops.write_matmul: "transposed", ops.write_rows: "added"}
 
 
 def full_text(graphs: Graphs) -> str:
@@ -102,13 +105,13 @@ def _owner(node: Node) -> Node:
 
 
 def _arena_op(node: Node, names: Sequence[str], with_operands: bool) -> str:
-    _, *rest = arguments(node)
-    parts = [] if node.target in ops.GRADIENT_WRITES else [str(rest.pop(0))]
-    if rest:
-        members, offsets, *rest = rest
-        parts += [f"{names[index]}@{offset}" for index, offset in zip(members, offsets)]
-        parts += [str(operand) for operand in rest if with_operands and not isinstance(operand, bool)]
-        parts += ["kept" if node.target is ops.gather_start else "transposed"] * (rest[-1:] == [True])
+    instruction = instruction_of(node)
+    is_write = instruction.kind == "write"
+    rest = arguments(node)[3 if is_write else 4 :]
+    parts = [] if is_write else [str(instruction.bucket)]
+    parts += [f"{names[index]}@{offset}" for index, offset in zip(instruction.weights, instruction.offsets)]
+    parts += [str(operand) for operand in rest if with_operands and not isinstance(operand, bool)]
+    parts += [_FLAGS[node.target]] if rest and rest[-1] is True else []
     return f"{_op_name(node)}({', '.join(parts)})"
 
 

@@ -35,7 +35,7 @@ def latest_step(model: nn.Module) -> Trace:
             break
         covered |= reads
         whole = Region(region.rewritten, region.traced, region.options.passes)
-        trace.regions.insert(0, whole.on([record.weight for record in binding]))
+        trace.regions.insert(0, whole.on([record.layout for record in binding]))
         endings.insert(0, region.graph_break)
     if not trace.regions:
         raise ShardingError(

@@ -32,8 +32,13 @@ class Region:
 
     def on(self, weights: Sequence[Layout]) -> Region:
         """The same graphs under other weights' names, as when equal blocks share them."""
-        traced = self.traced and replace(self.traced, weights=tuple(weights))
-        return replace(self, graphs=replace(self.graphs, weights=tuple(weights)), traced=traced)
+
+        def renamed(graphs: Graphs) -> Graphs:
+            return replace(
+                graphs, weights=tuple(replace(old, name=new.name) for old, new in zip(graphs.weights, weights))
+            )
+
+        return replace(self, graphs=renamed(self.graphs), traced=self.traced and renamed(self.traced))
 
     @property
     def pass_names(self) -> list[str]:

@@ -40,7 +40,7 @@ class StandIn(TorchFunctionMode):
         for name, parameter in named_parameters(model).items():
             new = self.memo[id(parameter)] = nn.Parameter(convert(parameter), parameter.requires_grad)
             if id(parameter) not in ignored:
-                self.weights[id(new)] = precision.weight(tuple(new.shape), new.dtype, ranks, name)
+                self.weights[id(new)] = precision.layout(tuple(new.shape), new.dtype, ranks, name)
         modules = [module for module in model.modules() if _torch.stack.unwrap(module) is module]
         for module in modules:
             self.memo[id(module)] = object.__new__(vars(type(module)).get("_yafsdp_base", type(module)))

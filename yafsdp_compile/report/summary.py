@@ -8,7 +8,6 @@ import os
 from collections.abc import Sequence
 from dataclasses import asdict, dataclass
 from functools import cached_property
-from itertools import takewhile
 from pathlib import Path
 
 import torch
@@ -17,6 +16,7 @@ from yafsdp_compile.passes import ops
 from yafsdp_compile.passes.graphs import Graphs, Pass
 from yafsdp_compile.passes.nodes import arguments
 from yafsdp_compile.passes.pipeline import default_passes, run_passes
+from yafsdp_compile.passes.programs import program_of
 from yafsdp_compile.report import page, perfetto, text
 from yafsdp_compile.report.buckets import BucketUse, bucket_uses
 from yafsdp_compile.report.region import Region
@@ -59,7 +59,7 @@ class Report:
             for index, weight in enumerate(graphs.weights):
                 key = weight.name or (position, index)
                 numel[key] = weight.numel
-                resident[key] = weight.padded_numel // weight.ranks * (12 if index in trained else 4)
+                resident[key] = weight.piece_numel * (12 if index in trained else 4)
         regions = [done[id(graphs.forward)].on(graphs.weights) for graphs in traced]
         return cls(regions, title, sum(numel.values()), sum(resident.values()))
 
@@ -94,11 +94,11 @@ class Report:
     def break_seconds(self, graph_break: GraphBreak) -> float:
         """How long compute waits for the first gathers on the far side of a break, forward and backward."""
         first = {
-            (place, backward, bucket)
+            (place, backward, gather.bucket)
             for after in graph_break.before
             for place, backward in ((after, False), (after - 1, True))
             if place < len(self.regions) and not self.regions[place].eager
-            for bucket in _leading_gathers(self.regions[place].graphs, backward)
+            for gather in program_of(self.regions[place].graphs, backward).prologue
         }
         seconds = 0.0
         for span in self.timeline.spans:
@@ -126,7 +126,7 @@ class Report:
             "simulation": True,
             "parameters": self.parameters,
             "world_size": first.topology.shard_ranks * first.topology.replicas,
-            **asdict(first.topology),
+            **{key: getattr(first.topology, key) for key in ("shard_ranks", "replicas", "secondary_ranks")},
             "hardware": first.hardware.name,
             "step_seconds": timeline.step_seconds,
             "compute_seconds": timeline.compute_seconds,
@@ -168,12 +168,6 @@ class Report:
             f'<iframe sandbox="allow-scripts" style="width:100%;height:900px;border:0" '
             f'srcdoc="{html.escape(self.to_html())}"></iframe>'
         )
-
-
-def _leading_gathers(graphs: Graphs, backward: bool) -> list[int]:
-    module = graphs.backward if backward else graphs.forward
-    steps = (node for node in (module.graph.nodes if module else ()) if node.target in ops.ARENA_OPS)
-    return [arguments(node)[1] for node in takewhile(lambda node: node.target is ops.gather_start, steps)]
 
 
 def _write(content: str, file: File) -> str:

@@ -15,7 +15,7 @@ from torch.fx import Graph, GraphModule, Interpreter
 
 from yafsdp_compile import _torch
 from yafsdp_compile.backend.capture import TOKEN_HEADER, Captured, capture
-from yafsdp_compile.backend.lowering import Boxed, lower
+from yafsdp_compile.backend.lowering import Boxed, Target, lower
 from yafsdp_compile.backend.options import Options
 from yafsdp_compile.errors import ShardingError
 from yafsdp_compile.passes import ops
@@ -25,14 +25,13 @@ from yafsdp_compile.passes.pipeline import default_passes, run_passes
 from yafsdp_compile.report.region import Region
 from yafsdp_compile.report.stand_in import StandIn
 from yafsdp_compile.runtime.records import Precision
-from yafsdp_compile.schedule.hardware import Topology, default_hardware
 from yafsdp_compile.schedule.layout import Layout
 
 
 @dataclass(frozen=True)
 class Setup:
     options: Options
-    topology: Topology
+    target: Target
     precision: Precision
     device: torch.device
 
@@ -91,7 +90,7 @@ class _Tracer:
 
     def run(self, model: nn.Module, args: Sequence[Any], kwargs: Mapping[str, Any]) -> Trace:
         setup = self.setup
-        stand_in = StandIn(model, self.convert, setup.precision, setup.topology.shard_ranks, self.eager_read)
+        stand_in = StandIn(model, self.convert, setup.precision, setup.target.topology.shard_ranks, self.eager_read)
         self.weights = stand_in.weights
         args, kwargs = [stand_in.copy(arg) for arg in args], {k: stand_in.copy(v) for k, v in kwargs.items()}
         if (dtype := setup.precision.param_dtype) is not None:
@@ -138,7 +137,7 @@ class _Tracer:
                 return lambda args: _WithWeights(forward, parameters).boxed_run(args)
             return lambda args: _empty_outputs(forward.graph)
 
-        compiled = lower(module, captured, self.setup.topology, options, finish, observe)
+        compiled = lower(module, captured, self.setup.target, options, finish, observe)
 
         def run(*args: Any) -> Any:
             parameters[:] = [args[position] for position in captured.sources]
@@ -199,8 +198,7 @@ def _single_read(weight: Layout, trained: bool, setup: Setup) -> Graphs:
 
     forward = module((), ops.unshard, list(weight.shape), weight.dtype)
     backward = module(weight.shape, ops.reduce_grad) if trained else None
-    hardware = setup.options.hardware or default_hardware(setup.device.type)
-    graphs = Graphs(forward, backward, (weight,), setup.device, setup.topology, hardware)
+    graphs = Graphs(forward, backward, (weight,), setup.device, setup.target.topology, setup.target.hardware, part=True)
     run_passes(graphs, default_passes())
     return graphs
 

@@ -1,4 +1,4 @@
-"""Checks, before any data moves, that all ranks are about to do the same thing."""
+"""Checks that all ranks are about to do the same thing."""
 
 from __future__ import annotations
 
@@ -14,6 +14,8 @@ from yafsdp_compile.names import listing
 
 # What a rank is about to do, by topic. A list of names is compared name by name.
 Intent = Mapping[str, str | Sequence[str]]
+# Ranks that disagree must still send messages of one size.
+_VOTES = 5
 
 
 def digest(value: object) -> int:
@@ -21,14 +23,17 @@ def digest(value: object) -> int:
     return int.from_bytes(hashlib.blake2b(repr(value).encode(), digest_size=7).digest(), "little")
 
 
-def agree(group: dist.ProcessGroup, fingerprint: int, intent: Callable[[], Intent], remedy: str, vote: int = 0) -> int:
-    """Returns the highest vote of any rank, or raises on all ranks if their fingerprints differ."""
-    highest, negated_lowest, vote = _maximum(group, [fingerprint, -fingerprint, vote])
+def agree(
+    group: dist.ProcessGroup, fingerprint: int, intent: Callable[[], Intent], remedy: str, votes: Sequence[int] = ()
+) -> list[int]:
+    """Returns the highest of any rank for each vote, or raises on all ranks if their fingerprints differ."""
+    padding = [0] * (_VOTES - len(votes))
+    highest, negated_lowest, *counts = _maximum(group, [fingerprint, -fingerprint, *votes, *padding])
     if highest != -negated_lowest:
         intents: list[Any] = [None] * group.size()
         dist.all_gather_object(intents, (dist.get_rank(), intent()), group)
-        raise RankMismatchError(f"Ranks disagree, so no data was moved.\n{_differences(dict(intents))}\n{remedy}")
-    return vote
+        raise RankMismatchError(f"Ranks disagree on what to do next.\n{_differences(dict(intents))}\n{remedy}")
+    return counts[: len(votes)]
 
 
 def _maximum(group: dist.ProcessGroup, values: list[int]) -> list[int]:

@@ -2,68 +2,73 @@
 
 from __future__ import annotations
 
+import contextlib
 import ctypes
+import logging
 import mmap
-from collections.abc import Callable, Collection, Sequence
-from dataclasses import dataclass
+from typing import Any
 
 import torch
 from torch import Tensor
 
+from yafsdp_compile import _torch
+from yafsdp_compile.runtime.agreement import agree
+from yafsdp_compile.runtime.groups import Groups
 from yafsdp_compile.runtime.libc import libc
-from yafsdp_compile.runtime.program import Placed
-from yafsdp_compile.runtime.records import Record
+from yafsdp_compile.schedule.layout import ALIGNMENT
 
-
-@dataclass
-class Content:
-    """What a range holds. `wait` completes the collective that is using it, and is safe to call again.
-
-    `epoch` says when gathered weights were last known to equal their shards. Gradients have none.
-    """
-
-    wait: Callable[[], None]
-    epoch: int | None = None
+log = logging.getLogger("yafsdp_compile")
 
 
 class Arena:
-    """One allocation. A graph's plan fixes the offsets; this tracks what lies at them between graphs."""
+    """One allocation, which all ranks make at the same point."""
 
-    def __init__(self, nbytes: int, device: torch.device) -> None:
-        self.nbytes = nbytes
-        self.contents: dict[Placed, Content] = {}
-        self._views: dict[tuple[object, ...], Tensor] = {}
+    def __init__(self, nbytes: int, groups: Groups) -> None:
+        self._groups, self._pool = groups, None
+        self._windows: dict[tuple[object, ...], Tensor] = {}
         with torch.inference_mode(False):
-            self.memory = torch.empty(nbytes, dtype=torch.uint8, device=device)
+            memory = self._registered(nbytes) if nbytes and groups.backend == "nccl" else None
+            self.memory = torch.empty(nbytes, dtype=torch.uint8, device=groups.device) if memory is None else memory
         if self.memory.is_cpu:
             _use_huge_pages(self.memory)
 
-    def view(self, offset: int, nbytes: int, dtype: torch.dtype, shape: tuple[int, ...]) -> Tensor:
-        key = (offset, nbytes, dtype, shape)
-        if key not in self._views:
+    def view(self, offset: int, shape: tuple[int, ...], dtype: torch.dtype) -> Tensor:
+        return self.memory[offset : offset + torch.Size(shape).numel() * dtype.itemsize].view(dtype).view(shape)
+
+    def window(self, offset: int, nbytes: int, dtype: torch.dtype) -> Tensor:
+        """What a graph takes for the arena. It has a storage of its own, from whose start `as_strided` counts."""
+        offset, nbytes = (offset, nbytes) if nbytes else (0, ALIGNMENT)
+        key = offset, nbytes, dtype
+        if key not in self._windows:
             with torch.inference_mode(False):
-                self._views[key] = self.memory[offset : offset + nbytes].view(dtype).view(shape)
-        return self._views[key]
+                storage = self.memory.untyped_storage()[offset : offset + nbytes]
+                self._windows[key] = self.memory.new_empty(0, dtype=dtype).set_(storage)
+        return self._windows[key]
 
-    def claim(self, placed: Placed) -> None:
-        """Makes a range safe to write to."""
-        self.drop([old for old in self.contents if old.start < placed.end and placed.start < old.end])
+    def close(self) -> None:
+        if self._pool is not None:
+            _torch.distributed.deregister_pool(self._groups.shard, self._groups.device, self._pool)
+        # A pool gives its memory back only if its tensors go first.
+        self._windows.clear()
+        self.memory, self._pool = torch.empty(0), None
 
-    def drop(self, ranges: Sequence[Placed]) -> None:
-        for placed in ranges:
-            self.contents.pop(placed).wait()
-
-    def clear(self) -> None:
-        self.drop(list(self.contents))
-
-    def forget(self, records: Collection[Record]) -> None:
-        self.drop([placed for placed in self.weights() if any(record in records for record in placed.records)])
-
-    def holds(self, placed: Placed) -> bool:
-        return (content := self.contents.get(placed)) is not None and content.epoch is not None
-
-    def weights(self) -> list[Placed]:
-        return [placed for placed, content in self.contents.items() if content.epoch is not None]
+    def _registered(self, nbytes: int) -> Tensor | None:
+        """Memory that NCCL uses in place, with fewer multiprocessors. All ranks must have it, or none."""
+        groups, memory = self._groups, None
+        found: Any = None
+        try:
+            found = _torch.distributed.registered_memory(groups.shard, groups.device, nbytes)
+        except (RuntimeError, AttributeError) as error:
+            log.info("yafsdp: the arena is not registered with NCCL: %s", error)
+        if found is not None:
+            memory, self._pool = found
+        intent = {"about to run": "an allocation of the arena"}
+        if not agree(groups.side, nbytes, intent.copy, "Pass every rank the same options.", [memory is None])[0]:
+            return memory
+        found = memory = None
+        with contextlib.suppress(RuntimeError):
+            self.close()
+        return None
 
 
 def _use_huge_pages(memory: Tensor) -> None:

@@ -1,55 +1,156 @@
-"""Reads a weight outside any graph, through the same runtime, so that it is checked and prefetched alike."""
+"""Runs what no graph covers, as programs of one bucket, so that it is checked and prefetched like a graph.
+
+A linear layer or an embedding computes in the arena. Any other read of a weight gets a copy.
+"""
 
 from __future__ import annotations
 
-from typing import Any
+from collections.abc import Callable
+from typing import Any, TypeVar
 
 import torch
+import torch.nn.functional as F
 from torch import Tensor
 
+from yafsdp_compile import _torch
 from yafsdp_compile.errors import ShardingError
 from yafsdp_compile.runtime import kernels
+from yafsdp_compile.runtime.conductor import Conductor
 from yafsdp_compile.runtime.gradients import make_anchor
-from yafsdp_compile.runtime.program import single_gather, single_reduce
-from yafsdp_compile.runtime.records import Record
+from yafsdp_compile.runtime.records import Record, refuse_changed, versions
+
+T = TypeVar("T")
+Records = tuple[Record, ...]
 
 
 def read_weight(record: Record) -> Tensor:
-    if record.live.requires_grad and not torch.is_inference_mode_enabled():
-        with torch.enable_grad():
-            weight = _Read.apply(make_anchor([record]), record)
-    else:
-        weight = _gather(record)
-    record.runtime.lost_writes.watch(record.name, weight)
+    trains = torch.is_grad_enabled()
+    with torch.enable_grad():
+        weight = _Read.apply(_anchor((record,)), (record,), trains)
+    record.runtime.findings.watch(record.name, weight)
     return weight
 
 
-def _gather(record: Record) -> Tensor:
-    bound = single_gather(record)
-    weight = bound.program.weights[0]
-    with torch.no_grad(), record.runtime.call(bound) as call:
-        kernels.gather_start(None, 0, [0], [0], False)
-        kernels.gather_wait(None, 0)
-        return call.arena.view(0, weight.numel * weight.dtype.itemsize, weight.dtype, weight.shape).clone()
+def linear(x: Tensor, records: Records) -> Tensor:
+    """`records` are the weight's, and the bias's if there is one."""
+    return _Linear.apply(_anchor(records), records, torch.is_grad_enabled(), x)
+
+
+def embedding(indices: Tensor, record: Record, padding: int | None) -> Tensor:
+    return _Embedding.apply(_anchor((record,)), (record,), torch.is_grad_enabled(), indices, padding)
+
+
+def _anchor(records: Records) -> Tensor | None:
+    trained = [record for record in records if record.live.requires_grad]
+    return (
+        make_anchor(trained) if trained and torch.is_grad_enabled() and not torch.is_inference_mode_enabled() else None
+    )
+
+
+def _forward(ctx: Any, anchor: Tensor | None, records: Records, trains: bool, compute: Callable[..., Tensor]) -> Tensor:
+    ctx.set_materialize_grads(False)
+    ctx.records, ctx.versions, ctx.deferring = records, versions(records), all(one.deferring for one in records)
+    ctx.node = None if anchor is None else anchor.grad_fn
+    ctx.trained = tuple(index for index, record in enumerate(records) if record.live.requires_grad)
+    runtime = records[0].runtime
+    return runtime.run(runtime.bind_layer(records, True), lambda by: compute(*_gathered(by)), trains=trains)
+
+
+def _gathered(conductor: Conductor) -> list[Tensor]:
+    conductor.executor.start()
+    conductor.executor.wait_for_gather(0)
+    return conductor.effects.slots(conductor.executor.cue.starts[0])
+
+
+def _backward(
+    ctx: Any, gradient: Tensor, write: Callable[[int, int], None], read: Callable[[Tensor], T] | None = None
+) -> tuple[Tensor | None, T | None]:
+    """Calls `read(weight)`, then `write(index, offset)` for each gradient. Returns the anchor's and `read`'s result."""
+    reduced = ctx.trained if ctx.node is not None and _torch.autograd.will_run(ctx.node) else ()
+    if reduced and torch.is_grad_enabled() and gradient.requires_grad:
+        raise ShardingError(
+            f"The gradient of {ctx.records[0].name} cannot be differentiated again, because it is reduced outside "
+            f"autograd. Use create_graph=True only for gradients with respect to activations."
+        )
+
+    def body(conductor: Conductor) -> T | None:
+        result = None if read is None else read(_gathered(conductor)[0])
+        if reduced:
+            for index, offset in zip(reduced, bound.program.starts[-1].offsets):
+                write(index, offset)
+            conductor.executor.start()
+        return result
+
+    if not reduced and read is None:
+        return None, None
+    runtime = ctx.records[0].runtime
+    bound = runtime.bind_layer(ctx.records, read is not None, reduced)
+    result = runtime.run(bound, body, ctx.deferring)
+    return torch.zeros((), dtype=torch.float32, device=gradient.device) if reduced else None, result
 
 
 class _Read(torch.autograd.Function):
     @staticmethod
-    def forward(ctx: Any, anchor: Tensor, record: Record) -> Tensor:
-        ctx.record, ctx.deferring = record, record.deferring
-        ctx.set_materialize_grads(False)
-        return _gather(record)
+    def forward(ctx: Any, anchor: Tensor | None, records: Records, trains: bool) -> Tensor:
+        return _forward(ctx, anchor, records, trains, Tensor.clone)
 
     @staticmethod
-    def backward(ctx: Any, gradient: Tensor | None) -> tuple[Tensor | None, None]:
+    def backward(ctx: Any, gradient: Tensor | None) -> tuple[Tensor | None, ...]:
+        def write(index: int, offset: int) -> None:
+            kernels.write_gradients(None, [index], [offset], [gradient.to_dense()])  # type: ignore[union-attr]
+
+        return None if gradient is None else _backward(ctx, gradient, write)[0], None, None
+
+
+class _Embedding(torch.autograd.Function):
+    @staticmethod
+    def forward(
+        ctx: Any, anchor: Tensor | None, records: Records, trains: bool, indices: Tensor, padding: Any
+    ) -> Tensor:
+        ctx.save_for_backward(indices)
+        ctx.padding = padding
+        return _forward(ctx, anchor, records, trains, lambda weight: F.embedding(indices, weight).detach())
+
+    @staticmethod
+    def backward(ctx: Any, gradient: Tensor | None) -> tuple[Tensor | None, ...]:
         if gradient is None:
-            return None, None
-        if gradient.requires_grad:
-            raise ShardingError(
-                f"The gradient of {ctx.record.name} cannot be differentiated again, because it is reduced outside "
-                f"autograd. Use create_graph=True only for gradients with respect to activations."
-            )
-        with torch.no_grad(), ctx.record.runtime.call(single_reduce(ctx.record), ctx.deferring):
-            kernels.write_gradients(None, [0], [0], [gradient.to_dense()])
-            kernels.reduce_start(None, 0, [0], [0])
-        return gradient.new_zeros((), dtype=torch.float32, layout=torch.strided), None
+            return (None,) * 5
+        (indices,) = ctx.saved_tensors
+        rows = gradient.to(torch.promote_types(gradient.dtype, torch.float32))
+        if ctx.padding is not None:
+            rows = rows.masked_fill((indices == ctx.padding % ctx.records[0].shape[0]).unsqueeze(-1), 0)
+        anchor, _ = _backward(ctx, gradient, lambda index, at: kernels.write_rows(None, [index], [at], indices, rows))
+        return anchor, None, None, None, None
+
+
+class _Linear(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, anchor: Tensor | None, records: Records, trains: bool, x: Tensor) -> Tensor:
+        ctx.save_for_backward(x if anchor is not None and records[0].live.requires_grad else None)
+        # Autograd forbids writing to a view that a custom function returns.
+        return _forward(ctx, anchor, records, trains, lambda *weights: F.linear(x, *weights).detach())
+
+    @staticmethod
+    def backward(ctx: Any, gradient: Tensor | None) -> tuple[Tensor | None, ...]:
+        if gradient is None:
+            return (None,) * 4
+        (x,) = ctx.saved_tensors
+        count = gradient.shape[:-1].numel()
+        rows = gradient.reshape(count, gradient.shape[-1])
+
+        # Under autocast, the gradient has the dtype that forward computed in.
+        def read(weight: Tensor) -> Tensor:
+            return gradient @ weight.to(gradient.dtype)
+
+        def write(index: int, offset: int) -> None:
+            if index == 0:
+                kernels.write_matmul(None, [0], [offset], rows.t(), x.reshape(count, x.shape[-1]).to(rows.dtype), False)
+            else:
+                kernels.write_gradients(None, [1], [offset], [rows.sum(0)])
+
+        wanted = ctx.needs_input_grad[3]
+        if wanted:
+            refuse_changed(ctx.records, ctx.versions, [0])
+        # With `create_graph`, the input's gradient must stay a function of the weight.
+        anchor, result = _backward(ctx, gradient, write, read if wanted and not torch.is_grad_enabled() else None)
+        return anchor, None, None, read(read_weight(ctx.records[0])) if wanted and result is None else result

@@ -1,4 +1,4 @@
-"""Fills a range of the arena with full weights."""
+"""Fills a range of the arena with full weights, and finds out whether they still equal their shards."""
 
 from __future__ import annotations
 
@@ -9,94 +9,105 @@ from collections.abc import Sequence
 import torch
 from torch import Tensor
 
-from yafsdp_compile.runtime.arena import Arena, Content
+from yafsdp_compile import _torch
+from yafsdp_compile.runtime.arena import Arena
+from yafsdp_compile.runtime.device import Job
 from yafsdp_compile.runtime.groups import Groups
 from yafsdp_compile.runtime.libc import libc
-from yafsdp_compile.runtime.program import Placed
-from yafsdp_compile.runtime.transport import Transfer, Transport
+from yafsdp_compile.runtime.records import Record, versions
+from yafsdp_compile.runtime.transport import Gather, Transport
 from yafsdp_compile.runtime.waiting import labelled
-from yafsdp_compile.schedule.layout import Layout
+from yafsdp_compile.schedule.calls import Range
 
 
-def start_gather(
-    groups: Groups, transport: Transport, arena: Arena, buckets: Sequence[Placed], epoch: int, backward: bool
-) -> None:
-    """The `buckets` travel as one collective."""
-    members = [member for placed in buckets for member in zip(placed.records, placed.weights, placed.offsets)]
-    within_host = backward and all(record.secondary_epoch == epoch for record, _, _ in members)
-    group = groups.secondary if groups.secondary is not None and within_host else groups.shard
-    rows = [_rows(arena, offset, weight, group.size()) for _, weight, offset in members]
+class BoundGather:
+    """Every view that a gather needs. What a rank keeps for backward is its secondary shard, or else its cast one."""
 
-    def names() -> list[str]:
-        return [name for placed in buckets for name in placed.names]
+    def __init__(
+        self, groups: Groups, transport: Transport, arena: Arena, part: Range, from_kept: bool, keep: bool
+    ) -> None:
+        self.groups, self.records = groups, part.keys
+        secondary = groups.secondary
+        group = secondary if secondary is not None and from_kept else groups.shard
+        rows, pieces = [], []
+        # Where each shard is cast to, and the secondary shards beside their places in the full weights.
+        self._casts: list[tuple[Record, Tensor]] = []
+        self._keeps: list[tuple[Tensor, Tensor]] = []
+        for record, layout, offset in zip(part.keys, part.layouts, part.instruction.offsets):
+            rows.append(arena.view(offset, (group.size(), layout.nbytes // group.size()), torch.uint8))
+            piece = rows[-1][group.rank()]
+            if secondary is not None and keep:
+                own = rows[-1].view(secondary.size(), layout.nbytes // secondary.size())[secondary.rank()]
+                self._keeps.append((record.kept_like(own), own))
+            is_kept = from_kept if secondary is not None else (from_kept or keep) and record.dtype != layout.dtype
+            pieces.append(record.kept_like(piece) if is_kept else piece)
+            shape = torch.Size(layout.shard_shape(groups.rank))
+            if shape.numel() and not (is_kept and from_kept):
+                cast = pieces[-1][: shape.numel() * layout.dtype.itemsize].view(layout.dtype).view(shape)
+                self._casts.append((record, cast))
+        self._gather = Gather(transport, group, rows, pieces)
 
-    def start() -> Transfer[None]:
-        for (record, weight, offset), full in zip(members, rows):
-            if group is groups.secondary:
-                assert record.secondary is not None
-                full[group.rank()].copy_(record.secondary)
-            elif record.parameter is not None:
-                shard = record.shard
-                _own_part(arena, offset, weight, groups.rank, shard).copy_(shard)
-        return transport.gather(group, [full for full in rows if full.numel()])
+    def job(self) -> Job[None]:
+        casts, shards = self._pairs()
+        if casts:
+            torch._foreach_copy_(casts, shards)
+        return self._gather_and_keep() if self._keeps else self._gather.start()
 
-    def wait() -> None:
-        if transfers:
-            labelled("gather_wait", names, transfers.pop().wait)
-            for placed in buckets if group is groups.shard else ():
-                _keep_secondary(groups, arena, placed, epoch)
+    def differs(self) -> bool | Tensor:
+        """Compares what was sent with the shards. Where the device lags, the answer stays on it."""
+        casts, shards = self._pairs()
+        lags = self.groups.runner.lags
+        if not lags and os.name == "posix" and all(map(_comparable, casts, shards)):
+            return any(map(_memory_differs, casts, shards))
+        answer: bool | Tensor = False
+        for dtype in {cast.dtype for cast in casts}:
+            alike = [cast for cast in casts if cast.dtype == dtype]
+            old = _torch.tensors.flatten(alike)
+            new = torch.empty_like(old)
+            sources = [shard for cast, shard in zip(casts, shards) if cast.dtype == dtype]
+            torch._foreach_copy_(_torch.tensors.unflatten(new, alike), sources)
+            differs = torch.ne(*as_integers(old, new)).any()
+            answer = differs if answer is False else answer | differs
+        return answer if lags else bool(answer)
 
-    for placed in buckets:
-        arena.claim(placed)
-    transfers = [labelled("gather_start", names, start)]
-    arena.contents.update({placed: Content(wait, epoch) for placed in buckets})
+    def _pairs(self) -> tuple[list[Tensor], list[Tensor]]:
+        """A gather may start early for a model that has since been deleted."""
+        live = [(cast, record.parameter) for record, cast in self._casts if record.parameter is not None]
+        return [cast for cast, _ in live], _torch.distributed.local_tensors([parameter for _, parameter in live])
+
+    def _gather_and_keep(self) -> Job[None]:
+        yield from self._gather.start()
+        torch._foreach_copy_([kept for kept, _ in self._keeps], [own for _, own in self._keeps])
 
 
-def differs_from_shards(groups: Groups, arena: Arena, placed: Placed) -> bool | Tensor:
-    """Compares this rank's part of gathered weights with their shards. Off the CPU it does not synchronise."""
-    answer: bool | Tensor = False
-    for record, weight, offset in zip(placed.records, placed.weights, placed.offsets):
-        if record.parameter is None:
-            continue
-        shard = record.shard
-        answer = answer | _bits_differ(_own_part(arena, offset, weight, groups.rank, shard), shard)
-    return answer
+class Gathering:
+    def __init__(self, bound: BoundGather) -> None:
+        self.bound, self.versions = bound, versions(bound.records)
+        self._task = labelled("gather_start", bound.records, lambda: bound.groups.runner.run(bound.job()))
+
+    def wait(self) -> None:
+        if self._task.job is not None or self._task.event is not None:
+            labelled("gather_wait", self.bound.records, self._task.wait)
+
+    def is_outdated(self) -> bool:
+        """Writes through `.data` and by foreach kernels leave no version, so only `differs` sees those."""
+        return versions(self.bound.records) != self.versions
 
 
-def _bits_differ(old: Tensor, shard: Tensor) -> bool | Tensor:
-    new = shard.to(old)
-    if not old.is_cpu:
-        return torch.ne(*as_integers(old, new)).any()
-    if os.name != "posix":
-        return not torch.equal(*as_integers(old, new))
+def _comparable(cast: Tensor, shard: Tensor) -> bool:
+    return cast.dtype == shard.dtype and shard.is_contiguous()
+
+
+def _memory_differs(old: Tensor, new: Tensor) -> bool:
     # `torch.equal` takes half as long again.
-    new = new.contiguous()
-    return libc().memcmp(*(ctypes.c_void_p(one.data_ptr()) for one in (old, new)), ctypes.c_size_t(old.nbytes)) != 0
+    return (
+        libc().memcmp(ctypes.c_void_p(old.data_ptr()), ctypes.c_void_p(new.data_ptr()), ctypes.c_size_t(old.nbytes))
+        != 0
+    )
 
 
-def as_integers(*tensors: Tensor) -> list[Tensor]:
+def as_integers(*tensors: Tensor) -> Sequence[Tensor]:
     """The tensors' bits, in the widest integers that fit them all. Unlike floats, a NaN equals itself."""
     raws = [tensor.reshape(-1).view(torch.uint8) for tensor in tensors]
-    wide = all(raw.numel() and raw.numel() % 8 == raw.storage_offset() % 8 == 0 for raw in raws)
+    wide = all(raw.nbytes and raw.nbytes % 8 == raw.storage_offset() % 8 == 0 for raw in raws)
     return [raw.view(torch.int64) if wide else raw for raw in raws]
-
-
-def _rows(arena: Arena, offset: int, weight: Layout, ranks: int) -> Tensor:
-    return arena.view(offset, weight.nbytes, torch.uint8, (ranks, weight.nbytes // ranks))
-
-
-def _own_part(arena: Arena, offset: int, weight: Layout, rank: int, shard: Tensor) -> Tensor:
-    start = offset + rank * weight.nbytes // weight.ranks
-    return arena.view(start, shard.numel() * weight.dtype.itemsize, weight.dtype, shard.shape)
-
-
-def _keep_secondary(groups: Groups, arena: Arena, placed: Placed, epoch: int) -> None:
-    if groups.secondary is None:
-        return
-    for record, weight, offset in zip(placed.records, placed.weights, placed.offsets):
-        part = _rows(arena, offset, weight, groups.secondary.size())[groups.secondary.rank()]
-        if record.secondary is None or record.secondary.shape != part.shape:
-            with torch.inference_mode(False):
-                record.secondary = torch.empty_like(part)
-        record.secondary.copy_(part)
-        record.secondary_epoch = epoch

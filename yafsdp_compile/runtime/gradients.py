@@ -6,6 +6,7 @@ A deferred gradient is a `DTensor` with `Partial` placement, in `.grad` itself. 
 
 from __future__ import annotations
 
+from collections.abc import Sequence
 from typing import Any
 
 import torch
@@ -14,6 +15,7 @@ from torch.distributed.tensor import DTensor, Partial
 
 from yafsdp_compile import _torch
 from yafsdp_compile.runtime.records import Record
+from yafsdp_compile.schedule.layout import own_rows
 
 
 class BackwardPass:
@@ -28,25 +30,25 @@ class BackwardPass:
         """Whether we may write `.grad` ourselves, which spares holding a second set of shards."""
         return self.fills_grads and not _torch.tensors.has_hooks(record.live)
 
-    def deliver(self, record: Record, total: Tensor, scale: float) -> None:
-        """`total` times `scale` is the padded shard of the mean gradient. We may keep it unless it is a view."""
-        parameter, shape = record.live, record.shard.shape
-        owned = not _torch.tensors.is_view(total) and total.dtype == parameter.dtype
-        shard = total[: shape.numel()].view(shape)
-        direct = self.writes_grad(record)
-        if self.fills_grads and deferred_gradient(record) is not None:
-            _add_shard_to_deferred(record, shard, scale)
-        elif direct and parameter.grad is not None and _same_layout(parameter.grad, parameter):
-            _torch.distributed.local_tensor(parameter.grad).add_(shard, alpha=scale)
-        elif record in self.pending:
-            self.pending[record].add_(shard, alpha=scale)
-        else:
-            shard = shard if owned else shard.to(parameter.dtype, copy=True)
-            shard = (shard if scale == 1 else shard.mul_(scale)).detach()
-            if direct and parameter.grad is None:
+    def deliver(self, records: Sequence[Record], shards: Sequence[Tensor]) -> None:
+        """`shards` are of the mean gradients, and ours to keep."""
+        sums = []
+        for record, shard in zip(records, shards):
+            parameter = record.live
+            earlier, direct = parameter.grad, self.fills_grads and not _torch.tensors.has_hooks(parameter)
+            if direct and earlier is None and record not in self.pending:
                 parameter.grad = _torch.distributed.wrap_like(shard, parameter)
+            elif direct and _same_layout(earlier, parameter):
+                sums.append((earlier, shard))
+            elif self.fills_grads and deferred_gradient(record) is not None:
+                _add_shard_to_deferred(record, shard)
+            elif record in self.pending:
+                self.pending[record].add_(shard)
             else:
                 self.pending[record] = shard
+        if sums:
+            totals, terms = zip(*sums)
+            torch._foreach_add_(_torch.distributed.local_tensors(totals), terms)
 
 
 class Anchor(torch.autograd.Function):
@@ -56,21 +58,23 @@ class Anchor(torch.autograd.Function):
     """
 
     @staticmethod
-    def forward(ctx: Any, records: list[Record], *parameters: Tensor) -> Tensor:
+    def forward(ctx: Any, records: Sequence[Record], *parameters: Tensor) -> Tensor:
         ctx.records, ctx.parameters = records, parameters
-        return torch.zeros((), dtype=torch.float32, device=records[0].runtime.groups.device)
+        return torch.empty((), dtype=torch.float32, device=records[0].runtime.groups.device)
 
     @staticmethod
     def backward(ctx: Any, _: Tensor) -> tuple[Tensor | None, ...]:
         pending = ctx.records[0].runtime.collect_gradients()
+        if not pending:
+            return (None,) * (1 + len(ctx.records))
         shards = [pending.pop(record, None) for record in ctx.records]
         return None, *(s if s is None else _torch.distributed.wrap_like(s, p) for s, p in zip(shards, ctx.parameters))
 
 
-def make_anchor(records: list[Record]) -> Tensor:
+def make_anchor(records: Sequence[Record]) -> Tensor:
     # A weight that is read under no_grad may still be used with gradients later, like any parameter.
     with torch.enable_grad():
-        anchor = Anchor.apply(records, *(record.live for record in records))
+        anchor = Anchor.apply(records, *[record.parameter for record in records])
     _torch.autograd.run_last_in_backward(anchor)
     return anchor
 
@@ -99,21 +103,20 @@ def defer(record: Record, gradient: Tensor, scale: float) -> None:
     )
     if isinstance(earlier, DTensor):
         _add_shard_to_deferred(
-            record, _torch.distributed.local_tensor(earlier.redistribute(None, parameter.placements)), 1
+            record, _torch.distributed.local_tensor(earlier.redistribute(None, parameter.placements))
         )
 
 
-def _add_shard_to_deferred(record: Record, shard: Tensor, scale: float) -> None:
+def _add_shard_to_deferred(record: Record, shard: Tensor) -> None:
     groups, total = record.runtime.groups, deferred_gradient(record)
     assert total is not None
     # Every rank that holds this shard adds it, and the terms will be summed.
-    scale /= groups.topology.replicas
+    scale = 1 / groups.topology.replicas
     if total.ndim == 0:
         total.add_(shard, alpha=scale / groups.ranks)
     else:
-        first = groups.rank * -(-len(total) // groups.ranks)
-        total[first : first + len(shard)].add_(shard, alpha=scale)
+        total[own_rows(len(total), groups.ranks, groups.rank)].add_(shard, alpha=scale)
 
 
-def _same_layout(gradient: Tensor, parameter: Any) -> bool:
+def _same_layout(gradient: Tensor | None, parameter: Any) -> bool:
     return isinstance(gradient, DTensor) and gradient.placements == parameter.placements

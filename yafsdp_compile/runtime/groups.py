@@ -2,7 +2,11 @@
 
 from __future__ import annotations
 
+import logging
+import os
+from collections import Counter
 from datetime import timedelta
+from functools import cached_property
 
 import torch
 import torch.distributed as dist
@@ -11,8 +15,13 @@ from torch.distributed.device_mesh import DeviceMesh
 from yafsdp_compile import _torch
 from yafsdp_compile.errors import ShardingError
 from yafsdp_compile.runtime.agreement import agree, digest
-from yafsdp_compile.schedule.hardware import Topology
+from yafsdp_compile.runtime.device import Device
+from yafsdp_compile.schedule.hardware import PROFILES, Topology, default_hardware, on_hosts
 
+log = logging.getLogger("yafsdp_compile")
+
+# With this set to 1 before its first collective, NCCL starts all communicators' kernels in the host's order.
+ORDERED_LAUNCHES = "NCCL_LAUNCH_ORDER_IMPLICIT"
 # Meshes over the same ranks share one, so ranks that chose different meshes can still tell each other.
 _sides: dict[tuple[object, ...], dist.ProcessGroup] = {}
 
@@ -21,6 +30,7 @@ class Groups:
     """`shard` splits a weight, `replica` joins equal shards, `secondary` regathers in backward.
 
     `side` spans the whole mesh and always runs on CPU, so ranks can compare notes without the device.
+    `hardware` is the profile that all ranks plan for unless the user names one.
     """
 
     def __init__(self, mesh: DeviceMesh, secondary_ranks: int | None) -> None:
@@ -31,7 +41,6 @@ class Groups:
         self.shard = mesh.get_group(mesh.ndim - 1)
         self.replica = mesh.get_group(0) if mesh.ndim == 2 and mesh.size(0) > 1 else None
         self.ranks, self.rank = self.shard.size(), self.shard.rank()
-        self.topology = Topology(self.ranks, mesh.size() // self.ranks, secondary_ranks)
         self.backend = _torch.distributed.group_backend(self.shard, self.device)
         rows: list[list[int]] = mesh.mesh.reshape(-1, self.ranks).tolist()
         if any(row != sorted(row) for row in rows):
@@ -43,26 +52,67 @@ class Groups:
                 f'tensors here. Use init_process_group("nccl"), or keep the model on the CPU.'
             )
 
-        timeout = _torch.distributed.group_timeout(self.shard, self.device)
-        self.side = _side_group(sorted(rank for row in rows for rank in row), timeout)
-        intent = {"about to run": "shard()", "layout": f"{self.topology}, mesh {digest(rows):x}"}
-        agree(self.side, digest(intent), intent.copy, "Pass shard() the same mesh and secondary_ranks on every rank.")
-        self.secondary: dist.ProcessGroup | None = None
-        if secondary_ranks is not None:
-            self.secondary = _own_group(mesh.mesh.reshape(-1, secondary_ranks).tolist(), timeout, self.backend)
-
-
-def _side_group(ranks: list[int], timeout: timedelta) -> dist.ProcessGroup:
-    key = (dist.group.WORLD, *ranks)
-    if key not in _sides:
+        self._timeout = timeout = _torch.distributed.group_timeout(self.shard, self.device)
+        self._rows, members = rows, sorted(rank for row in rows for rank in row)
+        intent = {
+            "about to run": "shard()",
+            "layout": f"{Topology(self.ranks, len(rows), secondary_ranks)} {digest(rows):x}",
+        }
+        # Ranks must plan alike, so all take the oldest of their GPUs, and the fullest of their hosts.
+        own_host, profile = (
+            _ranks_on_this_host(self.device),
+            list(PROFILES.values()).index(default_hardware(self.device)),
+        )
+        votes = [-profile, own_host, -own_host, self.backend == "nccl" and os.environ.get(ORDERED_LAUNCHES) != "1"]
         try:
-            _sides[key] = _torch.distributed.unlisted_gloo_group(f"yafsdp/{digest(ranks):x}", ranks, timeout)
+            self.side = _side_group(members, timeout)
+            remedy = "Pass shard() the same mesh and secondary_ranks on every rank."
+            profile, per_host, fewest, unordered = agree(self.side, digest(intent), intent.copy, remedy, votes)
         except RuntimeError as error:
+            if isinstance(error, ShardingError):
+                raise
             raise ShardingError(
                 f"Rank {dist.get_rank()} could not join the gloo group in which ranks check that they agree. Call "
                 f"shard() on every rank of the mesh. On several hosts, set GLOO_SOCKET_IFNAME to an interface "
                 f"through which they reach each other. The cause here: {error}"
             ) from error
+        if unordered and self.replica is not None and dist.get_rank() == members[0]:
+            log.warning("yafsdp: set %s=1 on all ranks, so that all-reduces can overlap gathers.", ORDERED_LAUNCHES)
+
+        neighbours = max(Counter(rank // per_host for rank in members).values())
+        self.hardware = on_hosts(list(PROFILES.values())[-profile], neighbours)
+        # Only groups that the whole job makes together are safe to add unasked.
+        even = per_host == -fewest and len(members) == dist.get_world_size()
+        counts = {count for row in rows for count in Counter(rank // per_host for rank in row).values()}
+        host_ranks = counts.pop() if even and len(counts) == 1 and 1 < min(counts) < self.ranks else None
+        self.topology = Topology(self.ranks, len(rows), secondary_ranks, host_ranks, not unordered)
+        self.runner = Device(self.device, queues=self.backend != "gloo", concurrent=not unordered)
+        self.secondary: dist.ProcessGroup | None = None
+        if secondary_ranks is not None:
+            self.secondary = _own_group(mesh.mesh.reshape(-1, secondary_ranks).tolist(), timeout, self.backend)
+
+    @cached_property
+    def levels(self) -> tuple[dist.ProcessGroup, dist.ProcessGroup | None]:
+        """The ranks of a weight that share this host, and this rank's counterparts on the other hosts, if any."""
+        if self.topology.host_ranks is None:
+            return self.shard, None
+        hosts = torch.tensor(self._rows, device="cpu").view(len(self._rows), -1, self.topology.host_ranks)
+        local, across = (part.flatten(0, 1).tolist() for part in (hosts, hosts.transpose(1, 2)))
+        return _own_group(local, self._timeout, self.backend), _own_group(across, self._timeout, self.backend)
+
+
+def _ranks_on_this_host(device: torch.device) -> int:
+    """Launchers number ranks host by host. A wrong answer costs only speed."""
+    for name in ("LOCAL_WORLD_SIZE", "SLURM_NTASKS_PER_NODE", "OMPI_COMM_WORLD_LOCAL_SIZE"):
+        if (count := os.environ.get(name, "")).isdecimal() and int(count):
+            return int(count)
+    return dist.get_world_size() if device.type == "cpu" else torch.accelerator.device_count()
+
+
+def _side_group(ranks: list[int], timeout: timedelta) -> dist.ProcessGroup:
+    key = (dist.group.WORLD, *ranks)
+    if key not in _sides:
+        _sides[key] = _torch.distributed.unlisted_gloo_group(f"yafsdp/{digest(ranks):x}", ranks, timeout)
     return _sides[key]
 
 

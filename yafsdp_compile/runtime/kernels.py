@@ -9,7 +9,6 @@ import torch
 from torch import Tensor
 
 from yafsdp_compile.passes import ops
-from yafsdp_compile.runtime.reduces import gradient_view
 from yafsdp_compile.runtime.runtime import active
 
 Indices = Sequence[int]
@@ -22,55 +21,59 @@ def _kernel(function: Callable[..., Any]) -> Callable[..., Any]:
 
 @_kernel
 def gather_start(arena: object, bucket: int, weights: Indices, offsets: Indices, kept: bool) -> None:
-    call = active[-1]
-    placed = call.gathering[bucket] = call.bound.place(weights, offsets, gradient=False)
-    call.runtime.gather(call, placed)
+    active[-1].executor.start()
 
 
 @_kernel
 def gather_wait(arena: object, bucket: int) -> None:
-    call = active[-1]
-    if call.check.doubtful:
-        call.runtime.confirm(call)
-    call.arena.contents[call.gathering.pop(bucket)].wait()
-
-
-def _destinations(weights: Indices, offsets: Indices) -> list[Tensor]:
-    call = active[-1]
-    for index, offset in zip(weights, offsets):
-        call.arena.claim(call.bound.place([index], [offset], gradient=True))
-    return [gradient_view(call.arena, o, call.bound.program.weights[i]) for i, o in zip(weights, offsets)]
+    active[-1].executor.wait_for_gather(bucket)
 
 
 @_kernel
-def write_gradients(arena: object, weights: Indices, offsets: Indices, gradients: Sequence[Tensor]) -> None:
-    for destination, gradient in zip(_destinations(weights, offsets), gradients):
-        destination.copy_(gradient)
+def write_gradients(arena: object, weights: Indices, offsets: Indices, gradients: list[Tensor]) -> None:
+    torch._foreach_copy_(active[-1].write(weights, offsets), gradients)
 
 
 @_kernel
 def write_matmul(arena: object, weights: Indices, offsets: Indices, a: Tensor, b: Tensor, transposed: bool) -> None:
     if transposed:
         a, b = b.t(), a.t()
-    torch.mm(a, b, out=_destinations(weights, offsets)[0].view(a.shape[0], b.shape[1]))
+    slot = active[-1].write(weights, offsets)[0].view(a.shape[0], b.shape[1])
+    if slot.dtype == a.dtype:
+        torch.mm(a, b, out=slot)
+    elif slot.is_cuda and slot.dtype == torch.float32 and a.itemsize == 2:
+        torch.mm(a, b, out_dtype=slot.dtype, out=slot)
+    else:
+        slot.copy_(torch.mm(a, b))
 
 
 @_kernel
-def write_rows(arena: object, weights: Indices, offsets: Indices, indices: Tensor, rows: Tensor) -> None:
-    _destinations(weights, offsets)[0].zero_().index_put_((indices,), rows, accumulate=True)
+def write_rows(
+    arena: object, weights: Indices, offsets: Indices, indices: Tensor, rows: Tensor, add: bool = False
+) -> None:
+    (slot,) = active[-1].write(weights, offsets)
+    if not add:
+        slot.zero_()
+    if slot.itemsize >= rows.itemsize:
+        slot.index_put_((indices,), rows.to(slot.dtype), accumulate=True)
+        return
+    # Equal indices elect one of their places and add their rows up there, so that each sum is rounded once.
+    rows = rows.expand(*indices.shape, *slot.shape[1:]).reshape(indices.numel(), *slot.shape[1:])
+    indices = indices.reshape(-1)
+    places = torch.arange(indices.numel(), device=indices.device)
+    elected = places.new_empty(slot.shape[0]).index_put_((indices,), places)[indices]
+    sums = slot[indices].to(rows.dtype).index_put_((elected,), rows, accumulate=True)
+    slot.index_put_((indices,), sums.to(slot.dtype)[elected])
 
 
 @_kernel
 def reduce_start(arena: object, bucket: int, weights: Indices, offsets: Indices) -> None:
-    call = active[-1]
-    placed = call.reducing[bucket] = call.bound.place(weights, offsets, gradient=True)
-    call.runtime.reduce(call, placed)
+    active[-1].executor.start()
 
 
 @_kernel
 def reduce_wait(arena: object, bucket: int) -> None:
-    call = active[-1]
-    call.arena.claim(call.reducing.pop(bucket))
+    active[-1].executor.wait_for_reduce(bucket)
 
 
 @_kernel

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 from typing import TYPE_CHECKING
 
@@ -9,6 +10,8 @@ import torch
 from torch import Tensor
 
 from yafsdp_compile import _torch
+from yafsdp_compile.errors import ShardingError
+from yafsdp_compile.names import listing
 from yafsdp_compile.schedule.layout import Layout
 
 if TYPE_CHECKING:
@@ -17,7 +20,7 @@ if TYPE_CHECKING:
 
 @dataclass(frozen=True)
 class Precision:
-    """The dtypes given to `shard`. Each defaults to the one before it, and the first to the parameter's."""
+    """The dtypes given to `shard`. The first defaults to the parameter's, and the second to the first."""
 
     param_dtype: torch.dtype | None = None
     reduce_dtype: torch.dtype | None = None
@@ -29,9 +32,10 @@ class Precision:
         compute = self.param_dtype or dtype
         return compute, self.reduce_dtype or compute, self.wire_dtype or self.reduce_dtype or compute
 
-    def weight(self, shape: tuple[int, ...], dtype: torch.dtype, ranks: int, name: str) -> Layout:
-        compute, _, wire = self.resolve(dtype)
-        return Layout(shape, compute, wire, ranks, name)
+    def layout(self, shape: tuple[int, ...], dtype: torch.dtype, ranks: int, name: str) -> Layout:
+        compute, total, wire = self.resolve(dtype)
+        may_narrow = self.wire_dtype is None and compute != total == torch.promote_types(compute, total)
+        return Layout(shape, compute, wire, ranks, name, None if total == wire else total, may_narrow)
 
 
 @dataclass(eq=False)
@@ -39,6 +43,7 @@ class Record:
     """`shape` is that of the full weight, which under tensor parallelism is this rank's part of it.
 
     `parameter` becomes `None` when the model is deleted, so that compiled code does not keep it alive.
+    `model_numel` counts the whole model. `kept` is what backward gathers from, if forward leaves it anything.
     """
 
     parameter: Tensor | None
@@ -47,10 +52,10 @@ class Record:
     shape: tuple[int, ...]
     precision: Precision
     runtime: Runtime
-    seen: tuple[int, int] | None = None
+    model_numel: int
+    dtype: torch.dtype
     deferring: bool = False
-    secondary: Tensor | None = None
-    secondary_epoch: int = -1
+    kept: Tensor | None = None
 
     @property
     def live(self) -> Tensor:
@@ -63,12 +68,26 @@ class Record:
         return _torch.distributed.local_tensor(self.live)
 
     @property
-    def weight(self) -> Layout:
-        return self.precision.weight(self.shape, self.live.dtype, self.runtime.groups.ranks, self.name)
+    def layout(self) -> Layout:
+        self.dtype = self.live.dtype
+        return self.precision.layout(self.shape, self.dtype, self.runtime.groups.ranks, self.name)
 
-    def changed(self) -> bool:
-        """Whether the parameter was written to since this was last asked. Writes through `.data` hide."""
-        if self.parameter is None:
-            return False
-        before, self.seen = self.seen, (_torch.tensors.version(self.parameter), self.runtime.resets)
-        return before != self.seen
+    def kept_like(self, piece: Tensor) -> Tensor:
+        if self.kept is None or self.kept.shape != piece.shape:
+            self.kept = torch.empty_like(piece)
+        return self.kept
+
+
+def versions(records: Sequence[Record]) -> list[int]:
+    return _torch.tensors.versions([record.parameter for record in records])
+
+
+def refuse_changed(records: Sequence[Record], saved: Sequence[int], gathered: Iterable[int]) -> None:
+    """Backward is about to gather some of `records` again. `saved` are the versions that forward saw."""
+    now = versions(records)
+    # `live` raises for a model that has been deleted.
+    if changed := [records[i].name for i in gathered if now[i] != saved[i] and records[i].live is not None]:
+        raise ShardingError(
+            f"{listing(changed)} changed between a forward and its backward, which needs the old values. Finish "
+            f"every backward before the optimizer steps."
+        )

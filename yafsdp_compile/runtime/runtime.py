@@ -1,203 +1,138 @@
-"""Runs programs on one mesh: checks that ranks agree, lends an arena, and prefetches across graphs."""
+"""Runs programs on one mesh, and follows the forward and backward passes that they belong to."""
 
 from __future__ import annotations
 
-import contextlib
 import weakref
-from collections import Counter
-from collections.abc import Iterator
-from dataclasses import dataclass, field
+from collections.abc import Callable
+from typing import Any, TypeVar
 
 import torch
 from torch import Tensor
 
 from yafsdp_compile import _torch
-from yafsdp_compile.errors import RankMismatchError, ShardingError
-from yafsdp_compile.passes.across_graphs import Arenas, gathers_due
-from yafsdp_compile.runtime import posting
-from yafsdp_compile.runtime.arena import Arena
-from yafsdp_compile.runtime.check import Check, Intention
-from yafsdp_compile.runtime.forecast import Forecast
-from yafsdp_compile.runtime.gathers import start_gather
+from yafsdp_compile.errors import RankMismatchError
+from yafsdp_compile.runtime.bindings import Bound, Settings
+from yafsdp_compile.runtime.conductor import Conductor
+from yafsdp_compile.runtime.findings import Findings
 from yafsdp_compile.runtime.gradients import BackwardPass, deferred_gradient
 from yafsdp_compile.runtime.groups import Groups
-from yafsdp_compile.runtime.lost_writes import LostWrites
-from yafsdp_compile.runtime.program import Bound, Placed, Settings, single_reduce
 from yafsdp_compile.runtime.records import Record
-from yafsdp_compile.runtime.reduces import Reduces, gradient_view
 from yafsdp_compile.runtime.scope import outermost_call
-from yafsdp_compile.runtime.transport import Transport, choose_transport
+from yafsdp_compile.schedule.calls import Call
+from yafsdp_compile.schedule.program import Program, one_bucket
 
+T = TypeVar("T")
 
-@dataclass
-class Call:
-    """One run of a program."""
-
-    runtime: Runtime
-    bound: Bound
-    arena: Arena
-    transport: Transport
-    deferring: bool
-    check: Check
-    following: Bound | None
-    # The steps of each kind that are still to come, and how many gathers of `following` have started.
-    left: Counter[str]
-    prefetched: int = 0
-    # By bucket, what has started and has not been waited for.
-    gathering: dict[int, Placed] = field(default_factory=dict)
-    reducing: dict[int, Placed] = field(default_factory=dict)
-
-
-# The calls in progress, innermost last. The kernels find their parameters here.
-active: list[Call] = []
+# The conductors of the calls in progress, innermost last. The kernels find their executor here.
+active: list[Conductor] = []
 
 
 class Runtime:
     """An epoch lasts from one outermost forward call to the next, so it includes the backward.
 
-    Between epochs the user may do anything to the shards, so weights gathered in an earlier epoch are used
-    only after a comparison of values.
+    Between epochs the user may do anything to the shards.
     """
 
     def __init__(self, groups: Groups) -> None:
         self.groups = groups
-        self.arenas = Arenas(lambda nbytes: Arena(nbytes, groups.device))
-        self.reduces = Reduces(groups)
-        self.lost_writes = LostWrites()
-        self.settings = Settings()
-        self.epoch = 0
-        self.resets = 0
+        self.findings = Findings(groups.runner)
+        self.conductor = Conductor(groups, self.findings, self._backward_pass)
+        # The parameters that `no_sync` has left a gradient in.
+        self.deferred: dict[Record, None] = {}
         self._scope: object = None
-        self._collectives = 0
+        self._backward_has_begun = False
         self._passes: weakref.WeakValueDictionary[int, BackwardPass] = weakref.WeakValueDictionary()
-        self._stream: torch.Stream | None = None
-        self._forecast = Forecast()
+        self._bounds: dict[tuple[Any, ...], Bound] = {}
 
-    @contextlib.contextmanager
-    def call(self, bound: Bound, deferring: bool = False) -> Iterator[Call]:
-        for outer in active:
-            outer.runtime.confirm(outer)
-        try:
-            call = self._begin_call(bound, deferring)
-            active.append(call)
+    def bind(self, program: Program, records: tuple[Record, ...], settings: Settings | None = None) -> Bound:
+        """A graph that was compiled again for other shapes gets the same binding, and so keeps to the contract."""
+        new = Bound(program, records, settings)
+        key = records, program.collectives, new.fingerprint, tuple(one.dtype for one in program.layouts)
+        if key not in self._bounds:
+            self._forget_deleted_models()
+        return self._bounds.setdefault(key, new)
+
+    def bind_layer(self, records: tuple[Record, ...], gathers: bool, reduced: tuple[int, ...] | None = None) -> Bound:
+        """The program of code that no graph covers. With the positions of `reduced` weights, it is a backward."""
+        conductor = self.conductor
+        key = records, gathers, reduced, conductor.settings, records[0].dtype
+        if key not in self._bounds:
+            layouts = tuple(conductor.costs.cheapest(record.layout) for record in records)
+            program = one_bucket(layouts, gathers, reduced, lends=conductor.settings.memory_budget is None)
+            self._bounds[key] = self.bind(program, records)
+        return self._bounds[key]
+
+    def run(self, bound: Bound, body: Callable[[Conductor], T], deferring: bool = False, trains: bool = False) -> T:
+        """`body` gives the program's instructions to the executor, and computes between them."""
+        self.groups.runner.follow_stream()
+        self.findings.release_unused()
+        conductor, nested = self.conductor, self.conductor in active
+        if nested:
+            # An operator has called a module in mid-graph, while the arena is in use.
+            self.conductor.contracts.distrust()
+            conductor = Conductor(self.groups, self.findings, self._backward_pass)
+        with torch.no_grad():
             try:
-                with posting.only_after(call.check.pending):
-                    self._prefetch(call)
-                    yield call
+                if _torch.autograd.backward_id() is None:
+                    self._enter_forward(conductor, bound, deferring, trains, nested)
+                else:
+                    self._enter_backward(conductor, bound, deferring)
+            except RankMismatchError:
+                self._reset()
+                raise
+            active.append(conductor)
+            try:
+                return body(conductor)
             finally:
                 active.pop()
-                self.confirm(call)
-        except RankMismatchError:
-            self._reset()
-            raise
-
-    def _begin_call(self, bound: Bound, deferring: bool) -> Call:
-        settings = self.settings = bound.program.settings or self.settings
-        in_backward = _torch.autograd.backward_id() is not None
-        self._follow_stream()
-        lost_write = None
-        if in_backward:
-            self._backward_pass()
-        elif (scope := outermost_call()) is not self._scope:
-            lost_write = self._begin_epoch(scope)
-        self.lost_writes.release_unused()
-        expected = self._forecast.advance(bound, in_backward)
-        following = self._forecast.next_to_gather()
-
-        bounds = [bound] if following is None else [bound, following]
-        changed = self._forget_changed(bounds)
-        busy = [call.arena for call in active]
-        found = [self.arenas.best(one.program.arena_bytes, one.reusable, busy) for one in bounds]
-        transport = choose_transport(settings.transport, self.groups.backend)
-        check = Check(self.groups, self.epoch, Intention(bounds, deferring, changed, self._collectives), lost_write)
-        if not in_backward:
-            check.examine(found, self.lost_writes)
-        if settings.check_ranks or check.doubtful:
-            check.start(in_background=expected and transport.posts and self.groups.device.type == "cpu")
-        if check.pending is None:
-            check.finish()
-
-        if settings.memory_budget is not None:
-            self.arenas.trim(settings.memory_budget, [*busy, found[0]] if found[0] else busy)
-        arena = self.arenas.take(found[0], bound.program.arena_bytes, busy, settings.memory_budget)
-        return Call(self, bound, arena, transport, deferring, check, following, bound.counts.copy())
-
-    def confirm(self, call: Call) -> None:
-        """Waits for a check that runs in the background, and starts again the gathers that it finds stale."""
-        if call.check.pending is not None and call.check.finish():
-            for placed in call.gathering.values():
-                self._gather_into(call.arena, [placed], call.transport)
-
-    def gather(self, call: Call, placed: Placed) -> None:
-        self._gather_into(call.arena, [placed], call.transport)
-        call.left["gather_start"] -= 1
-        self._prefetch(call)
-
-    def reduce(self, call: Call, placed: Placed) -> None:
-        self._collectives += 1
-        self.reduces.start(call.transport, call.arena, placed, self._backward_pass(), call.deferring)
-        call.left["reduce_start"] -= 1
-        self._prefetch(call)
+                if nested:
+                    conductor.executor.drain()
+                    conductor.effects.allocate(0)
 
     def end_epoch(self) -> None:
         """Says that shards may change now, even if a module call is still on the stack."""
         self._scope = None
 
     def collect_gradients(self) -> dict[Record, Tensor]:
-        self.reduces.finish_all()
+        self.conductor.executor.finish_reduces()
         return self._backward_pass().pending
 
-    def _gather_into(self, arena: Arena, buckets: list[Placed], transport: Transport) -> None:
-        if missing := [one for one in buckets if not (arena.holds(one) and arena.contents[one].epoch == self.epoch)]:
-            self._collectives += 1
-            start_gather(self.groups, transport, arena, missing, self.epoch, _torch.autograd.backward_id() is not None)
+    def _enter_forward(self, conductor: Conductor, bound: Bound, deferring: bool, trains: bool, nested: bool) -> None:
+        scope = self._scope if nested else outermost_call()
+        call, epoch = Call(bound, False, scope is not self._scope, trains=trains), None
+        if call.opens:
+            # Whatever is still in flight was mispredicted, or belongs to a step that raised.
+            self._passes.clear()
+            self._scope, self._backward_has_begun = scope, False
+            epoch = call, bound.keys[0].deferring, bool(self.deferred)
+        conductor.enter(call, bound, deferring, epoch)
 
-    def _prefetch(self, call: Call) -> None:
-        following = call.following
-        if following is None or call.left["gather_start"]:
-            return
-        due = gathers_due(following.prologue[call.prefetched :], call.left["reduce_start"], call.gathering.values())
-        nbytes, busy = following.program.arena_bytes, [other.arena for other in active]
-        if due and (arena := self.arenas.take_ahead(nbytes, following.reusable, busy, self.settings.memory_budget)):
-            for buckets in due:
-                self._gather_into(arena, buckets, call.transport)
-                call.prefetched += len(buckets)
-
-    def _forget_changed(self, bounds: list[Bound]) -> list[Record]:
-        changed = [record for one in bounds for record in one.used if record.changed()]
-        for record in changed:
-            record.secondary_epoch = -1
-        if stale := set(changed):
-            for arena in self.arenas.arenas:
-                arena.forget(stale)
-        return changed
-
-    def _begin_epoch(self, scope: object) -> str | None:
-        # Whatever is still in flight was mispredicted, or belongs to a step that raised.
-        self._passes.clear()
-        self._drain()
-        self._scope = scope
-        self.epoch += 1
-        return self.lost_writes.settle()
+    def _enter_backward(self, conductor: Conductor, bound: Bound, deferring: bool) -> None:
+        backward = self._backward_pass()
+        opens, self._backward_has_begun = not self._backward_has_begun, True
+        if opens:
+            self.findings.post(before_step=True)
+        unsent, merges = 0, False
+        for index, record in bound.reduced if deferring or self.deferred else ():
+            if deferring and backward.writes_grad(record):
+                unsent |= 1 << index
+                self.deferred[record] = None
+            else:
+                merges |= backward.fills_grads and deferred_gradient(record) is not None
+        backward.has_reduced |= not deferring and bool(bound.reduced)
+        conductor.enter(Call(bound, True, opens, unsent, merges), bound, deferring)
 
     def _reset(self) -> None:
-        """Forgets all history, so that ranks that disagreed can go on once they agree again."""
-        while True:
-            # A collective that was waiting for the check never started, and raises once.
-            with contextlib.suppress(RankMismatchError):
-                self._begin_epoch(None)
-                break
-        self._forecast = Forecast()
-        self.arenas.arenas.clear()
-        self._collectives = 0
-        self.resets += 1
+        self._passes.clear()
+        self._scope, self._backward_has_begun = None, False
+        self.conductor.reset()
 
-    def _drain(self) -> None:
-        self.reduces.finish_all()
-        for arena in self.arenas.arenas:
-            for content in list(arena.contents.values()):
-                content.wait()
-        self._forecast.end_step()
+    def _forget_deleted_models(self) -> None:
+        """Ranks notice a deletion at different times, but no rank can begin an epoch with such a model."""
+        self._bounds = {key: bound for key, bound in self._bounds.items() if bound.keys[0].parameter is not None}
+        known = self.conductor.contracts.known
+        for key in [key for key, contract in known.items() if contract.calls[0].binding.keys[0].parameter is None]:
+            del known[key]
 
     def _backward_pass(self) -> BackwardPass:
         number = _torch.autograd.backward_id()
@@ -209,41 +144,41 @@ class Runtime:
 
     def _end_backward(self, number: int, finished: BackwardPass) -> None:
         # Autograd runs this on the stream of whoever called `backward`, which need not be forward's.
-        self._follow_stream()
+        self.groups.runner.follow_stream()
+        conductor = self.conductor
         with torch.no_grad():
-            self.reduces.finish_all()
+            conductor.executor.finish_reduces()
             if len(self._passes) > 1:
                 # This one ran inside another, as under reentrant checkpointing.
                 del self._passes[number]
                 return
             if finished.has_reduced and finished.fills_grads:
                 self._reduce_deferred(finished)
-            self._drain()
+            if self._backward_has_begun and conductor.contracts.in_stretch:
+                try:
+                    conductor.end_early(conductor.executor.call.binding.keys)
+                except RankMismatchError:
+                    self._reset()
+                    raise
+            conductor.executor.drain()
         self._passes.clear()
-        self.end_epoch()
-        if (message := self.lost_writes.settle()) is not None:
-            raise ShardingError(message)
+        self._scope, self._backward_has_begun = None, False
+        self.findings.check()
 
     def _reduce_deferred(self, backward: BackwardPass) -> None:
         """Reduces what `no_sync` left in parameters that the last microbatch did not use."""
-        records, self.reduces.deferred = self.reduces.deferred, {}
+
+        def reduce_zeros(conductor: Conductor) -> None:
+            conductor.write([0], conductor.executor.cue.binding.program.starts[0].offsets)[0].zero_()
+            conductor.executor.start()
+
+        records = dict(self.deferred)
         for record in records:
             if deferred_gradient(record) is not None:
-                bound = single_reduce(record)
-                with self.call(bound) as call:
-                    placed = bound.place([0], [0], gradient=True)
-                    call.arena.claim(placed)
-                    gradient_view(call.arena, 0, placed.weights[0]).zero_()
-                    self.reduce(call, placed)
-        self.reduces.finish_all()
+                self.run(self.bind_layer((record,), False, (0,)), reduce_zeros)
+        self.deferred.clear()
+        self.conductor.executor.finish_reduces()
         # Hooks have had their turn, so what is pending now can only go straight to `.grad`.
         for record, shard in backward.pending.items():
             if record in records and record.live.grad is None:
                 record.live.grad = _torch.distributed.wrap_like(shard, record.live)
-
-    def _follow_stream(self) -> None:
-        """Collectives order themselves against the current stream, so a change of stream must be bridged."""
-        if self.groups.device.type != "cpu":
-            previous, self._stream = self._stream, torch.accelerator.current_stream(self.groups.device)
-            if previous is not None and previous != self._stream:
-                self._stream.wait_stream(previous)

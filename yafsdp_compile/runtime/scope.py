@@ -11,9 +11,7 @@ from yafsdp_compile import _torch
 
 
 def model_is_running() -> bool:
-    if _torch.autograd.backward_id() is not None or any(
-        frame.f_code is _torch.stack.MODULE_CALL for frame in _torch.stack.frames()
-    ):
+    if _torch.autograd.backward_id() is not None or _torch.stack.outermost_module_call() is not None:
         return True
     # Someone may call `forward` itself.
     forwards = (frame for frame in _torch.stack.frames() if frame.f_code.co_name == "forward")
@@ -22,6 +20,6 @@ def model_is_running() -> bool:
 
 def outermost_call() -> object:
     """An object that stays the same throughout the outermost module call, and is new outside any."""
-    calls = [frame for frame in _torch.stack.frames() if frame.f_code is _torch.stack.MODULE_CALL]
+    frame = _torch.stack.outermost_module_call()
     # A frame's id is reused once it returns; a mark among its locals dies with it.
-    return calls[-1].f_locals.setdefault("<yafsdp>", object()) if calls else object()
+    return object() if frame is None else frame.f_locals.setdefault("<yafsdp>", object())

@@ -1,4 +1,4 @@
-"""Hardware profiles, the file that stores one, and the price of a collective on them."""
+"""Hardware profiles, and the file that stores one."""
 
 from __future__ import annotations
 
@@ -10,7 +10,7 @@ from dataclasses import asdict, dataclass, fields, replace
 from pathlib import Path
 from typing import Any
 
-from yafsdp_compile.schedule.planning.types import Price, Prices
+import torch
 
 _VERSION = 1
 _LARGEST_FILE = 2**16
@@ -21,7 +21,7 @@ class Link:
     """`latency` is in seconds per ring step, and `bandwidth` in bytes per second.
 
     Within a host that is what one rank can send; between hosts, what one host can. `core_share` is the part
-    of a rank's compute that a busy link takes away: on CPUs, the same cores copy the traffic.
+    of a rank's compute that a busy link takes away: cores copy the traffic, or NCCL holds multiprocessors.
     """
 
     latency: float
@@ -33,7 +33,8 @@ class Link:
 class Hardware:
     """Rates are those that one rank sustains, per second. They are lower than a data sheet's peaks.
 
-    A kernel takes `kernel_seconds`, plus its FLOPs at their rate, plus its bytes at `memory_bandwidth`.
+    A kernel takes `kernel_seconds`, plus its FLOPs at their rate and its bytes at `memory_bandwidth`. A CPU does
+    these in turn, and a GPU at once.
     """
 
     name: str
@@ -55,16 +56,26 @@ class Hardware:
 class Topology:
     """Weights are sharded over `shard_ranks` ranks, in `replicas` copies.
 
-    With `secondary_ranks`, backward gathers within groups of that many ranks.
+    With `secondary_ranks`, backward gathers within groups of that many ranks. `host_ranks` of a weight's ranks
+    share each host, if it spans several evenly. Collectives within and between hosts may be `concurrent`.
     """
 
     shard_ranks: int
     replicas: int = 1
     secondary_ranks: int | None = None
+    host_ranks: int | None = None
+    concurrent: bool = True
 
 
-# The GPU peaks are NVIDIA's, for DGX A100 and DGX H100 hosts. The shares of them that are reached, and
-# all latencies, are assumptions: see docs/planning.md.
+def _gpu(name: str, float32: float, half: float, attention: float, memory: float, nvlink: float, gbit: int) -> Hardware:
+    """A host of 8, with a network adapter of `gbit` for each. `memory` and `nvlink` are peaks."""
+    links = Link(2e-6, 0.8 * nvlink, _NCCL_SHARE), Link(5e-6, 0.8 * gbit * 1e9, _NCCL_SHARE)
+    nbytes = int(name.partition("-")[2].removesuffix("gb")) * 2**30
+    return Hardware(name, 8, *links, 30e-6, "cuda", float32, half, attention, 0.8 * memory, 3e-6, nbytes)
+
+
+# The peaks are NVIDIA's. docs/planning.md says which shares of them were fitted, and which are assumed.
+_NCCL_SHARE = 0.15
 PROFILES = {
     "cpu": Hardware(
         name="cpu",
@@ -80,39 +91,34 @@ PROFILES = {
         kernel_seconds=10e-6,
         memory_bytes=16 * 2**30,
     ),
-    "a100-80gb": Hardware(
-        name="a100-80gb",
-        ranks_per_host=8,
-        within_host=Link(2e-6, 0.8 * 300e9),
-        between_hosts=Link(5e-6, 0.8 * 8 * 200e9 / 8),
-        launch_seconds=30e-6,
-        device="cuda",
-        float32_flops=0.9 * 19.5e12,
-        half_flops=0.8 * 312e12,
-        attention_share=0.7,
-        memory_bandwidth=0.8 * 2039e9,
-        kernel_seconds=3e-6,
-        memory_bytes=80 * 2**30,
-    ),
-    "h100-80gb": Hardware(
-        name="h100-80gb",
-        ranks_per_host=8,
-        within_host=Link(2e-6, 0.8 * 450e9),
-        between_hosts=Link(5e-6, 0.8 * 8 * 400e9 / 8),
-        launch_seconds=30e-6,
-        device="cuda",
-        float32_flops=0.8 * 67e12,
-        half_flops=0.7 * 989e12,
-        attention_share=0.5,
-        memory_bandwidth=0.8 * 3350e9,
-        kernel_seconds=3e-6,
-        memory_bytes=80 * 2**30,
-    ),
+    "a100-80gb": _gpu("a100-80gb", 0.9 * 19.5e12, 0.75 * 312e12, 0.7, 2039e9, 300e9, 200),
+    "h100-80gb": _gpu("h100-80gb", 0.8 * 67e12, 0.73 * 989e12, 0.5, 3350e9, 450e9, 400),
+    "h200-141gb": _gpu("h200-141gb", 0.8 * 67e12, 0.73 * 989e12, 0.5, 4800e9, 450e9, 400),
+    "b200-180gb": _gpu("b200-180gb", 0.8 * 80e12, 0.65 * 2250e12, 0.5, 8000e9, 900e9, 400),
 }
+# By the major number of the compute capability, for a GPU whose name is not a profile's.
+_GENERATIONS = {9: "h100-80gb", 10: "b200-180gb"}
 
 
-def default_hardware(device_type: str) -> Hardware:
-    return PROFILES["cpu" if device_type == "cpu" else "a100-80gb"]
+def default_hardware(device: torch.device) -> Hardware:
+    """The profile of this device, or the nearest. A GPU that this machine lacks counts as an A100."""
+    if device.type == "cpu":
+        return PROFILES["cpu"]
+    if device.type != "cuda" or not torch.cuda.is_available():
+        return PROFILES["a100-80gb"]
+    found = torch.cuda.get_device_properties(device)
+    named = (name for name in PROFILES if name.partition("-")[0] in found.name.lower())
+    return PROFILES[next(named, _GENERATIONS.get(found.major, "a100-80gb"))]
+
+
+def on_hosts(hardware: Hardware, ranks_per_host: int) -> Hardware:
+    """A GPU profile for hosts with another number of ranks, each with its own network adapter."""
+    if hardware.device == "cpu":
+        return hardware
+    bandwidth = hardware.between_hosts.bandwidth * ranks_per_host / hardware.ranks_per_host
+    return replace(
+        hardware, ranks_per_host=ranks_per_host, between_hosts=replace(hardware.between_hosts, bandwidth=bandwidth)
+    )
 
 
 def find_hardware(name: str | os.PathLike[str]) -> Hardware:
@@ -181,15 +187,3 @@ def _read_value(kind: str, value: Any, key: str) -> Any:
         noun = "a whole number" if kind == "int" else "a number"
         raise ValueError(f"{key!r} must be {noun} from {low:g} to {high:g}, not {value!r}")
     return int(value) if kind == "int" else float(value)
-
-
-def prices(hardware: Hardware, topology: Topology) -> Prices:
-    """What a gather or a reduce costs, as a ring over the slowest link that it crosses."""
-
-    def ring(ranks: int) -> Price:
-        ranks = max(ranks, 2)
-        link = hardware.within_host if ranks <= hardware.ranks_per_host else hardware.between_hosts
-        return Price(hardware.launch_seconds + (ranks - 1) * link.latency, (1 - 1 / ranks) / link.bandwidth)
-
-    flat = ring(topology.shard_ranks)
-    return Prices(flat, ring(topology.secondary_ranks or topology.shard_ranks), flat)

@@ -19,7 +19,7 @@ from yafsdp_compile.runtime.records import Record
 from yafsdp_compile.sharding import registry
 from yafsdp_compile.sharding.reads import TensorParallel, no_storage_message, split_of
 from yafsdp_compile.sharding.shard import shard
-from yafsdp_compile.sharding.split import own_rows
+from yafsdp_compile.sharding.split import own_shard
 
 
 @contextlib.contextmanager
@@ -87,8 +87,8 @@ def _records_of(model: nn.Module, caller: str) -> list[Record]:
 def _check_ranks_agree(records: list[Record]) -> None:
     for runtime in dict.fromkeys(record.runtime for record in records):
         names = [record.name for record in records if record.runtime is runtime]
-        intent = {"about to run": "unsharded()", "about to gather": names}
-        agree(runtime.groups.side, digest(intent), intent.copy, "Every rank must enter unsharded(model).")
+        intent = {"about to run": "unsharded()", "about to gather": names, **runtime.conductor.leave()}
+        agree(runtime.groups.side, digest(names), intent.copy, "Every rank must enter unsharded(model).")
         runtime.end_epoch()
 
 
@@ -115,6 +115,6 @@ def _gather(record: Record, split: TensorParallel | None) -> nn.Parameter:
 
 def _keep_changes(record: Record, whole: Tensor) -> None:
     local = _torch.distributed.local_tensor(whole) if isinstance(whole, DTensor) else whole
-    rows = own_rows(local, record.runtime.groups).to(record.shard)
+    rows = own_shard(local, record.runtime.groups).to(record.shard)
     if not torch.equal(*as_integers(rows, record.shard)):
         record.shard.copy_(rows)

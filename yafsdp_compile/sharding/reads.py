@@ -17,6 +17,7 @@ from yafsdp_compile.errors import ShardingError
 from yafsdp_compile.runtime.eager import read_weight
 from yafsdp_compile.runtime.scope import model_is_running
 from yafsdp_compile.sharding import registry
+from yafsdp_compile.sharding.layers import with_layer
 
 
 @dataclass(frozen=True)
@@ -86,7 +87,7 @@ def _subclass(
     if issubclass(base, nn.RNNBase):
         # On CUDA it would move each gathered weight into one buffer, which counts as a write to it.
         extras["flatten_parameters"] = lambda self: None
-    return type(base)(base.__name__, (base,), {**namespace, **identity, **extras})
+    return type(base)(base.__name__, with_layer(base), {**namespace, **identity, **extras})
 
 
 def _parameter_property(name: str, dtype: torch.dtype | None, split: TensorParallel | None, dry: bool) -> property:

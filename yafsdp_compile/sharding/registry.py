@@ -7,7 +7,7 @@ modules, and the records are rebuilt from it whenever an unknown parameter turns
 from __future__ import annotations
 
 import weakref
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
 from typing import Any
 
@@ -42,6 +42,7 @@ class Mark:
     sharding: Sharding
     path: str
     model: int
+    model_numel: int
     whole: frozenset[str] = frozenset()
 
     def name(self, attribute: str) -> str:
@@ -104,6 +105,11 @@ def record_of(parameter: Tensor) -> Record | None:
     return _records.get(id(parameter))
 
 
+def records_of(parameters: Sequence[Tensor]) -> tuple[Record | None, ...]:
+    found = tuple(map(_records.get, map(id, parameters)))
+    return tuple(map(record_of, parameters)) if None in found else found
+
+
 def _rebuild() -> None:
     found = {id(record.parameter): record for record in set_aside}
     for module in marked_modules():
@@ -113,7 +119,8 @@ def _rebuild() -> None:
             if id(parameter) not in found:
                 runtime = mark.sharding.runtime
                 shape = full_weight_shape(parameter, runtime.groups.mesh.ndim)
-                new = Record(parameter, mark.name(attribute), mark.model, shape, mark.sharding.precision, runtime)
+                facts = mark.sharding.precision, runtime, mark.model_numel, parameter.dtype
+                new = Record(parameter, mark.name(attribute), mark.model, shape, *facts)
                 found[id(parameter)] = _records.get(id(parameter), new)
     for key in _records.keys() - found.keys():
         _records.pop(key).parameter = None
@@ -127,7 +134,7 @@ def _release(parameters: dict[str, Any]) -> None:
         tied = {id(parameter) for owner in owners for parameter in owner.values()}
         for key in {id(parameter) for parameter in gone} - tied:
             record = _records.pop(key)
-            record.parameter = record.secondary = None
+            record.parameter = record.kept = None
 
 
 def full_weight_shape(parameter: DTensor, data_parallel_dims: int) -> tuple[int, ...]:

@@ -41,6 +41,7 @@ def _after_step(optimizer: Optimizer, args: object, kwargs: object) -> None:
 def _before_step(optimizer: Optimizer, args: object, kwargs: object) -> None:
     for runtime in world.runtimes.values():
         runtime.end_epoch()
+        runtime.findings.check(stepping=True)
     count = sum(len(group["params"]) for group in optimizer.param_groups)
     if _checked.get(optimizer) == count or not world.has_other_ranks():
         return

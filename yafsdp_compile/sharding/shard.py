@@ -52,8 +52,8 @@ def shard(
         param_dtype: what weights are gathered and computed in. Floating inputs of `model` are cast to it.
             Shards, gradients and optimizer state keep their dtype.
         reduce_dtype: what gradients are summed in. By default `param_dtype`.
-        wire_dtype: what gradients are sent in. By default `reduce_dtype`; bfloat16 under a float32 sum
-            halves the bytes of a reduce, which then becomes an all-to-all.
+        wire_dtype: what gradients are sent in. bfloat16 under a float32 sum halves the bytes of a reduce, which
+            then becomes an all-to-all. By default `param_dtype` where that is quicker, and else `reduce_dtype`.
         secondary_ranks: after forward, weights stay sharded over groups of this many ranks, usually one
             host, so that backward gathers within them. Each rank holds 1/`secondary_ranks` of the weights more.
         ignore: modules, parameters or their names that stay as they are. Nobody averages their gradients.
@@ -148,10 +148,11 @@ def _check_ranks_agree(root: nn.Module, fresh: dict[str, Tensor], sharding: Shar
 def _mark(root: nn.Module, sharding: Sharding, ignored: set[int], splits: dict[int, TensorParallel | None]) -> None:
     earlier = registry.mark_of(root)
     number = earlier.model if earlier else next(_model_numbers[sharding.runtime and sharding.runtime.groups.side])
+    numel = earlier.model_numel if earlier else sum(parameter.numel() for parameter in root.parameters())
     for path, module in root.named_modules():
         own = _torch.tensors.own_parameters(module)
         path = ".".join(part for part in path.split(".") if part != "_orig_mod")
-        mark = registry.mark_of(module) or Mark(sharding, path, number)
+        mark = registry.mark_of(module) or Mark(sharding, path, number, numel)
         whole = {name for name, value in own.items() if id(value) in ignored and id(value) not in splits}
         registry.set_mark(module, replace(mark, whole=mark.whole | whole))
         if reads := {name: splits[id(value)] for name, value in own.items() if id(value) in splits}:

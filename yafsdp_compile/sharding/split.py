@@ -10,6 +10,7 @@ from torch.distributed.tensor import DTensor, Placement, Replicate, Shard
 
 from yafsdp_compile import _torch
 from yafsdp_compile.runtime.groups import Groups
+from yafsdp_compile.schedule.layout import own_rows
 
 
 class Splitter:
@@ -38,7 +39,7 @@ class Splitter:
         groups = self.mesh.get_all_groups()
         if self.inner is not None and (not isinstance(tensor, DTensor) or tensor.placements[0].is_replicate()):
             groups.append(self.inner.get_group())
-        local = own_rows(self._broadcast(tensor, groups), self.groups).clone(memory_format=torch.contiguous_format)
+        local = own_shard(self._broadcast(tensor, groups), self.groups).clone(memory_format=torch.contiguous_format)
         stride = torch.empty(tensor.shape, device="meta").stride()
         return DTensor.from_local(local, self.joint, self._placements(tensor), shape=tensor.shape, stride=stride)
 
@@ -53,8 +54,5 @@ class Splitter:
         return (*[Replicate()] * (self.mesh.ndim - 1), rows, *inner)
 
 
-def own_rows(full: Tensor, groups: Groups) -> Tensor:
-    if full.ndim == 0:
-        return full
-    count = -(-len(full) // groups.ranks)
-    return full[groups.rank * count : (groups.rank + 1) * count]
+def own_shard(full: Tensor, groups: Groups) -> Tensor:
+    return full[own_rows(len(full), groups.ranks, groups.rank)] if full.ndim else full

@@ -15,7 +15,7 @@ from torch.distributed.tensor import DTensor
 
 from yafsdp_compile import _torch
 from yafsdp_compile.errors import ShardingError
-from yafsdp_compile.runtime.groups import Groups
+from yafsdp_compile.runtime.groups import ORDERED_LAUNCHES, Groups
 from yafsdp_compile.runtime.runtime import Runtime
 
 log = logging.getLogger("yafsdp_compile")
@@ -74,6 +74,7 @@ def _world_mesh(parameters: Sequence[Tensor]) -> DeviceMesh | None:
     accelerator = torch.accelerator.current_accelerator() if torch.accelerator.is_available() else None
     if not dist.is_initialized():
         kind = (device or accelerator or torch.device("cpu")).type
+        os.environ.setdefault(ORDERED_LAUNCHES, "1")
         dist.init_process_group(dist.get_default_backend_for_device(kind))
         atexit.register(lambda: dist.is_initialized() and dist.destroy_process_group())
     world = dist.group.WORLD

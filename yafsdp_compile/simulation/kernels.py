@@ -14,7 +14,8 @@ import torch
 from torch.fx import Graph, Node
 
 from yafsdp_compile.passes import ops
-from yafsdp_compile.passes.nodes import arguments, reads_data, view_chain
+from yafsdp_compile.passes.nodes import reads_data, view_chain
+from yafsdp_compile.passes.programs import instruction_of
 from yafsdp_compile.schedule.hardware import Hardware
 from yafsdp_compile.simulation.sizes import at_hint, flops, is_attention, nbytes, tensors_of
 
@@ -78,10 +79,11 @@ class Kernel:
     attention: bool = False
     weights: list[int] = field(default_factory=list)
 
-    def seconds(self, hardware: Hardware) -> float:
+    def seconds(self, hardware: Hardware, written: int = 0) -> float:
         rate = hardware.half_flops if self.half else hardware.float32_flops
         rate *= hardware.attention_share if self.attention else 1
-        return hardware.kernel_seconds + self.flops / rate + self.moved / hardware.memory_bandwidth
+        times = self.flops / rate, (self.moved + written) / hardware.memory_bandwidth
+        return hardware.kernel_seconds + (sum(times) if hardware.device == "cpu" else max(times))
 
 
 @dataclass(frozen=True)
@@ -218,7 +220,7 @@ def _measure(group: list[Node], loads: dict[Node, dict[Node, int]]) -> Kernel:
     kernel = Kernel(first, flops(first), sum(outside.values()), attention=is_attention(first))
     kernel.weights = [source.meta["yafsdp_weight"] for source in outside if "yafsdp_weight" in source.meta]
     if first.target in ops.GRADIENT_WRITES:
-        kernel.weights += arguments(first)[1]
+        kernel.weights += instruction_of(first).weights
     if kernel.flops:
         operands = [
             tensor for arg in first.all_input_nodes if not arg.meta.get("yafsdp_arena") for tensor in tensors_of(arg)

@@ -2,49 +2,35 @@
 
 from __future__ import annotations
 
-from collections import deque
+from collections import defaultdict, deque
 
-from yafsdp_compile.schedule.hardware import Hardware
+from yafsdp_compile.schedule.costs import Costs
+from yafsdp_compile.schedule.planning.types import Price
 
 # However busy the link, the operating system leaves compute some of the core.
 _LEAST_COMPUTE = 0.02
 
 
 class Network:
-    def __init__(self, hardware: Hardware) -> None:
-        self.hardware = hardware
+    """A CPU has a link within its host and one between hosts. On a GPU it is the streams that take turns."""
+
+    def __init__(self, costs: Costs) -> None:
+        self.on_cpu, self.concurrent = costs.hardware.device == "cpu", costs.topology.concurrent
         self.bytes_sent = self.bytes_between_hosts = 0.0
-        self._free = {"within": 0.0, "between": 0.0}
+        self._free: dict[bool, float] = defaultdict(float)
         # When each link will be moving bytes, and what share of compute that takes.
-        self._busy: dict[str, deque[tuple[float, float, float]]] = {"within": deque(), "between": deque()}
+        self._busy: dict[bool, deque[tuple[float, float, float]]] = defaultdict(deque)
 
-    def send(self, now: float, nbytes: float, ranks: int, stride: int = 1, rounds: int = 1) -> tuple[float, float]:
-        """Queues a gather or reduce of `nbytes` in full, among `ranks` ranks that lie `stride` apart.
-
-        Returns its start and end. An all-reduce is two rounds.
-        """
-        hardware, per_host = self.hardware, self.hardware.ranks_per_host
-        if ranks == 1:
-            return now, now
-        sent = rounds * nbytes * (ranks - 1) / ranks
-        route, link, crossing = "within", hardware.within_host, 0.0
-        seconds, latency = sent / link.bandwidth, (ranks - 1) * link.latency
-        if ranks * stride > per_host:
-            route, link = "between", hardware.between_hosts
-            neighbours = max(1.0, per_host / stride)
-            # On CPUs each rank sends to every other directly. A ring leaves each host once.
-            direct = hardware.device == "cpu" and rounds == 1
-            crossing = sent * (ranks - neighbours) / (ranks - 1) if direct else sent / neighbours
-            seconds = max(seconds * (neighbours > 1), crossing * per_host / link.bandwidth)
-            # Only one step of the ring in `neighbours` passes from host to host.
-            latency += (ranks / neighbours - 1) * (link.latency - hardware.within_host.latency)
-        start = max(now, self._free[route])
-        end = self._free[route] = start + hardware.launch_seconds + rounds * latency + seconds
-        if link.core_share:
-            self._busy[route].append((start, end, link.core_share))
-        self.bytes_sent += sent
-        self.bytes_between_hosts += crossing
-        return start, end
+    def send(self, now: float, price: Price, nbytes: float, all_reduce: bool = False) -> tuple[float, float]:
+        """Queues a collective, and returns its start and end."""
+        link = price.crossing > 0 if self.on_cpu else all_reduce and self.concurrent
+        start = max(now, self._free[link])
+        end = self._free[link] = start + price.own_seconds(nbytes)
+        if price.core_share:
+            self._busy[link].append((start, end, price.core_share))
+        self.bytes_sent += price.sent * nbytes
+        self.bytes_between_hosts += price.crossing * nbytes
+        return start, self.send(end, price.then, nbytes)[1] if price.then else end
 
     def compute(self, now: float, seconds: float) -> float:
         """When work that would take `seconds` alone ends, if it starts now and shares its core with traffic."""

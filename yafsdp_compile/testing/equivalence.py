@@ -131,9 +131,12 @@ class _Machine(Interpreter):
         product = (a @ b).t() if transposed else a @ b
         self.write_gradients(weights, offsets, [product.reshape(self.weights[weights[0]].shape)])
 
-    def write_rows(self, weights: list[int], offsets: list[int], indices: Tensor, rows: Tensor) -> None:
-        zeros = rows.new_zeros(self.weights[weights[0]].shape)
-        self.write_gradients(weights, offsets, [zeros.index_put((indices,), rows, accumulate=True)])
+    def write_rows(
+        self, weights: list[int], offsets: list[int], indices: Tensor, rows: Tensor, add: bool = False
+    ) -> None:
+        slot = self._view(weights[0], offsets[0], self.weights[weights[0]].gradient_dtype)
+        earlier = (slot if add else torch.zeros_like(slot)).to(rows.dtype)
+        slot.copy_(earlier.index_put((indices,), rows, accumulate=True))
 
     def reduce_start(self, bucket: int, weights: list[int], offsets: list[int]) -> None:
         self.reducing[bucket] = list(zip(weights, offsets))

@@ -28,9 +28,9 @@ def find_pool(weights: Sequence[Layout], used: Sequence[int], capacity: int, sma
 
 
 def find_buckets(
-    weights: Sequence[Layout], accesses: Sequence[Access], bucket_bytes: int, pool_bytes: int
+    weights: Sequence[Layout], accesses: Sequence[Access], bucket_bytes: int | None, pool_bytes: int
 ) -> tuple[Bucket, ...]:
-    """Cuts the weights, in the order of their first use, into buckets of at most `bucket_bytes`."""
+    """Cuts the weights, in the order of their first use, into buckets of at most `bucket_bytes`, or into one."""
     used = list(dict.fromkeys(index for access in accesses for index in (*access.reads, *access.gradients)))
     trained = {index for access in accesses for index in access.gradients}
     read_again = {index for access in accesses if access.backward for index in access.reads}
@@ -41,6 +41,8 @@ def find_buckets(
         gradient_nbytes = sum(align(weights[index].gradient_nbytes) for index in with_gradient)
         return Bucket(tuple(members), with_gradient, nbytes, gradient_nbytes, pool)
 
+    if bucket_bytes is None:
+        return (bucket(used),) if used else ()
     pool = find_pool(weights, used, pool_bytes, small=min(pool_bytes, bucket_bytes) // 32)
     pooled = set(pool)
     runs: list[list[int]] = []
@@ -99,3 +101,14 @@ def find_stages(buckets: Sequence[Bucket], accesses: Sequence[Access]) -> tuple[
             end = part[-1].last + 1
             stages.append(Stage(backward, gradients=tuple(pools), first=end, last=end - 1))
     return tuple(stages)
+
+
+def lend_room(buckets: Sequence[Bucket], stages: Sequence[Stage], large: float) -> tuple[Stage, ...]:
+    """Writes the gradient of a bucket above `large` bytes in a stage of its own, so it may take the weights' room."""
+    result = []
+    for stage in stages:
+        if any(buckets[number].nbytes > large for number in {*stage.reads} & {*stage.gradients}):
+            result.append(replace(stage, gradients=(), work=stage.work / 2))
+            stage = replace(stage, reads=(), work=stage.work / 2, first=stage.last + 1)
+        result.append(stage)
+    return tuple(result)

@@ -11,15 +11,16 @@ import functools
 import math
 from collections import Counter
 from collections.abc import Sequence
-from dataclasses import replace
 
 from yafsdp_compile.schedule.layout import ALIGNMENT, Layout, align
-from yafsdp_compile.schedule.planning.buckets import find_buckets, find_stages
+from yafsdp_compile.schedule.planning.buckets import find_buckets, find_stages, lend_room
 from yafsdp_compile.schedule.planning.placement import minimum_bytes, place
 from yafsdp_compile.schedule.planning.types import Access, Bucket, Plan, Policy, Prices, Stage
 
 _INTENSITIES = (0.5, 1.0, 2.0)
 _DISTANCES = (1, 2, 3, 4, 6, 10)
+
+Grouping = tuple[Sequence[Bucket], Sequence[Stage]]
 
 
 class BudgetError(ValueError):
@@ -44,31 +45,34 @@ def step_seconds(plan: Plan, prices: Prices, intensity: float = 1.0) -> float:
             if moment == "wait":
                 now = max(now, done.pop((collective, event.bucket), 0.0))
             elif moment == "start" and not event.kept:
-                if collective == "reduce":
-                    seconds = prices.reduce.seconds(bucket.gradient_nbytes)
-                else:
-                    price = prices.backward_gather if stage.backward else prices.forward_gather
-                    seconds = price.seconds(bucket.nbytes)
+                gather = prices.backward_gather if stage.backward else prices.forward_gather
+                price = prices.reduce if collective == "reduce" else gather
+                seconds = price.seconds(bucket.gradient_nbytes if collective == "reduce" else bucket.nbytes)
+                now += price.host
                 done[collective, event.bucket] = link_free = max(now, link_free) + seconds
         now += stage.work * prices.forward_gather.per_byte * intensity
     return max(now, link_free)
 
 
 def natural_bucket_bytes(prices: Prices) -> int:
-    """The power of two at which latency is about an eighth of a gather."""
+    """The power of two at which latency and the host's work are about an eighth of a gather."""
     price = prices.forward_gather
-    return 2 ** round(math.log2(min(max(8 * price.latency / price.per_byte, 2**20), 2**28)))
+    return 2 ** round(math.log2(min(max(8 * (price.latency + price.host) / price.per_byte, 2**20), 2**30)))
 
 
-def default_budget(weights: Sequence[Layout], natural: int) -> int:
-    """Room for two of the largest weight and its gradient, whatever the model's depth.
+def usual_bucket_bytes(weights: Sequence[Layout], natural: int) -> int:
+    """One layer's weights, if that is near the natural size. A matrix whose size occurs three times is a layer's."""
+    sizes = Counter(align(weight.nbytes) for weight in weights if len(weight.shape) > 1)
+    repeated = {nbytes: count for nbytes, count in sizes.items() if count > 2}
+    layer = sum(nbytes * count for nbytes, count in repeated.items()) // (math.gcd(*repeated.values()) or 1)
+    return max(min(layer, natural), natural // 4, *repeated)
 
-    A size that occurs three times is a layer's and not an embedding's, so it also gets a second gradient:
-    one is being reduced while the next is computed.
-    """
-    counts = Counter((align(weight.nbytes), align(weight.gradient_nbytes)) for weight in weights)
-    needs = (2 * nbytes + (2 if count > 2 else 1) * gradient for (nbytes, gradient), count in counts.items())
-    return max([4 * natural, *needs])
+
+def default_budget(buckets: Sequence[Bucket], stages: Sequence[Stage], usual: int) -> int:
+    """Two usual buckets with their gradients, or one beside the largest stage, whatever the model's depth."""
+    gradient = sum(bucket.gradient_nbytes for bucket in buckets) / (sum(bucket.nbytes for bucket in buckets) or 1)
+    pool = sum(bucket.nbytes for bucket in buckets if bucket.pool)
+    return max(pool + 2 * align(math.ceil(usual * (1 + max(gradient, 0.5)))), minimum_bytes(buckets, stages) + usual)
 
 
 def best_plan(
@@ -82,19 +86,30 @@ def best_plan(
     reduces_in_flight: int | None = None,
     keep: bool = True,
     pool: bool = True,
+    lend: bool = True,
+    part: bool = False,
 ) -> Plan:
-    """Searches the choices that are left as `None`, one at a time, until none improves the step."""
+    """Searches the choices that are left as `None`. A graph that is a `part` of a model has others beside it."""
     natural = natural_bucket_bytes(prices)
-    pool_bytes = natural // 2 if pool else 0
+    usual = usual_bucket_bytes(weights, natural)
+    pool_bytes = usual // 2 if pool else 0
 
     @functools.cache
-    def group(size: int) -> tuple[tuple[Bucket, ...], tuple[Stage, ...]]:
+    def group(size: int | None) -> Grouping:
         buckets = find_buckets(weights, accesses, size, pool_bytes)
-        return buckets, find_stages(buckets, accesses)
+        large = 1.5 * max(natural, usual) if lend and size else math.inf
+        return buckets, lend_room(buckets, find_stages(buckets, accesses), large)
 
-    sizes = [bucket_bytes] if bucket_bytes else [natural // 4, natural // 2, natural, 2 * natural, 4 * natural]
+    if part and bucket_bytes is None:
+        # Its neighbours hide its collectives, so the fewest are best, as long as two such graphs fit.
+        single = group(1 if len(weights) == 1 else None)
+        least, small = minimum_bytes(*single), sum(weight.nbytes for weight in weights) <= 2 * natural
+        if (small or len(weights) == 1) and (budget is None or 2 * least <= budget):
+            return place(*single, least, Policy(1, 1 if reduces_in_flight is None else reduces_in_flight, keep))
+
+    sizes = [bucket_bytes] if bucket_bytes else [usual // 4, usual // 2, usual, 2 * usual, 4 * usual]
     if budget is None:
-        budget = max(default_budget(weights, natural), minimum_bytes(*group(sizes[0])) + natural)
+        budget = default_budget(*group(sizes[0]), usual)
     limit = budget // ALIGNMENT * ALIGNMENT
     if minimum_bytes(*group(sizes[0])) > limit:
         sizes = [bucket_bytes or 1]
@@ -104,14 +119,27 @@ def best_plan(
             if (minimum := minimum_bytes(*group(sizes[0]))) > limit:
                 largest = max(weights, key=lambda weight: weight.nbytes)
                 raise BudgetError(budget, min(minimum, with_pool), largest.name or "its largest weight")
+    groupings = [group(size) for size in sizes if minimum_bytes(*group(size)) <= limit]
+    return best_placement(groupings, prices, limit, prefetch, reduces_in_flight, keep)
+
+
+def best_placement(
+    groupings: Sequence[Grouping],
+    prices: Prices,
+    budget: int,
+    prefetch: int | None = None,
+    reduces_in_flight: int | None = None,
+    keep: bool = True,
+) -> Plan:
+    """Varies one choice at a time, until none improves the step."""
 
     @functools.cache
-    def attempt(size: int, ahead: int, in_flight: int) -> tuple[float, Plan]:
-        plan = place(*group(size), limit, Policy(ahead, in_flight, keep, fill=prefetch is None))
+    def attempt(grouping: int, ahead: int, in_flight: int) -> tuple[float, Plan]:
+        plan = place(*groupings[grouping], budget, Policy(ahead, in_flight, keep, fill=prefetch is None))
         return sum(step_seconds(plan, prices, intensity) for intensity in _INTENSITIES), plan
 
     axes = [
-        [size for size in sizes if minimum_bytes(*group(size)) <= limit],
+        range(len(groupings)),
         _DISTANCES if prefetch is None else [prefetch],
         _DISTANCES if reduces_in_flight is None else [reduces_in_flight],
     ]
@@ -120,6 +148,4 @@ def best_plan(
         for position, axis in enumerate(axes):
             neighbours = [(*choice[:position], value, *choice[position + 1 :]) for value in axis]
             choice = min(neighbours, key=lambda neighbour: attempt(*neighbour)[0])
-    plan = attempt(*choice)[1]
-    # Where the budget binds, the last gap is an accident of packing: take it, so that depth cannot show.
-    return replace(plan, arena_bytes=limit) if sum(bucket.nbytes for bucket in plan.buckets) > limit else plan
+    return attempt(*choice)[1]

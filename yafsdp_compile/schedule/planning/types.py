@@ -8,12 +8,28 @@ from typing import Literal
 
 @dataclass(frozen=True)
 class Price:
+    """The time of a collective on its link, and of the one that must follow it `then`, if any.
+
+    `ramp` is the part of `latency` in which NCCL fills its pipeline, and `host` what the caller spends. For each
+    byte, a rank puts `sent` on the wire, and `crossing` leave its host. A busy link takes `core_share` of compute.
+    """
+
     latency: float
     per_byte: float
+    ramp: float = 0.0
+    host: float = 0.0
+    sent: float = 0.0
+    crossing: float = 0.0
+    core_share: float = 0.0
+    then: Price | None = None
 
-    def seconds(self, nbytes: int) -> float:
-        """The time of one collective on full tensors of `nbytes` in all."""
-        return self.latency + self.per_byte * nbytes
+    def own_seconds(self, nbytes: float) -> float:
+        moving = self.per_byte * nbytes
+        # NCCL cuts a larger message into larger chunks, so filling takes longer. docs/planning.md gives the fit.
+        return self.latency + moving + max(0.0, 1.5 * (self.ramp**2 * moving) ** (1 / 3) - self.ramp)
+
+    def seconds(self, nbytes: float) -> float:
+        return self.own_seconds(nbytes) + (self.then.seconds(nbytes) if self.then else 0.0)
 
 
 @dataclass(frozen=True)

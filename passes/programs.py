@@ -1,0 +1,27 @@
+"""Reads a graph's program from its operators. Nothing else knows the order of their arguments."""
+
+from __future__ import annotations
+
+from typing import Any
+
+from torch.fx import Node
+
+from yafsdp_compile.passes import ops
+from yafsdp_compile.passes.graphs import Graphs
+from yafsdp_compile.passes.nodes import arguments
+from yafsdp_compile.schedule.program import Instruction, Program
+
+
+def instruction_of(node: Node) -> Instruction:
+    _, first, *rest = arguments(node)
+    if node.target in ops.GRADIENT_WRITES:
+        return Instruction("write", -1, tuple(first), tuple(rest[0]))
+    operator: Any = node.target
+    return Instruction(operator.overloadpacket.__name__, first, *map(tuple, rest[:2]))
+
+
+def program_of(graphs: Graphs, backward: bool) -> Program:
+    """What will run, whichever passes made it."""
+    module = graphs.backward if backward else graphs.forward
+    nodes = (node for node in (module.graph.nodes if module else ()) if node.target in ops.ARENA_OPS)
+    return Program(graphs.weights, tuple(map(instruction_of, nodes)), backward)

@@ -1,0 +1,99 @@
+"""Runs collectives beside the compute, and reads the device's answers without waiting for it."""
+
+from __future__ import annotations
+
+from collections.abc import Generator, Sequence
+from typing import Any, Generic, TypeVar
+
+import torch
+from torch import Tensor
+
+T = TypeVar("T")
+
+# A job yields the works of the collectives that it has started, and goes on once they are done.
+Job = Generator[Sequence[Any], None, T]
+
+
+class Task(Generic[T]):
+    """A job that has started. It holds the job's tensors until `wait`, which is safe to call again."""
+
+    result: T
+
+    def __init__(self, job: Job[T]) -> None:
+        self.job: Job[T] | None = job
+        self.event: Any = None
+        self._works: Sequence[Any] = ()
+
+    def advance(self) -> None:
+        job, self.job = self.job, None
+        assert job is not None
+        for work in filter(None, self._works):
+            work.wait()
+        try:
+            self._works, self.job = next(job), job
+        except StopIteration as stop:
+            self._works, self.result = (), stop.value
+
+    def wait(self) -> T:
+        while self.job is not None:
+            self.advance()
+        if self.event is not None:
+            self.event.wait()
+            self.event = None
+        return self.result
+
+
+class Device:
+    """A device that `queues` takes a whole job at once, on a stream of high priority. gloo takes it step by step.
+
+    One stream serves every communicator, so their kernels run in the same order on all ranks and cannot deadlock.
+    Only if NCCL keeps that order by itself do `concurrent` collectives get a second.
+    """
+
+    def __init__(self, device: torch.device, queues: bool, concurrent: bool) -> None:
+        self.device, self.queues, self.lags = device, queues, device.type != "cpu"
+        self.module: Any = torch.get_device_module(device)
+        first = self.module.Stream(priority=-1)
+        self._streams = first, self.module.Stream(priority=-1) if concurrent else first
+        self._current: Any = None
+
+    def run(self, job: Job[T], after: Task[Any] | None = None) -> Task[T]:
+        """It follows the work that is queued on the current stream, or else the task that it comes `after`."""
+        task = Task(job)
+        if not self.queues:
+            task.advance()
+            return task
+        stream = self._streams[after is not None]
+        if after is None:
+            stream.wait_stream(self.module.current_stream())
+        else:
+            stream.wait_event(after.event)
+        with self.module.stream(stream):
+            task.wait()
+        task.event = self.module.Event()
+        task.event.record(stream)
+        return task
+
+    def follow_stream(self) -> None:
+        """Collectives order themselves against the current stream, so a change of stream must be bridged."""
+        previous, self._current = self._current, self.module.current_stream()
+        if previous is not None and previous != self._current:
+            self._current.wait_stream(previous)
+
+
+class Reading:
+    """Flags on their way to the host."""
+
+    def __init__(self, device: Device, flags: Sequence[Tensor]) -> None:
+        self._flags = torch.stack([*flags]).to("cpu", non_blocking=True)
+        self._event = device.module.Event()
+        self._event.record()
+
+    def has_arrived(self) -> bool:
+        return self._event.query()
+
+    def values(self) -> list[bool]:
+        """The only place where the host can wait for the device."""
+        if not self.has_arrived():
+            self._event.synchronize()
+        return self._flags.tolist()

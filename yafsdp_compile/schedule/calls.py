@@ -1,0 +1,91 @@
+"""A program on particular weights, and at a particular place in the arena."""
+
+from __future__ import annotations
+
+import weakref
+from collections.abc import Iterable
+from dataclasses import dataclass, replace
+from functools import cached_property
+from typing import Any, NamedTuple
+
+from yafsdp_compile.schedule.layout import Layout
+from yafsdp_compile.schedule.program import Instruction, Program
+
+
+@dataclass(eq=False)
+class Binding:
+    """`keys` stand for the weights of one call site. Equal blocks share the program and differ in these."""
+
+    program: Program
+    keys: tuple[Any, ...]
+
+
+class Call(NamedTuple):
+    """One run of a program. It is `in_backward` while autograd runs, and so is a recomputed forward.
+
+    The first call of a forward or of a backward `opens` it. `unsent` has a bit for each weight whose gradient
+    `no_sync` holds back, and `merges` says that gradients which were held back now travel too. `trains` tells
+    apart the steps that begin with the same program.
+    """
+
+    binding: Binding
+    in_backward: bool = False
+    opens: bool = False
+    unsent: int = 0
+    merges: bool = False
+    trains: bool = False
+
+
+@dataclass(eq=False)
+class Range:
+    """The bytes of the arena that a collective or a write covers. Equal ranges are one object."""
+
+    instruction: Instruction
+    keys: tuple[Any, ...]
+    layouts: tuple[Layout, ...]
+    start: int
+    end: int
+
+    def overlaps(self, other: Range) -> bool:
+        return self.start < other.end and other.start < self.end
+
+
+_ranges: weakref.WeakValueDictionary[object, Range] = weakref.WeakValueDictionary()
+
+
+class Cue:
+    """A binding whose weights lie `base` bytes into the arena, and whose gradients are moved by `shift`.
+
+    `ahead[i]` are gathers of later calls, which start once `i` of this program's own collectives have.
+    """
+
+    def __init__(self, binding: Binding, base: int = 0, shift: int = 0) -> None:
+        self.binding, self.base, self.shift = binding, base, shift
+        self.starts = [self.place(instruction) for instruction in binding.program.starts]
+        self.prologue = self.starts[: len(binding.program.prologue)]
+        self.ahead: list[list[Range]] = [[] for _ in range(len(self.starts) + 1)]
+        self.writes: dict[tuple[int, ...], Range] = {}
+
+    def place(self, instruction: Instruction) -> Range:
+        program, moved = self.binding.program, self.shift if instruction.gradients else self.base
+        start, end = program.extent(instruction)
+        keys = tuple(self.binding.keys[index] for index in instruction.weights)
+        layouts = tuple(program.layouts[index] for index in instruction.weights)
+        instruction = replace(instruction, offsets=tuple(offset + moved for offset in instruction.offsets))
+        form = layouts if instruction.gradients else tuple((one.shape, one.dtype, one.ranks) for one in layouts)
+        new = Range(instruction, keys, layouts, start + moved, end + moved)
+        return _ranges.setdefault((instruction, keys, form), new)
+
+    @cached_property
+    def reusable(self) -> list[Range]:
+        return first_gathers(self.starts)
+
+
+def first_gathers(ranges: Iterable[Range]) -> list[Range]:
+    """The gathers whose range nothing touches before them, so that what lies there already may do."""
+    ranges = list(dict.fromkeys(ranges))
+    return [
+        part
+        for position, part in enumerate(ranges)
+        if not part.instruction.gradients and not any(map(part.overlaps, ranges[:position]))
+    ]

@@ -1,0 +1,134 @@
+"""Learns the order of a step's calls, and says when ranks must meet.
+
+A step that has run before is a contract between ranks. While a rank keeps to it, its collectives match everyone's,
+so ranks meet only before the first and the last call of forward and of backward. A rank that needs something else
+first plays the contract out as far as the next meeting. There the others learn of it, before their forward or
+backward returns.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Collection, Sequence
+from dataclasses import dataclass
+from functools import cached_property
+
+from yafsdp_compile.schedule.calls import Call, Cue
+from yafsdp_compile.schedule.joining import Joined
+
+
+@dataclass(eq=False)
+class Contract:
+    """`barriers` are the calls whose weights were once found changed after an earlier call had gathered them.
+
+    During its `probation`, ranks meet before every call. It lasts longer with each of the `breaches`.
+    """
+
+    calls: tuple[Call, ...]
+    barriers: frozenset[int] = frozenset()
+    breaches: int = 0
+    probation: int = 1
+    joined: Joined | None = None
+
+    @cached_property
+    def ends(self) -> set[int]:
+        """The positions that follow the last call of a forward or a backward."""
+        return {len(self.calls), *(position for position, call in enumerate(self.calls) if call.opens)}
+
+    @cached_property
+    def meetings(self) -> set[int]:
+        return {*self.ends, *(end - 1 for end in self.ends), *self.barriers}
+
+
+class Contracts:
+    """An epoch is an outermost forward call, and every backward until the next. Its first call names its contract."""
+
+    def __init__(self, join: Callable[[Sequence[Call], Collection[int]], Joined]) -> None:
+        self._join = join
+        self.known: dict[object, Contract] = {}
+        self.current: Contract | None = None
+        self.joined: Joined | None = None
+        self.seen: list[Call] = []
+        self._key: object = None
+        self._position = 0
+        self._barriers: set[int] = set()
+        self._trusted = False
+
+    def begin(self, key: object) -> None:
+        """Learns from the epoch that has ended, and begins another."""
+        old, seen = self.current, tuple(self.seen)
+        if old is not None and seen == old.calls[: len(seen)] and len(seen) in old.ends:
+            old.probation = max(old.probation - 1, 0)
+            if self._barriers - old.barriers:
+                self.known[self._key] = Contract(old.calls, old.barriers | self._barriers, old.breaches)
+        elif seen:
+            breaches = 0 if old is None else old.breaches + (not old.probation)
+            self.known[self._key] = Contract(seen, frozenset(self._barriers), breaches, max(2 * breaches, 1))
+        self._key, self.current = key, self.known.get(key)
+        self.seen, self._position, self._barriers = [], 0, set()
+        self._trusted = self.current is not None and not self.current.probation
+        if self.current is not None and self.current.joined is None:
+            self.current.joined = self._join(self.current.calls, self.current.barriers)
+        self.joined = self.current.joined if self.current else None
+
+    def forget(self) -> None:
+        self.known.clear()
+        self.current = self.joined = None
+        self._trusted = False
+
+    def distrust(self) -> None:
+        """Says that this epoch has collectives that a rank could not play out."""
+        self._key = None
+
+    @property
+    def state(self) -> tuple[int, ...]:
+        """What ranks compare, to be sure that they follow the same contract."""
+        current = self.current
+        return () if current is None else (len(current.calls), current.probation, *sorted(current.barriers))
+
+    @property
+    def expected(self) -> Call | None:
+        """The next call of the forward or backward that is under way."""
+        current = self.current
+        return None if current is None or self._position in current.ends else current.calls[self._position]
+
+    @property
+    def in_stretch(self) -> bool:
+        """Whether other ranks may be running calls unchecked, on their way to a meeting in mid-contract."""
+        return self._trusted and self.expected is not None
+
+    @property
+    def may_wait(self) -> bool:
+        """Whether this meeting is worth a wait for the device, to learn at once whether weights have changed."""
+        return not self._trusted or (self.current is not None and self._position in self.current.barriers)
+
+    def cue_without_meeting(self, call: Call) -> Cue | None:
+        current, position = self.current, self._position
+        if not self._trusted or current is None or position in current.meetings or current.calls[position] != call:
+            return None
+        return self.joined.cues[position] if self.joined else None
+
+    def rest(self) -> list[tuple[Call, Cue]]:
+        """The calls that the other ranks may run before they next meet. Afterwards ranks meet at every call."""
+        current, first = self.current, self._position
+        if not self._trusted or current is None or self.joined is None or first in current.meetings:
+            return []
+        self._trusted = False
+        last = min(meeting for meeting in current.meetings if meeting > first)
+        return list(zip(current.calls[first:last], self.joined.cues[first:last]))
+
+    def cue(self, call: Call) -> Cue:
+        """For a call at which ranks meet. If it was not expected, a later one's cue may still serve."""
+        calls = self.current.calls if self.current else ()
+        if calls[self._position : self._position + 1] != (call,):
+            self._trusted = False
+        if self.joined is None or call not in calls[self._position :]:
+            self._position -= 1
+            return Cue(call.binding)
+        self._position = calls.index(call, self._position)
+        return self.joined.cues[self._position]
+
+    def advance(self, call: Call, was_stale: bool = False) -> None:
+        if was_stale and self.seen:
+            self._barriers.add(len(self.seen))
+        self.seen.append(call)
+        self._position += 1

@@ -1,0 +1,75 @@
+"""What a collective costs. The planner, the simulator and the choice of a gradient's dtype all ask here."""
+
+from __future__ import annotations
+
+from collections.abc import Iterable
+from dataclasses import dataclass, replace
+
+from yafsdp_compile.schedule.hardware import Hardware, Topology
+from yafsdp_compile.schedule.layout import Layout
+from yafsdp_compile.schedule.planning.search import natural_bucket_bytes
+from yafsdp_compile.schedule.planning.types import Price, Prices
+
+# Besides the collective itself, the host launches a cast before it and a wait after it.
+_HOST_LAUNCHES = 3
+
+
+@dataclass(frozen=True)
+class Costs:
+    """Prices are for each byte of the full tensors."""
+
+    hardware: Hardware
+    topology: Topology
+
+    def gather(self, secondary: bool = False) -> Price:
+        return self._collective((secondary and self.topology.secondary_ranks) or self.topology.shard_ranks)
+
+    def reduce(self, layout: Layout) -> Price:
+        """A reduce-scatter adds in the dtype that it sends. For a wider sum, ranks exchange their pieces."""
+        ranks, local = self.topology.shard_ranks, self.topology.host_ranks if self.hardware.device != "cpu" else None
+        if layout.wider_sum is None:
+            return self._collective(ranks)
+        exchange = self._collective(local or ranks, direct=True)
+        if self.hardware.device != "cpu":
+            # The link's stream also adds the pieces up.
+            exchange = replace(exchange, per_byte=exchange.per_byte + 1 / self.hardware.memory_bandwidth)
+        if local is None:
+            return exchange
+        hosts, share = ranks // local, layout.sum_dtype.itemsize / layout.gradient_dtype.itemsize / local
+        between = self._collective(hosts, stride=local, share=share)
+        return replace(exchange, latency=exchange.latency * hosts, host=exchange.host * hosts, then=between)
+
+    def all_reduce(self) -> Price:
+        """For each byte of the shards."""
+        return self._collective(self.topology.replicas, stride=self.topology.shard_ranks, rounds=2)
+
+    def prices(self, layouts: Iterable[Layout] = ()) -> Prices:
+        largest = max(layouts, key=lambda layout: layout.numel, default=None)
+        return Prices(self.gather(), self.gather(secondary=True), self.reduce(largest) if largest else self.gather())
+
+    def cheapest(self, layout: Layout) -> Layout:
+        """The layout whose reduce is quickest in a bucket of the usual size, so alike for all weights of a dtype."""
+        numel = natural_bucket_bytes(self.prices()) // layout.dtype.itemsize
+        both = layout, layout.narrowed()
+        return min(both, key=lambda one: self.reduce(one).seconds(numel * one.gradient_dtype.itemsize))
+
+    def _collective(
+        self, ranks: int, stride: int = 1, rounds: int = 1, direct: bool = False, share: float = 1
+    ) -> Price:
+        """Among `ranks` ranks that lie `stride` apart, on a `share` of the bytes. An all-reduce is two rounds."""
+        hardware, per_host, ranks = self.hardware, self.hardware.ranks_per_host, max(ranks, 1)
+        on_cpu, link = hardware.device == "cpu", hardware.within_host
+        sent, crossing = share * rounds * (ranks - 1) / ranks, 0.0
+        per_byte, latency = sent / link.bandwidth, (ranks - 1) * link.latency
+        if ranks * stride > per_host:
+            link, neighbours = hardware.between_hosts, max(1.0, per_host / stride)
+            # On CPUs each rank sends to every other directly. A ring leaves each host once.
+            direct |= on_cpu and rounds == 1
+            crossing = sent * (ranks - neighbours) / (ranks - 1) if direct else sent / neighbours
+            per_byte = max(per_byte * (neighbours > 1), crossing * per_host / link.bandwidth)
+            # Only one step of the ring in `neighbours` passes from host to host.
+            latency += (ranks / neighbours - 1) * (link.latency - hardware.within_host.latency)
+        per_byte = per_byte or 1 / hardware.memory_bandwidth
+        launch, latency = hardware.launch_seconds, rounds * latency
+        ramp = 0.0 if on_cpu else latency
+        return Price(launch + latency, per_byte, ramp, _HOST_LAUNCHES * launch, sent, crossing, link.core_share)

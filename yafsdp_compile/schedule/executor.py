@@ -1,0 +1,180 @@
+"""Runs programs. It decides which collective starts, is waited for or is spared; its effects do the rest.
+
+Every decision follows from the sequence of calls alone, so all ranks make the same ones, and so does a simulation.
+"""
+
+from __future__ import annotations
+
+from collections import deque
+from collections.abc import Collection, Iterable, Sequence
+from typing import Generic, Protocol, TypeVar
+
+from yafsdp_compile.schedule.calls import Call, Cue, Range
+from yafsdp_compile.schedule.hardware import Topology
+from yafsdp_compile.schedule.program import Instruction
+
+# On CPUs an all-reduce starts when its reduce is waited for, which with memory to spare would be after backward.
+_REDUCES_AHEAD_OF_ALL_REDUCE = 2
+_ALL_REDUCES_IN_FLIGHT = 4
+
+
+class Gathering(Protocol):
+    def wait(self) -> None:
+        """Afterwards the weights may be read. It is safe to call again."""
+
+
+class Reducing(Protocol):
+    def wait(self) -> None:
+        """Afterwards the range may be written to."""
+
+    def finish(self) -> None:
+        """Waits for the replicas too, and hands the gradients over."""
+
+
+G = TypeVar("G", bound=Gathering, covariant=True)
+
+
+class Effects(Protocol[G]):
+    def allocate(self, nbytes: int) -> None:
+        """Replaces the arena."""
+
+    def gather(self, part: Range, from_kept: bool, keep: bool) -> G:
+        """A rank may `keep` what it sends, or its secondary shards, and gather `from_kept` in backward."""
+
+    def reduce(self, part: Range, call: Call, void: bool) -> Reducing:
+        """A `void` reduce sends zeros and discards its result."""
+
+
+class Executor(Generic[G]):
+    def __init__(self, effects: Effects[G], topology: Topology) -> None:
+        self.effects, self.topology = effects, topology
+        self.arena_bytes = self.collectives = 0
+        self.keeps_casts = False
+        self.weights: dict[Range, G] = {}
+        self._reducing: dict[Range, Reducing] = {}
+        self._joining: deque[Reducing] = deque()
+        # The weights whose shards a rank has kept, and the range from which forward last read each weight.
+        self._kept: set[object] = set()
+        self._read_from: dict[object, Range] = {}
+        self._left: deque[tuple[Range, list[Range]]] = deque()
+        self._started: dict[tuple[bool, int], Range] = {}
+
+    def reserve(self, nbytes: int, most: int | None = None) -> None:
+        """Makes the arena at least `nbytes` large, and shrinks it if it is larger than `most`."""
+        if not nbytes <= self.arena_bytes <= max(nbytes, most or self.arena_bytes):
+            self.finish_reduces()
+            self.drop(list(self.weights))
+            self.effects.allocate(nbytes)
+            self.arena_bytes = nbytes
+
+    def enter(self, call: Call, cue: Cue, void: bool = False) -> None:
+        """Begins a call. Its graph then gives the instructions, through the next four methods."""
+        if call.opens and call.in_backward:
+            # A shard may have been written to between two reads, and backward must see what the last one saw.
+            read = self._read_from
+            self.drop([part for part in self.weights if {*map(read.get, part.keys)} != {part}])
+        self.call, self.cue, self._void = call, cue, void
+        self._left = deque(zip(cue.starts, cue.ahead[1:]))
+        for part in cue.ahead[0]:
+            self._gather(part)
+
+    def start(self) -> None:
+        """Starts the program's next collective."""
+        part, ahead = self._left.popleft()
+        gradients = part.instruction.gradients
+        self._started[gradients, part.instruction.bucket] = part
+        if gradients:
+            self._reduce(part)
+        else:
+            self._gather(part)
+            if not self.call.in_backward:
+                self._read_from.update(dict.fromkeys(part.keys, part))
+        for part in ahead:
+            self._gather(part)
+
+    def wait_for_gather(self, bucket: int) -> None:
+        self.weights[self._started[False, bucket]].wait()
+
+    def wait_for_reduce(self, bucket: int) -> None:
+        self._release_through(self._started[True, bucket])
+
+    def write(self, weights: Sequence[int], offsets: Sequence[int]) -> Range:
+        """Clears the range that these gradients are about to be written to."""
+        writes, key = self.cue.writes, (*weights, *offsets)
+        if key not in writes:
+            writes[key] = self.cue.place(Instruction("write", -1, tuple(weights), tuple(offsets)))
+        self._claim(writes[key])
+        return writes[key]
+
+    def play_out(self, rest: Iterable[tuple[Call, Cue]]) -> None:
+        """Runs only the collectives: those left of a call that raised, then those of the `rest`."""
+        self._void = True
+        while self._left:
+            self.start()
+        for call, cue in rest:
+            self.enter(call, cue, void=True)
+            while self._left:
+                self.start()
+
+    def drop(self, parts: Iterable[Range]) -> None:
+        for part in parts:
+            self.weights.pop(part).wait()
+
+    def forget(self, but: Collection[Range] = ()) -> None:
+        """Says that the shards may differ from all that was gathered or kept, `but` for these ranges."""
+        self.drop([part for part in self.weights if part not in but])
+        self._kept.intersection_update(key for part in self.weights for key in part.keys)
+        self._read_from = {key: part for key, part in self._read_from.items() if part in self.weights}
+
+    def release_reduces(self) -> None:
+        for part in list(self._reducing):
+            self._release_through(part)
+
+    def finish_reduces(self) -> None:
+        self.release_reduces()
+        while self._joining:
+            self._joining.popleft().finish()
+
+    def drain(self) -> None:
+        self.finish_reduces()
+        for gathering in self.weights.values():
+            gathering.wait()
+
+    def _gather(self, part: Range) -> None:
+        if part in self.weights:
+            return
+        self._claim(part)
+        self.collectives += 1
+        from_kept = self.call.in_backward and self._kept.issuperset(part.keys)
+        keep = not self.call.in_backward and (self.keeps_casts or self.topology.secondary_ranks is not None)
+        self.weights[part] = self.effects.gather(part, from_kept, keep)
+        if keep:
+            self._kept.update(part.keys)
+        elif not self.call.in_backward:
+            self._kept.difference_update(part.keys)
+
+    def _reduce(self, part: Range) -> None:
+        self._claim(part)
+        self.collectives += 1
+        self._reducing[part] = self.effects.reduce(part, self.call, self._void)
+        if self.topology.replicas > 1 and len(self._reducing) > _REDUCES_AHEAD_OF_ALL_REDUCE:
+            self._release_through(next(iter(self._reducing)))
+
+    def _claim(self, new: Range) -> None:
+        start, end = new.start, new.end
+        for old in [
+            old for old in (*self.weights, *self._reducing) if old is new or (start < old.end and old.start < end)
+        ]:
+            if old in self.weights:
+                self.drop([old])
+            else:
+                self._release_through(old)
+
+    def _release_through(self, last: Range) -> None:
+        """Reduces finish in the order in which they start."""
+        while last in self._reducing:
+            reducing = self._reducing.pop(next(iter(self._reducing)))
+            reducing.wait()
+            self._joining.append(reducing)
+            if len(self._joining) > _ALL_REDUCES_IN_FLIGHT * (self.topology.replicas > 1):
+                self._joining.popleft().finish()

@@ -1,0 +1,86 @@
+"""What a graph asks of the executor, as plain data."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+from functools import cached_property
+from itertools import accumulate, takewhile
+from typing import Literal
+
+from yafsdp_compile.schedule.layout import Layout, align
+
+Kind = Literal["gather_start", "gather_wait", "write", "reduce_start", "reduce_wait", "reduce_defer"]
+
+
+@dataclass(frozen=True)
+class Instruction:
+    """`weights` index the program's layouts, and lie at `offsets` in the arena. A wait has only its bucket."""
+
+    kind: Kind
+    bucket: int = -1
+    weights: tuple[int, ...] = ()
+    offsets: tuple[int, ...] = ()
+
+    @property
+    def gradients(self) -> bool:
+        return not self.kind.startswith("gather")
+
+
+@dataclass(frozen=True)
+class Program:
+    layouts: tuple[Layout, ...]
+    instructions: tuple[Instruction, ...]
+    backward: bool
+
+    def extent(self, instruction: Instruction) -> tuple[int, int]:
+        """The first byte of the arena that the instruction covers, and the one after its last."""
+        layouts = (self.layouts[index] for index in instruction.weights)
+        sizes = (layout.gradient_nbytes if instruction.gradients else layout.nbytes for layout in layouts)
+        return min(instruction.offsets), align(max(map(sum, zip(instruction.offsets, sizes))))
+
+    @cached_property
+    def starts(self) -> tuple[Instruction, ...]:
+        return tuple(each for each in self.instructions if each.kind.endswith("start"))
+
+    @cached_property
+    def collectives(self) -> tuple[Instruction, ...]:
+        """All but the writes, whose order can depend on batch shapes. Ranks that compiled apart agree on these."""
+        return tuple(each for each in self.instructions if each.kind != "write")
+
+    @cached_property
+    def prologue(self) -> tuple[Instruction, ...]:
+        """The gathers that start before anything else happens. An earlier graph may start them."""
+        return tuple(takewhile(lambda each: each.kind == "gather_start", self.collectives))
+
+    @cached_property
+    def weight_bytes(self) -> int:
+        """How much of the arena the graph reads. It reaches its gradients only through the executor."""
+        return max((self.extent(each)[1] for each in self.starts if not each.gradients), default=0)
+
+    @cached_property
+    def gradient_extent(self) -> tuple[int, int]:
+        extents = [self.extent(each) for each in self.starts if each.gradients] or [(0, 0)]
+        return min(start for start, _ in extents), max(end for _, end in extents)
+
+    @property
+    def arena_bytes(self) -> int:
+        return max(self.weight_bytes, self.gradient_extent[1])
+
+    def members(self, kind: Kind) -> list[int]:
+        return list(dict.fromkeys(index for each in self.starts if each.kind == kind for index in each.weights))
+
+
+def one_bucket(layouts: tuple[Layout, ...], gathers: bool, reduced: tuple[int, ...] | None, lends: bool) -> Program:
+    """A forward, or a backward of the `reduced` weights. If it `lends`, gradients take the room of the weights read."""
+    *offsets, end = accumulate((align(layout.nbytes) for layout in layouts), initial=0)
+    instructions = []
+    if gathers:
+        gather = Instruction("gather_start", 0, tuple(range(len(layouts))), tuple(offsets))
+        instructions += [gather, Instruction("gather_wait", 0)]
+    if reduced:
+        sizes = (align(layouts[index].gradient_nbytes) for index in reduced[:-1])
+        reduce = Instruction(
+            "reduce_start", 0, reduced, tuple(accumulate(sizes, initial=0 if gathers and lends else end))
+        )
+        instructions += [reduce, Instruction("reduce_defer", 0)]
+    return Program(layouts, tuple(instructions), backward=reduced is not None)
