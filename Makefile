@@ -4,7 +4,7 @@ VENV ?= .venv
 BIN := $(VENV)/bin
 CORE := tests/passes tests/backend tests/sharding tests/scenarios/test_tracing.py tests/scenarios/test_loops.py
 
-.PHONY: demo test test-passes test-all test-torch lint bench
+.PHONY: demo test test-passes test-all test-torch lint bench bench-gpu
 
 $(VENV)/ready: pyproject.toml
 	$(PYTHON) -m venv $(VENV)
@@ -36,3 +36,6 @@ lint: $(VENV)/ready
 
 bench: $(VENV)/ready
 	$(BIN)/python -m benchmarks.race $(ARGS)
+
+bench-gpu: $(VENV)/ready
+	$(BIN)/python -m benchmarks.one_gpu.race $(ARGS)

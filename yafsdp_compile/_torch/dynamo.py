@@ -16,9 +16,19 @@ from torch._dynamo.utils import get_current_node
 from torch._guards import CompileContext, detect_fake_mode
 from torch._logging import trace_structured
 from torch.fx import GraphModule, Node
+from torch.utils._contextlib import context_decorator
 from torch.utils._python_dispatch import _disable_current_modes
 
 __all__ = ["detect_fake_mode", "skip_code"]
+
+
+def like_torchs_own(forward: Any) -> Any:
+    """Dynamo inlines the result and starts no graph in it, yet `torch.compile(module)` traces it.
+
+    That takes a function from one of torch's own files, and its decorator for contexts is the plainest.
+    """
+    skip_code(forward.__code__)
+    return context_decorator(lambda: contextlib.nullcontext(), forward)
 
 
 def dynamo_is_running() -> bool:

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Iterable
 from typing import Any
 
 import torch
@@ -23,7 +23,7 @@ def refresh_rnn(module: Any) -> None:
     module._flat_weights = [module._parameters.get(name) for name in module._flat_weights_names]
 
 
-def versions(tensors: Sequence[Tensor | None]) -> list[int]:
+def versions(tensors: Iterable[Tensor | None]) -> list[int]:
     return [-1 if tensor is None else tensor._version for tensor in tensors]
 
 
@@ -31,8 +31,8 @@ def versions(tensors: Sequence[Tensor | None]) -> list[int]:
 flatten, unflatten = torch._C._nn.flatten_dense_tensors, torch._C._nn.unflatten_dense_tensors
 
 
-def has_hooks(parameter: Tensor) -> bool:
-    return bool(parameter._backward_hooks or parameter._post_accumulate_grad_hooks)
+def have_hooks(parameters: Iterable[Tensor]) -> list[bool]:
+    return [bool(one._backward_hooks or one._post_accumulate_grad_hooks) for one in parameters]
 
 
 def copy_hooks(source: Tensor, target: Tensor) -> None:

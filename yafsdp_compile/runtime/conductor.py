@@ -123,15 +123,12 @@ class Conductor:
             executor.forget()
         if votes[3] != -votes[4]:
             contracts.forget()
-            cue = Cue(bound)
+            cue = Cue.alone(bound)
         if votes[0] == _LOST_WRITE:
             raise ShardingError(lost_write or "Another rank's model wrote to a gathered weight. See its log.")
         joined = contracts.joined
         executor.keeps_casts = joined is not None and joined.keeps_casts
-        needed = joined.arena_bytes if joined is not None else 0
-        if joined is None or cue not in joined.cues:
-            needed = max(needed, bound.program.arena_bytes)
-        executor.reserve(max(needed, ALIGNMENT), self.settings.memory_budget)
+        executor.reserve(max(cue.arena_bytes, joined.arena_bytes if joined else ALIGNMENT), self.settings.memory_budget)
         return cue, votes[0] == _STALE
 
     def _agree(

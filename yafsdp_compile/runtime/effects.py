@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import weakref
 from collections.abc import Callable
 from typing import Any
 
@@ -22,40 +21,44 @@ class RealEffects:
     def __init__(self, groups: Groups, transport: Transport, backward: Callable[[], BackwardPass]) -> None:
         self.groups, self.transport, self._backward = groups, transport, backward
         self.arena = Arena(0, groups)
-        self._bound: weakref.WeakKeyDictionary[Range, dict[object, Any]] = weakref.WeakKeyDictionary()
+        self._bound: dict[tuple[object, ...], Any] = {}
 
     def use(self, transport: Transport) -> None:
         if transport != self.transport:
             self.transport = transport
-            self._bound.clear()
+            self.unbind()
 
     def allocate(self, nbytes: int) -> None:
-        self._bound.clear()
+        self.unbind()
         self.arena.close()
         self.arena = Arena(nbytes, self.groups)
 
+    def unbind(self) -> None:
+        self._bound.clear()
+
     def gather(self, part: Range, from_kept: bool, keep: bool) -> Gathering:
-        return Gathering(self._bind(part, BoundGather, from_kept, keep))
+        if (key := (part, from_kept, keep)) not in self._bound:
+            self._bind(key, BoundGather)
+        return Gathering(self._bound[key])
 
     def reduce(self, part: Range, call: Call, void: bool) -> Reducing:
-        return self._bind(part, BoundReduce).start(call, None if void else self._backward())
+        if (key := (part,)) not in self._bound:
+            self._bind(key, BoundReduce)
+        return self._bound[key].start(call, None if void else self._backward())
 
     def slots(self, part: Range) -> list[Tensor]:
         """The full weights or gradients in a range."""
-        return self._bind(part, _slots)
+        if (key := (part, part.instruction.gradients)) not in self._bound:
+            self._bind(key, _slots)
+        return self._bound[key]
 
-    def _bind(self, part: Range, make: Callable[..., Any], *how: bool) -> Any:
-        try:
-            return self._bound[part][make, how]
-        except KeyError:
-            with torch.inference_mode(False):
-                bound = make(self.groups, self.transport, self.arena, part, *how)
-            self._bound.setdefault(part, {})[make, how] = bound
-            return bound
+    def _bind(self, key: tuple[object, ...], make: Callable[..., Any]) -> None:
+        with torch.inference_mode(False):
+            self._bound[key] = make(self.groups, self.transport, self.arena, *key)
 
 
-def _slots(groups: Groups, transport: Transport, arena: Arena, part: Range) -> list[Tensor]:
+def _slots(groups: Groups, transport: Transport, arena: Arena, part: Range, gradients: bool) -> list[Tensor]:
     return [
-        arena.view(offset, layout.shape, layout.gradient_dtype if part.instruction.gradients else layout.dtype)
+        arena.view(offset, layout.shape, layout.gradient_dtype if gradients else layout.dtype)
         for layout, offset in zip(part.layouts, part.instruction.offsets)
     ]

@@ -28,14 +28,13 @@ class BackwardPass:
 
     def writes_grad(self, record: Record) -> bool:
         """Whether we may write `.grad` ourselves, which spares holding a second set of shards."""
-        return self.fills_grads and not _torch.tensors.has_hooks(record.live)
+        return self.fills_grads and not _torch.tensors.have_hooks([record.live])[0]
 
     def deliver(self, records: Sequence[Record], shards: Sequence[Tensor]) -> None:
         """`shards` are of the mean gradients, and ours to keep."""
-        sums = []
-        for record, shard in zip(records, shards):
-            parameter = record.live
-            earlier, direct = parameter.grad, self.fills_grads and not _torch.tensors.has_hooks(parameter)
+        sums, parameters = [], [record.live if record.parameter is None else record.parameter for record in records]
+        for record, shard, parameter, hooked in zip(records, shards, parameters, _torch.tensors.have_hooks(parameters)):
+            earlier, direct = parameter.grad, self.fills_grads and not hooked
             if direct and earlier is None and record not in self.pending:
                 parameter.grad = _torch.distributed.wrap_like(shard, parameter)
             elif direct and _same_layout(earlier, parameter):
@@ -72,9 +71,11 @@ class Anchor(torch.autograd.Function):
 
 
 def make_anchor(records: Sequence[Record]) -> Tensor:
-    # A weight that is read under no_grad may still be used with gradients later, like any parameter.
-    with torch.enable_grad():
-        anchor = Anchor.apply(records, *[record.parameter for record in records])
+    if not torch.is_grad_enabled():
+        # A weight that is read under no_grad may still be used with gradients later, like any parameter.
+        with torch.enable_grad():
+            return make_anchor(records)
+    anchor = Anchor.apply(records, *[record.parameter for record in records])
     _torch.autograd.run_last_in_backward(anchor)
     return anchor
 

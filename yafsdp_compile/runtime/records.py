@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import operator
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 from typing import TYPE_CHECKING
@@ -16,6 +17,8 @@ from yafsdp_compile.schedule.layout import Layout
 
 if TYPE_CHECKING:
     from yafsdp_compile.runtime.runtime import Runtime
+
+_parameter = operator.attrgetter("parameter")
 
 
 @dataclass(frozen=True)
@@ -79,7 +82,7 @@ class Record:
 
 
 def versions(records: Sequence[Record]) -> list[int]:
-    return _torch.tensors.versions([record.parameter for record in records])
+    return _torch.tensors.versions(map(_parameter, records))
 
 
 def refuse_changed(records: Sequence[Record], saved: Sequence[int], gathered: Iterable[int]) -> None:

@@ -64,6 +64,9 @@ class Runtime:
 
     def run(self, bound: Bound, body: Callable[[Conductor], T], deferring: bool = False, trains: bool = False) -> T:
         """`body` gives the program's instructions to the executor, and computes between them."""
+        if torch.is_grad_enabled():
+            with torch.no_grad():
+                return self.run(bound, body, deferring, trains)
         self.groups.runner.follow_stream()
         self.findings.release_unused()
         conductor, nested = self.conductor, self.conductor in active
@@ -71,23 +74,22 @@ class Runtime:
             # An operator has called a module in mid-graph, while the arena is in use.
             self.conductor.contracts.distrust()
             conductor = Conductor(self.groups, self.findings, self._backward_pass)
-        with torch.no_grad():
-            try:
-                if _torch.autograd.backward_id() is None:
-                    self._enter_forward(conductor, bound, deferring, trains, nested)
-                else:
-                    self._enter_backward(conductor, bound, deferring)
-            except RankMismatchError:
-                self._reset()
-                raise
-            active.append(conductor)
-            try:
-                return body(conductor)
-            finally:
-                active.pop()
-                if nested:
-                    conductor.executor.drain()
-                    conductor.effects.allocate(0)
+        try:
+            if _torch.autograd.backward_id() is None:
+                self._enter_forward(conductor, bound, deferring, trains, nested)
+            else:
+                self._enter_backward(conductor, bound, deferring)
+        except RankMismatchError:
+            self._reset()
+            raise
+        active.append(conductor)
+        try:
+            return body(conductor)
+        finally:
+            active.pop()
+            if nested:
+                conductor.executor.drain()
+                conductor.effects.allocate(0)
 
     def end_epoch(self) -> None:
         """Says that shards may change now, even if a module call is still on the stack."""
@@ -129,7 +131,11 @@ class Runtime:
 
     def _forget_deleted_models(self) -> None:
         """Ranks notice a deletion at different times, but no rank can begin an epoch with such a model."""
-        self._bounds = {key: bound for key, bound in self._bounds.items() if bound.keys[0].parameter is not None}
+        live = {key: bound for key, bound in self._bounds.items() if bound.keys[0].parameter is not None}
+        if len(live) == len(self._bounds):
+            return
+        self._bounds = live
+        self.conductor.effects.unbind()
         known = self.conductor.contracts.known
         for key in [key for key, contract in known.items() if contract.calls[0].binding.keys[0].parameter is None]:
             del known[key]

@@ -41,7 +41,7 @@ class Transport:
         p2p, queues = name == "p2p" or (name == "auto" and backend == "gloo"), backend != "gloo"
         natural = natural_bucket_bytes(costs.prices())
         # In a coalesced call a tensor costs far less than a message of its own.
-        return cls(p2p, queues, natural // 2048 if queues else 256 * 2**10, natural if queues else 2**62)
+        return cls(p2p, queues, natural // 4096 if queues else 256 * 2**10, natural // 2 if queues else 2**62)
 
     def split(self, rows: Sequence[Tensor]) -> tuple[list[int], list[int]]:
         """The positions of the tensors that travel packed, and of the others that are not empty."""

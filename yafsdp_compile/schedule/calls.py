@@ -66,6 +66,15 @@ class Cue:
         self.ahead: list[list[Range]] = [[] for _ in range(len(self.starts) + 1)]
         self.writes: dict[tuple[int, ...], Range] = {}
 
+    @classmethod
+    def alone(cls, binding: Binding) -> Cue:
+        """For a call whose neighbours are not known."""
+        return cls(binding, 0, 0 if binding.program.weight_bytes else -binding.program.gradient_extent[0])
+
+    @cached_property
+    def arena_bytes(self) -> int:
+        return max((part.end for part in self.starts), default=0)
+
     def place(self, instruction: Instruction) -> Range:
         program, moved = self.binding.program, self.shift if instruction.gradients else self.base
         start, end = program.extent(instruction)

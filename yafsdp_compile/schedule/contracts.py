@@ -123,7 +123,7 @@ class Contracts:
             self._trusted = False
         if self.joined is None or call not in calls[self._position :]:
             self._position -= 1
-            return Cue(call.binding)
+            return Cue.alone(call.binding)
         self._position = calls.index(call, self._position)
         return self.joined.cues[self._position]
 

@@ -10,8 +10,9 @@ from yafsdp_compile.schedule.layout import Layout
 from yafsdp_compile.schedule.planning.search import natural_bucket_bytes
 from yafsdp_compile.schedule.planning.types import Price, Prices
 
-# Besides the collective itself, the host launches a cast before it and a wait after it.
-_HOST_LAUNCHES = 3
+# What the host spends on a collective, in launches: Python, a cast, events and the wait. On a CPU a launch
+# includes most of the Python.
+_HOST_LAUNCHES, _HOST_LAUNCHES_ON_CPU = 8, 3
 
 
 @dataclass(frozen=True)
@@ -71,5 +72,5 @@ class Costs:
             latency += (ranks / neighbours - 1) * (link.latency - hardware.within_host.latency)
         per_byte = per_byte or 1 / hardware.memory_bandwidth
         launch, latency = hardware.launch_seconds, rounds * latency
-        ramp = 0.0 if on_cpu else latency
-        return Price(launch + latency, per_byte, ramp, _HOST_LAUNCHES * launch, sent, crossing, link.core_share)
+        ramp, launches = (0.0, _HOST_LAUNCHES_ON_CPU) if on_cpu else (latency, _HOST_LAUNCHES)
+        return Price(launch + latency, per_byte, ramp, launches * launch, sent, crossing, link.core_share)

@@ -161,14 +161,9 @@ class Executor(Generic[G]):
             self._release_through(next(iter(self._reducing)))
 
     def _claim(self, new: Range) -> None:
-        start, end = new.start, new.end
-        for old in [
-            old for old in (*self.weights, *self._reducing) if old is new or (start < old.end and old.start < end)
-        ]:
-            if old in self.weights:
-                self.drop([old])
-            else:
-                self._release_through(old)
+        for old in (*self.weights, *self._reducing):
+            if old is new or (new.start < old.end and old.start < new.end):
+                self.drop([old]) if old in self.weights else self._release_through(old)
 
     def _release_through(self, last: Range) -> None:
         """Reduces finish in the order in which they start."""

@@ -7,11 +7,12 @@ reads is a bucket of weights, and the part that it only writes gradients to is t
 from __future__ import annotations
 
 from collections import Counter
-from collections.abc import Collection, Sequence
+from collections.abc import Collection, Iterator, Sequence
 from dataclasses import dataclass
 from functools import cached_property
+from itertools import accumulate
 
-from yafsdp_compile.schedule.calls import Call, Cue, Range, first_gathers
+from yafsdp_compile.schedule.calls import Binding, Call, Cue, Range, first_gathers
 from yafsdp_compile.schedule.costs import Costs
 from yafsdp_compile.schedule.layout import ALIGNMENT
 from yafsdp_compile.schedule.planning.placement import minimum_bytes
@@ -20,6 +21,7 @@ from yafsdp_compile.schedule.planning.types import Bucket, Plan, Stage
 
 # Without a budget, cast shards are kept from forward to backward if they add no more than this to the arena.
 _CASTS_SHARE = 1 / 8
+_TINY_SHARE = 1 / 64
 
 
 @dataclass(frozen=True)
@@ -37,29 +39,50 @@ class Joined:
 
 def join(calls: Sequence[Call], costs: Costs, budget: int | None, barriers: Collection[int] = ()) -> Joined:
     """No gather starts early across the start of a forward or backward, or across a position in `barriers`."""
-    buckets, stages = _as_stages(calls)
-    prices = costs.prices(
-        one for call in calls if call.binding.program.backward for one in call.binding.program.layouts
-    )
-    least = minimum_bytes(buckets, stages)
-    room = max(_default_room(buckets, stages) if budget is None else budget, least)
-    plan = best_placement([(buckets, stages)], prices, room // ALIGNMENT * ALIGNMENT)
-    cues, wanted = _read_plan(calls, plan)
-    _start_early(cues, wanted, {*barriers, *(i for i, call in enumerate(calls) if call.opens)})
+    bindings = [call.binding for call in calls]
+    prices = costs.prices(one for binding in bindings if binding.program.backward for one in binding.program.layouts)
+    bases, pool_bytes = _pool(bindings, budget)
+    positions = [position for position, binding in enumerate(bindings) if binding.keys not in bases]
+    buckets, stages = _as_stages([calls[position] for position in positions])
+    room = _default_room(buckets, stages) if budget is None else (budget - pool_bytes) // ALIGNMENT * ALIGNMENT
+    plan = best_placement([(buckets, stages)], prices, max(room, minimum_bytes(buckets, stages)))
+
+    placed = dict(zip(positions, _read_plan(plan)))
+    cues, wanted = [], []
+    for position, binding in enumerate(bindings):
+        base, gradients, start = placed.get(position) or (plan.arena_bytes + bases[binding.keys], None, 0)
+        cues.append(Cue(binding, base, base if gradients is None else gradients - binding.program.gradient_extent[0]))
+        wanted.append(positions[start] if start > 0 else 0)
+    _start_early(cues, wanted, {*barriers, *(position for position, call in enumerate(calls) if call.opens)})
+
+    nbytes = max(plan.arena_bytes + pool_bytes, ALIGNMENT)
     gathers = (part for cue in cues for part in cue.starts if not part.instruction.gradients)
     casts = sum({k: one.nbytes // one.ranks for part in gathers for k, one in zip(part.keys, part.layouts)}.values())
-    spare = plan.arena_bytes * _CASTS_SHARE if budget is None else budget - plan.arena_bytes
-    return Joined(tuple(cues), plan.arena_bytes, any(call.in_backward for call in calls) and casts <= spare)
+    spare = nbytes * _CASTS_SHARE if budget is None else budget - nbytes
+    return Joined(tuple(cues), nbytes, any(call.in_backward for call in calls) and casts <= spare)
+
+
+def _pool(bindings: Sequence[Binding], budget: int | None) -> tuple[dict[object, int], int]:
+    """Gives tiny calls, such as a last norm, room of their own, where they stand in no other's way."""
+    needs: dict[object, int] = {}
+    for binding in bindings:
+        needs[binding.keys] = max(needs.get(binding.keys, 0), binding.program.arena_bytes)
+    largest = max(needs.values(), default=0)
+    tiny = {keys: need for keys, need in needs.items() if need < largest * _TINY_SHARE}
+    *bases, total = accumulate(tiny.values(), initial=0)
+    fits = total <= (largest / 8 if budget is None else min(largest / 8, budget - largest))
+    return (dict(zip(tiny, bases)), total) if fits else ({}, 0)
 
 
 def _as_stages(calls: Sequence[Call]) -> tuple[list[Bucket], list[Stage]]:
     """A forward and its backward get the same bucket, so that what one leaves gathered can serve the other."""
     reads: dict[object, int] = {}
-    for program, keys in ((call.binding.program, call.binding.keys) for call in calls):
-        reads[keys] = max(reads.get(keys, 0), program.weight_bytes)
-    for program, keys in ((call.binding.program, call.binding.keys) for call in calls):
-        if program.gradient_extent[0] < reads[keys]:
-            reads[keys] = max(reads[keys], program.arena_bytes)
+    bindings = [call.binding for call in calls]
+    for binding in bindings:
+        reads[binding.keys] = max(reads.get(binding.keys, 0), binding.program.weight_bytes)
+    for binding in bindings:
+        if binding.program.gradient_extent[0] < reads[binding.keys]:
+            reads[binding.keys] = max(reads[binding.keys], binding.program.arena_bytes)
     numbers = {keys: number for number, keys in enumerate(reads)}
     buckets, stages = [Bucket((), (), nbytes, 0) for nbytes in reads.values()], []
     for call in calls:
@@ -88,8 +111,8 @@ def _default_room(buckets: Sequence[Bucket], stages: Sequence[Stage]) -> int:
     return min(max(2 * usual, minimum_bytes(buckets, stages) + weights), sum(need for need, _ in needs.values()))
 
 
-def _read_plan(calls: Sequence[Call], plan: Plan) -> tuple[list[Cue], list[int]]:
-    """Each call's cue, and the call during which the plan would have its gathers start."""
+def _read_plan(plan: Plan) -> Iterator[tuple[int, int | None, int]]:
+    """For each stage, the offset of its weights, that of its gradients if apart, and when its gathers may start."""
     gathers: dict[int, list[tuple[int, int]]] = {}
     reduces: dict[int, int] = {}
     for boundary, events in enumerate(plan.events):
@@ -98,18 +121,12 @@ def _read_plan(calls: Sequence[Call], plan: Plan) -> tuple[list[Cue], list[int]]
                 gathers.setdefault(event.bucket, []).append((boundary, event.offset))
             elif event.kind == "reduce_start":
                 reduces[event.bucket] = event.offset
-    cues, wanted, bases = [], [], dict[int, int]()
-    for position, (call, stage) in enumerate(zip(calls, plan.stages)):
-        start = position - 1
-        for event in plan.events[position]:
-            if event.kind == "gather_wait":
-                start, bases[event.bucket] = gathers[event.bucket].pop(0)
-        base = shift = sum(bases[number] for number in stage.reads)
-        for number in stage.gradients:
-            shift = reduces[number] - call.binding.program.gradient_extent[0]
-        cues.append(Cue(call.binding, base, shift))
-        wanted.append(start)
-    return cues, wanted
+    bases: dict[int, int] = {}
+    for now, stage in enumerate(plan.stages):
+        start = now - 1
+        for event in (event for event in plan.events[now] if event.kind == "gather_wait"):
+            start, bases[event.bucket] = gathers[event.bucket].pop(0)
+        yield sum(bases[number] for number in stage.reads), next(map(reduces.get, stage.gradients), None), start
 
 
 def _start_early(cues: Sequence[Cue], wanted: Sequence[int], barriers: Collection[int]) -> None:

@@ -21,7 +21,7 @@ class Instruction:
     weights: tuple[int, ...] = ()
     offsets: tuple[int, ...] = ()
 
-    @property
+    @cached_property
     def gradients(self) -> bool:
         return not self.kind.startswith("gather")
 

@@ -14,6 +14,7 @@ from yafsdp_compile.sharding import registry
 
 
 class Linear(nn.Linear):
+    @_torch.dynamo.like_torchs_own
     def forward(self, input: Tensor) -> Tensor:
         if not torch.compiler.is_dynamo_compiling() and (output := _linear(self, input)) is not None:
             return output
@@ -21,15 +22,11 @@ class Linear(nn.Linear):
 
 
 class Embedding(nn.Embedding):
+    @_torch.dynamo.like_torchs_own
     def forward(self, input: Tensor) -> Tensor:
         if not torch.compiler.is_dynamo_compiling() and (output := _embedding(self, input)) is not None:
             return output
         return super().forward(input)
-
-
-# As with torch's own modules, Dynamo inlines these but starts no graph in them.
-_torch.dynamo.skip_code(Linear.forward.__code__)
-_torch.dynamo.skip_code(Embedding.forward.__code__)
 
 
 def with_layer(base: Any) -> tuple[Any, ...]:

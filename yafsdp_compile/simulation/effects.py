@@ -95,7 +95,7 @@ class SimulatedEffects:
         content.inbox = nbytes // ranks * (ranks - 1) if self.on_cpu else self._shard_bytes(part)
         self.use(content.inbox)
         if layout.wider_sum is not None and not self.on_cpu:
-            passing = nbytes // -(-nbytes // natural_bucket_bytes(self.costs.prices()) or 1)
+            passing = nbytes // -(-2 * nbytes // natural_bucket_bytes(self.costs.prices()) or 1)
             self.use(passing, passing)
         return content
 

@@ -46,14 +46,21 @@ class Arena:
         first = bisect_right(self._offsets, offset) - 1
         return self._leases[first : bisect_right(self._offsets, offset + nbytes - 1)]
 
-    def candidates(self, nbytes: int, taken: Sequence[tuple[int, int]]) -> Iterator[int]:
-        """Offsets where `nbytes` fit without touching the `taken` (offset, size) ranges."""
+    def candidates(self, nbytes: int, taken: Sequence[tuple[int, int]], origin: int | None) -> Iterator[int]:
+        """Offsets where `nbytes` fit without touching the `taken` (offset, size) ranges.
+
+        With an `origin`, they lie multiples of `nbytes` from it.
+        """
         offsets = self._offsets
         if len(offsets) > _CANDIDATES:
             leases = self._leases
             best = heapq.nlargest(_CANDIDATES, range(len(offsets)), key=lambda i: leases[i].next_use)
             offsets = [offsets[i] for i in best]
-        for offset in (*offsets, self.end - nbytes, *(start + size for start, size in taken)):
+        offsets = [*offsets, self.end - nbytes, *(start + size for start, size in taken)]
+        if origin is not None and nbytes:
+            below = [offset - (offset - origin) % nbytes for offset in offsets]
+            offsets = [*{*below, *(offset + nbytes for offset in below)}]
+        for offset in offsets:
             inside = self.start <= offset and offset + nbytes <= self.end
             if inside and all(offset + nbytes <= start or start + size <= offset for start, size in taken):
                 yield offset

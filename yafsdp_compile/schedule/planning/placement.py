@@ -57,7 +57,7 @@ class _Placer:
         self.gathers: list[tuple[int, Event]] = []
         self.gather_waits: list[tuple[int, Event]] = []
         self.reduces: list[Lease] = []
-        self.latest_start = 0
+        self.latest_start = self.coming = 0
         self.uses: dict[int, list[int]] = {}
         for now, stage in enumerate(stages):
             for bucket in stage.reads:
@@ -72,6 +72,9 @@ class _Placer:
                 kept = self.uses[bucket][0] < now and self.policy.keep
                 self._gather(bucket, 0, start=now, wait=now, kept=kept)
         needs = _needs(self.buckets, stage)
+        following = (need for later in self.stages[now + 1 : now + 2] for need in _needs(self.buckets, later))
+        large = (need.nbytes for need in following if self.policy.slots and self._is_large(need) and not need.gradient)
+        self.coming = max(large, default=0)
         offsets = self._choose_offsets(needs, now)
         resident = [need for need in needs if self._resident(need, now) == offsets[need]]
         for need in resident:
@@ -94,7 +97,8 @@ class _Placer:
         offsets = {need: offset for need in needs if (offset := self._resident(need, now)) is not None}
         for need in sorted(set(needs) - set(offsets), key=lambda n: (-n.nbytes, n.bucket, n.gradient)):
             taken = [(offset, other.nbytes) for other, offset in offsets.items()]
-            costs = [self._cost(need, offset, now) for offset in self.arena.candidates(need.nbytes, taken)]
+            candidates = self.arena.candidates(need.nbytes, taken, self._origin(need))
+            costs = [self._cost(need, offset, now) for offset in candidates]
             if not costs:
                 break
             offsets[need] = min(costs)[-1]
@@ -107,6 +111,14 @@ class _Placer:
             offset += need.nbytes
         return offsets
 
+    def _origin(self, need: _Need) -> int | None:
+        if not self.policy.slots:
+            return None
+        return self.arena.end if need.gradient or self._is_large(need) else self.arena.start
+
+    def _is_large(self, need: _Need) -> bool:
+        return 2 * need.nbytes > self.arena.end - self.arena.start
+
     def _wanted_start(self, need: _Need, now: int) -> int:
         if need.gradient:
             return now
@@ -118,6 +130,8 @@ class _Placer:
         ready = max((lease.wait for lease in leases), default=0)
         next_use = min((lease.next_use for lease in leases), default=NEVER)
         harm = max(0, ready - self._wanted_start(need, now)) + _EVICTION_STAGES * (next_use < len(self.stages))
+        # The next stage may need the top of the arena, and can then be prefetched only if this one leaves it free.
+        harm += offset + need.nbytes > self.arena.end - self.coming and not self._is_large(need)
         # Among equals take the range freed last, which leaves the others to earlier prefetches.
         return harm, -next_use, -ready, offset
 

@@ -65,7 +65,7 @@ def usual_bucket_bytes(weights: Sequence[Layout], natural: int) -> int:
     sizes = Counter(align(weight.nbytes) for weight in weights if len(weight.shape) > 1)
     repeated = {nbytes: count for nbytes, count in sizes.items() if count > 2}
     layer = sum(nbytes * count for nbytes, count in repeated.items()) // (math.gcd(*repeated.values()) or 1)
-    return max(min(layer, natural), natural // 4, *repeated)
+    return max(min(layer, natural), natural // 8, *repeated)
 
 
 def default_budget(buckets: Sequence[Bucket], stages: Sequence[Stage], usual: int) -> int:
@@ -97,7 +97,7 @@ def best_plan(
     @functools.cache
     def group(size: int | None) -> Grouping:
         buckets = find_buckets(weights, accesses, size, pool_bytes)
-        large = 1.5 * max(natural, usual) if lend and size else math.inf
+        large = 2 * usual if lend and size else math.inf
         return buckets, lend_room(buckets, find_stages(buckets, accesses), large)
 
     if part and bucket_bytes is None:
@@ -134,8 +134,8 @@ def best_placement(
     """Varies one choice at a time, until none improves the step."""
 
     @functools.cache
-    def attempt(grouping: int, ahead: int, in_flight: int) -> tuple[float, Plan]:
-        plan = place(*groupings[grouping], budget, Policy(ahead, in_flight, keep, fill=prefetch is None))
+    def attempt(slots: bool, grouping: int, ahead: int, in_flight: int) -> tuple[float, Plan]:
+        plan = place(*groupings[grouping], budget, Policy(ahead, in_flight, keep, prefetch is None, slots))
         return sum(step_seconds(plan, prices, intensity) for intensity in _INTENSITIES), plan
 
     axes = [
@@ -143,9 +143,15 @@ def best_placement(
         _DISTANCES if prefetch is None else [prefetch],
         _DISTANCES if reduces_in_flight is None else [reduces_in_flight],
     ]
-    choice = tuple(axis[(len(axis) - 1) // 2] for axis in axes)
-    for _ in range(2):
-        for position, axis in enumerate(axes):
-            neighbours = [(*choice[:position], value, *choice[position + 1 :]) for value in axis]
-            choice = min(neighbours, key=lambda neighbour: attempt(*neighbour)[0])
-    return attempt(*choice)[1]
+
+    def descend(slots: bool) -> tuple[float, Plan]:
+        choice = tuple(axis[(len(axis) - 1) // 2] for axis in axes)
+        for _ in range(2):
+            for position, axis in enumerate(axes):
+                neighbours = [(*choice[:position], value, *choice[position + 1 :]) for value in axis]
+                choice = min(neighbours, key=lambda neighbour: attempt(slots, *neighbour)[0])
+        return attempt(slots, *choice)
+
+    # Slots reach the top of the budget, so they are only for a budget that the weights would fill anyway.
+    is_tight = sum(bucket.nbytes for bucket in groupings[0][0]) > budget
+    return min(map(descend, (False, True) if is_tight else (False,)), key=lambda scored: scored[0])[1]

@@ -99,13 +99,15 @@ class Policy:
     """How far ahead gathers start and how long reduces run, both in stages.
 
     With `fill`, a graph begins by starting every gather that finds its range free. The graph before it can
-    then start those early.
+    then start those early. With `slots`, offsets are multiples of a bucket's size, which leaves no gaps between
+    equal buckets. Weights count from the bottom of the arena; gradients, and what needs most of it, from the top.
     """
 
     prefetch: int
     reduces_in_flight: int
     keep: bool = True
     fill: bool = False
+    slots: bool = False
 
 
 @dataclass(frozen=True)

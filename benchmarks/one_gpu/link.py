@@ -1,0 +1,153 @@
+"""Makes this process rank 0 of a cluster whose other ranks hold the same data, behind a link of a chosen speed.
+
+Compute, streams, the allocator and Python are real. Only a collective's duration is modelled: a latency, plus the
+bytes that the rank sends at the bandwidth, one collective at a time. On CPU, collectives take no time.
+"""
+
+from __future__ import annotations
+
+import ctypes
+import subprocess
+import tempfile
+import time
+from datetime import timedelta
+from pathlib import Path
+from types import SimpleNamespace
+
+import torch
+import torch.distributed as dist
+from torch.testing._internal.distributed.fake_pg import FakeStore
+
+GATHER, SUMS = 0, {torch.float32: 1, torch.bfloat16: 2}
+LATENCY = 60e-6
+# One message between the CPUs of two hosts.
+HOP = 50e-6
+# As many as fit in the arguments of link.cu's kernel.
+_MOST_JOBS = 160
+
+
+def build_kernel(folder: str) -> Path:
+    built, source = Path(folder, "emulated_link.so"), Path(__file__).with_name("link.cu")
+    subprocess.run(["nvcc", "-O3", "-arch=native", "-shared", "-Xcompiler=-fPIC", source, "-o", built], check=True)
+    return built
+
+
+class Done(dist.Work):
+    def __init__(self, finish=lambda: None, held=()):
+        super().__init__()
+        self.finish, self.held = finish, held
+
+    def wait(self, timeout=None):
+        self.finish()
+        self.held = ()
+        return True
+
+
+class Link:
+    """It counts the `collectives`, the bytes `sent`, and the `messages` that the host waits for."""
+
+    def __init__(self, ranks: int, device: str, kernel: Path | None = None):
+        self.gigabytes_per_second, self.collectives, self.sent, self.messages = 300.0, 0, 0, 0
+        self.cuda, self.last = device == "cuda", None
+        if self.cuda:
+            self.kernel = ctypes.CDLL(str(kernel or build_kernel(tempfile.mkdtemp())))
+            self.stream = torch.cuda.Stream()
+        dist.init_process_group("fake", store=FakeStore(), rank=0, world_size=ranks)
+        self._replace_collectives()
+        self._replace_side_groups()
+
+    def _replace_collectives(self):
+        def gather(group, outputs, inputs, options):
+            sent = sum([row.nbytes for row in inputs]) * (group.size() - 1)
+            return self._run(outputs, inputs, group.size(), GATHER, 1, sent, options.asyncOp)
+
+        def reduce(group, outputs, inputs, options):
+            scale = 1 if options.reduceOp == dist.ReduceOp.AVG else group.size()
+            sent = sum([row.nbytes for row in outputs]) * (group.size() - 1)
+            return self._run(outputs, inputs, group.size(), SUMS[inputs[0].dtype], scale, sent, options.asyncOp)
+
+        def single(many):
+            return lambda group, output, source, options: many(group, [output], [source], options)
+
+        # All-to-alls come in batches. Each rank would send this one what this one sends itself.
+        messages = []
+
+        def all_to_all(group, outputs, inputs, options):
+            messages.extend([(output, inputs[0]) for output in outputs])
+
+        def end_batch(group, device):
+            outputs, inputs = zip(*messages)
+            messages.clear()
+            sent = sum([one.nbytes for one in inputs]) // group.size() * (group.size() - 1)
+            return self._run(outputs, inputs, 1, GATHER, 1, sent, asynchronous=False)
+
+        for names, method in (
+            (("allgather_into_tensor_coalesced", "all_gather_single_coalesced"), gather),
+            (("reduce_scatter_tensor_coalesced", "reduce_scatter_single_coalesced"), reduce),
+            (("_allgather_base", "all_gather_single"), single(gather)),
+            (("_reduce_scatter_base", "reduce_scatter_single"), single(reduce)),
+            (("_start_coalescing",), lambda group, device: None),
+            (("alltoall",), all_to_all),
+            (("_end_coalescing",), end_batch),
+        ):
+            for name in names:
+                if hasattr(dist.ProcessGroup, name):
+                    setattr(dist.ProcessGroup, name, method)
+
+    def _replace_side_groups(self):
+        """A message on a gloo group comes back as it was sent."""
+        sent = []
+
+        def receive(group, tensors, *_):
+            def finish():
+                self.messages += 1
+                # Sleeping would take too long, and on CPU would only add to the count of calls.
+                arrival = time.perf_counter() + HOP
+                while self.cuda and time.perf_counter() < arrival:
+                    pass
+                tensors[0].copy_(sent.pop(0))
+
+            return Done(finish)
+
+        fake = dist.group.WORLD._get_backend(torch.device("cpu"))
+        type(fake).options = SimpleNamespace(_timeout=timedelta(minutes=10))
+        register = dist.ProcessGroup._register_backend
+        dist.ProcessGroupGloo = type("Gloo", (), {"__init__": lambda *_: None})
+        dist.ProcessGroup._register_backend = lambda group, device, kind, backend: register(
+            group, device, kind, fake if isinstance(backend, dist.ProcessGroupGloo) else backend
+        )
+        dist.ProcessGroup.send = lambda group, tensors, *_: sent.append(tensors[0]) or Done()
+        dist.ProcessGroup.recv = receive
+
+    def _run(self, outputs, inputs, ranks, kind, scale, sent, asynchronous):
+        self.collectives, self.sent = self.collectives + 1, self.sent + sent
+        if not self.cuda:
+            if kind == GATHER and ranks == 1:
+                torch._foreach_copy_(outputs, inputs)
+                return Done()
+            for output, source in zip(outputs, inputs):
+                if kind == GATHER:
+                    output.view(ranks, -1).copy_(source.flatten().clone())
+                else:
+                    output.view(-1).copy_(source.view(ranks, -1)[0] * scale)
+            return Done()
+        # As in c10d: an asynchronous collective runs on the group's stream, and another on the caller's.
+        current = torch.cuda.current_stream()
+        stream = self.stream if asynchronous else current
+        if asynchronous:
+            stream.wait_stream(current)
+        if self.last is not None:
+            stream.wait_event(self.last)
+        jobs = [(o.data_ptr(), i.data_ptr(), min(o.nbytes, i.nbytes)) for o, i in zip(outputs, inputs)]
+        nanoseconds = LATENCY * 1e9 + sent / self.gigabytes_per_second
+        for first in range(0, len(jobs), _MOST_JOBS):
+            part = jobs[first : first + _MOST_JOBS]
+            status = self.kernel.launch(
+                (ctypes.c_longlong * (3 * len(part)))(*(number for job in part for number in job)),
+                *(len(part), ranks, kind, ctypes.c_float(scale)),
+                ctypes.c_longlong(int(nanoseconds * len(part) / len(jobs))),
+                ctypes.c_void_p(stream.cuda_stream),
+            )
+            assert status == 0, status
+        event = self.last = stream.record_event()
+        return Done(lambda: torch.cuda.current_stream().wait_event(event), (outputs, inputs))
