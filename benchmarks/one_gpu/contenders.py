@@ -98,7 +98,7 @@ def _build(name: str, shape: LlamaShape, args: Namespace):
             options.setdefault("hardware", str(Path(__file__).with_name("miniature.json")))
         if is_whole(name):
             whole = torch.compile(model, backend="yafsdp", options=options)
-        for block in () if whole else model.layers:
+        for block in () if is_whole(name) else model.layers:
             block.compile(backend="yafsdp", options=options)
     if kind != "fsdp1":
         model.to_empty(device=DEVICE)
@@ -106,7 +106,7 @@ def _build(name: str, shape: LlamaShape, args: Namespace):
         for key, parameter in model.named_parameters():
             torch.manual_seed(zlib.crc32(key.encode()))
             _local(parameter).normal_(1.0 if "norm" in key else 0.0, 0.02)
-    return model, whole or (lambda x, y: loss(model(x), y))
+    return model, whole if is_whole(name) else lambda x, y: loss(model(x), y)
 
 
 def _cross_entropy(logits: torch.Tensor, targets: torch.Tensor) -> torch.Tensor:

@@ -144,8 +144,8 @@ def best_placement(
         _DISTANCES if reduces_in_flight is None else [reduces_in_flight],
     ]
 
-    def descend(slots: bool) -> tuple[float, Plan]:
-        choice = tuple(axis[(len(axis) - 1) // 2] for axis in axes)
+    def descend(slots: bool, distance: int) -> tuple[float, Plan]:
+        choice = (len(groupings) - 1) // 2, *(distance if distance in axis else axis[0] for axis in axes[1:])
         for _ in range(2):
             for position, axis in enumerate(axes):
                 neighbours = [(*choice[:position], value, *choice[position + 1 :]) for value in axis]
@@ -154,4 +154,5 @@ def best_placement(
 
     # Slots reach the top of the budget, so they are only for a budget that the weights would fill anyway.
     is_tight = sum(bucket.nbytes for bucket in groupings[0][0]) > budget
-    return min(map(descend, (False, True) if is_tight else (False,)), key=lambda scored: scored[0])[1]
+    # Small buckets want long distances and large ones short, and no change of one choice leads from here to there.
+    return min(descend(False, 3), descend(False, 1), descend(is_tight, 1), key=lambda scored: scored[0])[1]
