@@ -82,7 +82,7 @@ def _best_order(sizes: list[int], budget: int) -> float:
     return remaining(0, 0.0, frozenset(), frozenset(), None)
 
 
-def _stack(shapes: Sequence[tuple[int, ...]], ranks: int = 1) -> tuple[list[Layout], list[Access]]:
+def stack(shapes: Sequence[tuple[int, ...]], ranks: int = 1) -> tuple[list[Layout], list[Access]]:
     weights = [Layout(shape, torch.bfloat16, torch.bfloat16, ranks) for shape in shapes]
     forward = [Access(False, (i,), (), weight.nbytes) for i, weight in enumerate(weights)]
     backward = [Access(True, (i,), (i,), 2 * weight.nbytes) for i, weight in enumerate(weights)]
@@ -97,7 +97,7 @@ def gaps(count: int, most_layers: int) -> list[float]:
         sizes = [generator.randint(1, 4) for _ in range(generator.randint(2, most_layers))]
         budget = generator.randint(2 * max(sizes), 2 * sum(sizes))
         # The optimum holds a weight until its gradient is written, so the planner must too.
-        plan = best_plan(*_stack([(size, MiB // 2) for size in sizes]), price, budget * MiB, lend=False)
+        plan = best_plan(*stack([(size, MiB // 2) for size in sizes]), price, budget * MiB, lend=False)
         found.append(step_seconds(plan, price) / optimum(sizes, budget) - 1)
     return found
 
@@ -106,7 +106,7 @@ def planning_seconds(layers: int) -> float:
     """For a decoder of the width of Llama 70B, on 256 ranks."""
     width, mlp = 8192, 28672
     block = [(width,), (width, width), (1024, width), (1024, width), (width, width), (width,), *[(mlp, width)] * 3]
-    problem = _stack([(32000, width), *block * layers, (32000, width)], ranks=256)
+    problem = stack([(32000, width), *block * layers, (32000, width)], ranks=256)
     start = time.process_time()
     best_plan(*problem, Costs(PROFILES["a100-80gb"], Topology(256)).prices())
     return time.process_time() - start

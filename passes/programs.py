@@ -15,7 +15,8 @@ from yafsdp_compile.schedule.program import Instruction, Program
 def instruction_of(node: Node) -> Instruction:
     _, first, *rest = arguments(node)
     if node.target in ops.GRADIENT_WRITES:
-        return Instruction("write", -1, tuple(first), tuple(rest[0]))
+        adds = node.target is ops.write_rows and rest[3:] == [True]
+        return Instruction("add" if adds else "write", -1, tuple(first), tuple(rest[0]))
     operator: Any = node.target
     return Instruction(operator.overloadpacket.__name__, first, *map(tuple, rest[:2]))
 

@@ -114,6 +114,9 @@ class _Replay:
         elif kind == "write":
             for slot in slots:
                 self.claim(*slot, "written")
+        elif kind == "add":
+            for slot in slots:
+                self.written(*slot, "added to")
         elif kind == "reduce_start":
             self.start("reduce", bucket, [self.take_gradient(*slot) for slot in slots])
         elif kind == "gather_wait":
@@ -139,13 +142,17 @@ class _Replay:
         self.ranges.append(new)
         return new
 
-    def take_gradient(self, weight: int, offset: int) -> _Range:
+    def written(self, weight: int, offset: int, use: str) -> _Range:
         for found in self.ranges:
             if (found.weight, found.start, found.state) == (weight, offset, "written"):
-                found.state = "reducing"
-                self.reduced.append(weight)
                 return found
-        self.fail(f"the gradient of {self.name(weight)} is reduced before it is written")
+        self.fail(f"the gradient of {self.name(weight)} is {use} before it is written")
+
+    def take_gradient(self, weight: int, offset: int) -> _Range:
+        found = self.written(weight, offset, "reduced")
+        found.state = "reducing"
+        self.reduced.append(weight)
+        return found
 
     def start(self, kind: str, bucket: int, ranges: list[_Range]) -> None:
         if (kind, bucket) in self.in_flight:

@@ -2,6 +2,8 @@
 
 import copy
 import functools
+import itertools
+import os
 import random
 from dataclasses import replace
 from types import SimpleNamespace
@@ -9,6 +11,7 @@ from types import SimpleNamespace
 import torch
 import torch.distributed as dist
 from torch import nn
+from torch.distributed.device_mesh import DeviceMesh
 from torch.distributed.tensor import DTensor
 
 from yafsdp_compile.passes import default_passes, schedule
@@ -84,6 +87,16 @@ def compiled(model, inductor=False, options=(), **kwargs):
 def compile_blocks(blocks, inductor=False, **options):
     for block in blocks:
         block.compile(backend="yafsdp", options={"inductor": inductor, "passes": TIGHT, **options})
+
+
+_mesh_numbers = itertools.count()
+
+
+def new_mesh(device="cpu", ranks_per_host=None):
+    """A mesh with a runtime of its own. The ranks may pretend to be on several hosts."""
+    os.environ["LOCAL_WORLD_SIZE"] = str(ranks_per_host or dist.get_world_size())
+    # Meshes compare by ranks and names, not by their groups.
+    return DeviceMesh.from_group(dist.new_group(), device, mesh_dim_names=(f"mesh{next(_mesh_numbers)}",))
 
 
 def run_cases(ranks, *cases, timeout=200):

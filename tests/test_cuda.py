@@ -20,17 +20,20 @@ from tests.harness import (
     batch,
     compile_blocks,
     compiled,
+    new_mesh,
     whole,
 )
+from tests.runtime.test_transport import averages_do_not_overflow, narrow_sums_are_as_accurate_as_wide_ones
 from yafsdp_compile import ShardingError, no_sync, shard, unsharded
 from yafsdp_compile.llama import Llama, LlamaShape
-from yafsdp_compile.runtime import runtime, transport
+from yafsdp_compile.runtime.transport import Transport
 from yafsdp_compile.testing import run_ranks
 
 
-def gpus(count):
-    enough = dist.is_nccl_available() and torch.cuda.device_count() >= count
-    return pytest.param("cuda", count, marks=pytest.mark.skipif(not enough, reason=f"needs {count} GPUs"))
+def gpus(ranks, cards=1):
+    """Ranks share a card if there are too few."""
+    enough = dist.is_nccl_available() and torch.cuda.device_count() >= cards
+    return pytest.param("cuda", ranks, marks=pytest.mark.skipif(not enough, reason=f"needs {cards} GPUs"))
 
 
 def cpus(count):
@@ -69,7 +72,7 @@ def both_transports(device):
 
 
 def blocks_and_eager_reads(device):
-    matches(device, prepare=blockwise)
+    matches(device, lambda: Stack(4), prepare=blockwise, steps=4)
 
 
 def checkpointing_on_the_autograd_thread(device):
@@ -98,6 +101,15 @@ def narrow_wire(device):
     matches(device, prepare=prepare, rtol=2e-2, atol=5e-3)
 
 
+def gradients_are_written_in_a_wider_dtype(device):
+    """On CUDA the product itself writes float32."""
+
+    def prepare(model):
+        return compiled(shard(model, param_dtype=torch.bfloat16, reduce_dtype=torch.float32, wire_dtype=torch.float32))
+
+    matches(device, prepare=prepare, rtol=5e-2, atol=2e-2)
+
+
 def weights_that_nccl_has_no_call_for(device):
     class Odd(nn.Module):
         def __init__(self):
@@ -109,8 +121,9 @@ def weights_that_nccl_has_no_call_for(device):
         def forward(self, x):
             return (x[:, None] * self.complex).abs() * self.scalar + (x @ self.empty.t()).sum()
 
-    with mock.patch.object(runtime, "choose_transport", lambda *_: transport.TRANSPORTS["collective"]):
-        matches(device, Odd, prepare=shard)
+    choose = Transport.choose
+    with mock.patch.object(Transport, "choose", lambda name, *rest: choose("collective", *rest)):
+        matches(device, Odd, prepare=lambda model: shard(model, mesh=new_mesh(device)))
 
 
 def another_stream_in_each_step(device):
@@ -133,21 +146,21 @@ def another_stream_in_each_step(device):
 
 
 def a_step_never_waits_for_the_device(device):
-    """Comparing kept weights with their shards would, so an update must be seen without it."""
+    """tests/runtime/test_steady_step.py counts the runtime's own waits. This also sees those inside torch."""
     x = batch(dist.get_rank(), 0).to(device)
-    for kind in ("foreach", "fused"):
-        model = compiled(shard(Stack().to(device)), options={"memory_budget": "1MiB"})
+    for kind, prepare in (("foreach", compiled), ("fused", blockwise)):
+        model = prepare(shard(Stack(4).to(device), param_dtype=torch.bfloat16, reduce_dtype=torch.float32))
         optimizer = torch.optim.AdamW(model.parameters(), **{kind: True})
-        for number in range(3):
+        for number in range(4):
             with contextlib.ExitStack() as stack:
-                compare = stack.enter_context(
-                    mock.patch.object(runtime, "differs_from_shards", wraps=runtime.differs_from_shards)
-                )
-                if number and device == "cuda":
+                waits = stack.enter_context(mock.patch.object(torch.get_device_module(device).Event, "synchronize"))
+                if number < 2:
+                    stack.close()
+                elif device == "cuda":
                     torch.cuda.set_sync_debug_mode("error")
                     stack.callback(torch.cuda.set_sync_debug_mode, "default")
                 model(x).sum().backward()
-            assert not compare.called, kind
+            assert not waits.called, kind
             optimizer.step()
 
 
@@ -168,7 +181,7 @@ def a_model_on_the_cpu_moves_to_the_ranks_device(device):
     model = nn.Sequential(nn.Linear(WIDTH, WIDTH), nn.BatchNorm1d(WIDTH))
     reference = copy.deepcopy(model).to(device)
     shard(model)
-    expected = torch.device(device, dist.get_rank() if device == "cuda" else None)
+    expected = torch.device(device, torch.cuda.current_device() if device == "cuda" else None)
     assert {tensor.device for tensor in model.state_dict().values()} == {expected}
     x = batch(dist.get_rank(), 0).to(device)
     with unsharded(model), torch.no_grad():
@@ -184,6 +197,8 @@ def test_runtime(device, ranks):
         checkpointing_on_the_autograd_thread,
         accumulation,
         narrow_wire,
+        averages_do_not_overflow,
+        gradients_are_written_in_a_wider_dtype,
         weights_that_nccl_has_no_call_for,
         another_stream_in_each_step,
         a_step_never_waits_for_the_device,
@@ -200,7 +215,7 @@ def several_communicators(device):
 
 @pytest.mark.parametrize(("device", "ranks"), [gpus(4), cpus(4)])
 def test_topologies(device, ranks):
-    run([several_communicators], device, ranks)
+    run([several_communicators, narrow_sums_are_as_accurate_as_wide_ones], device, ranks)
 
 
 def llama_in_bfloat16(device):
@@ -232,7 +247,7 @@ def follows_the_models_device(device):
     assert {parameter.device for parameter in shard(Stack().to(own), mesh=mesh).parameters()} == {own}
 
 
-@pytest.mark.parametrize(("device", "ranks"), [gpus(2)])
+@pytest.mark.parametrize(("device", "ranks"), [gpus(2, cards=2)])
 def test_the_current_device_need_not_be_set(device, ranks):
     run([follows_the_models_device], device, ranks)
 

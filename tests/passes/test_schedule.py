@@ -4,6 +4,7 @@ import pytest
 import torch
 from expecttest import assert_expected_inline
 
+from examples.custom_pass import clip_before_averaging
 from tests.passes.models import SLOT, Chain, applied, chain, traced, up_to
 from yafsdp_compile.passes import apply_plan, localize_reads, schedule
 from yafsdp_compile.testing import assert_equivalent, graph_text
@@ -79,6 +80,15 @@ def test_the_batch_does_not_change_the_collectives():
     large.memory_budget = small.memory_budget
     small, large = (applied(graphs, localize_reads, schedule).plan for graphs in (small, large))
     assert (small.buckets, small.events) == (large.buckets, large.events)
+
+
+def test_only_a_gradient_that_was_computed_narrow_travels_narrow():
+    def sent(*earlier):
+        graphs = traced(Chain("a"), param_dtype=torch.bfloat16, reduce_dtype=torch.float32)
+        return applied(graphs, *earlier, localize_reads, schedule).weights[0].gradient_dtype
+
+    assert sent() == torch.bfloat16
+    assert sent(partial(clip_before_averaging, max_norm=1.0)) == torch.float32
 
 
 def test_a_budget_that_is_too_small_names_the_least_that_works():

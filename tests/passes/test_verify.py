@@ -88,6 +88,9 @@ class Script:
     def write(self, weight, offset):
         self.call(ops.write_gradients, self.arena, [weight], [offset], [self.x])
 
+    def add_rows(self, weight, offset):
+        self.call(ops.write_rows, self.arena, [weight], [offset], self.x, self.x, True)
+
     def write_product(self, weight, offset):
         self.call(ops.write_matmul, self.arena, [weight], [offset], self.x, self.views[0], False)
 
@@ -167,6 +170,7 @@ BROKEN = {
     "reduce_defer alone": ("defer a", "", "reduce of bucket 0 is waited for"),
     "gather with no wait": ("gather a 0", "", "gather of bucket 0 starts but has no wait"),
     "reduce with no wait": ("write a 0; reduce a 0", "a", "reduce of bucket 0 starts but has no wait"),
+    "rows added to nothing": ("write b 0; add_rows a 0", "ab", "gradient of a is added to before it is written"),
     "reduce before its write": ("reduce a 0; write a 0", "a", "gradient of a is reduced before it is written"),
     "reduce at the wrong offset": ("write a 0; reduce a 1", "a", "gradient of a is reduced before"),
     "reduce of another gradient": ("write b 0; reduce a 0", "ab", "gradient of a is reduced before"),

@@ -14,6 +14,7 @@ from yafsdp_compile.passes import ScheduleError
 
 QUICK = {"inductor": False}
 X = torch.ones(4, 8)
+BF16 = {"param_dtype": torch.bfloat16, "reduce_dtype": torch.float32}
 
 
 class Stateful(nn.Module):
@@ -63,7 +64,8 @@ def test_a_meta_model_gets_the_report_of_a_real_one():
     [
         # Three gathers and three reduces, each of 256 bytes less the rank's own part.
         ({"world_size": 4}, 6 * 256 * 3 / 4),
-        ({"world_size": 2, "param_dtype": torch.bfloat16, "reduce_dtype": torch.float32}, (3 * 128 + 3 * 256) / 2),
+        ({"world_size": 2, **BF16}, 6 * 128 / 2),
+        ({"world_size": 2, **BF16, "wire_dtype": torch.float32}, (3 * 128 + 3 * 256) / 2),
         # Each shard of a gradient is also summed over the replicas.
         ({"world_size": 4, "replicas": 2}, 6 * 256 / 2 + 3 * 128),
     ],

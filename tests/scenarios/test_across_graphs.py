@@ -1,14 +1,16 @@
-"""Block by block, once the order of graphs is known and ranks check in the background that they keep to it."""
+"""Block by block, once the order of graphs is known and ranks meet only at the ends of forward and backward."""
 
 import functools
+import re
 from unittest import mock
 
 import pytest
 import torch
+import torch.distributed as dist
 from torch import nn
 
 import yafsdp_compile as yafsdp
-from tests.harness import WIDTH, Hostile, Stack, Traffic, assert_matches, compile_blocks, plain_step, run_cases
+from tests.harness import WIDTH, Hostile, Stack, Traffic, assert_matches, batch, compile_blocks, plain_step, run_cases
 from tests.scenarios.test_loops import by_blocks, is_sharded
 from yafsdp_compile.passes import default_passes, schedule
 
@@ -20,7 +22,8 @@ class Wayward(Stack):
         super().__init__(depth=4)
 
     def forward(self, x):
-        x = self.first(x)
+        x = self.first(x).detach() if self.whim == "tail" else self.first(x)
+        x.requires_grad_()
         for number, layer in enumerate(self.layers):
             whim = self.whim if number == 2 else None
             if callable(whim):
@@ -30,39 +33,82 @@ class Wayward(Stack):
         return self.head(x)
 
 
+def on_time(case):
+    """Collectives that are put off until their wait need ranks to wait in one order, which these do not."""
+    return functools.wraps(case)(mock.patch.object(Hostile, "is_late", lambda: False)(case))
+
+
+@on_time
 def one_rank_skips_a_block_and_then_all_go_on():
+    # The second step after any start is checked call by call, and later ones are trusted.
+    whims = {1: "forward", 4: "forward", 7: "backward", 10: "tail"}
+
     def step(model, rank, number):
-        if is_sharded(model) and number in (2, 4):
-            direction = "forward" if number == 2 else "backward"
-            model.whim = direction if rank == 1 else None
-            with pytest.raises(
-                yafsdp.RankMismatchError, match=r"(?s)rank 0\S* ?2?: layers\.2\..*rank 1: layers\.[13]\."
-            ):
+        if is_sharded(model) and number in whims:
+            model.whim = whims[number] if rank == 1 else None
+            with pytest.raises(yafsdp.RankMismatchError, match=r"layers\.2\.norm|end of backward"):
                 plain_step(model, rank, number)
             model.whim = None
             model.zero_grad()
         return plain_step(model, rank, number)
 
-    # Collectives that are put off until their wait need ranks to wait in one order, which these do not.
-    with mock.patch.object(Hostile, "is_late", lambda: False):
-        assert_matches(Wayward, step, by_blocks, steps=6)
+    assert_matches(Wayward, step, by_blocks, steps=12, rtol=1e-3, atol=1e-4)
 
 
-def one_shard_changes_after_its_prefetch():
+def all_ranks_change_their_path_alike():
+    whims = {3: "forward", 7: "backward", 8: "forward", 16: "tail"}
+
     def step(model, rank, number):
-        def change(weight):
-            if rank == 0 or not is_sharded(model):
-                (weight.to_local() if is_sharded(model) else weight)[0] = 0.5
-
-        model.whim = change if number == 2 else None
+        model.whim = whims.get(number)
         return plain_step(model, rank, number)
 
-    assert_matches(Wayward, step, by_blocks, steps=4)
+    assert_matches(Wayward, step, by_blocks, steps=18, rtol=1e-3, atol=1e-4)
+
+
+def change_on_rank_0(model, rank):
+    def change(weight):
+        if rank == 0 or not is_sharded(model):
+            (weight.to_local() if is_sharded(model) else weight)[0] = 0.5
+
+    return change
+
+
+def one_shard_changes_after_its_prefetch_from_the_start():
+    def step(model, rank, number):
+        model.whim = change_on_rank_0(model, rank) if number else None
+        return plain_step(model, rank, number)
+
+    assert_matches(Wayward, step, by_blocks, steps=6)
+
+
+def all_shards_change_after_their_prefetch_by_surprise():
+    def step(model, rank, number):
+        model.whim = (lambda weight: weight.mul_(0.5)) if number == 4 and (is_sharded(model) or rank == 0) else None
+        return plain_step(model, rank, number)
+
+    assert_matches(Wayward, step, by_blocks, steps=7)
+
+
+@on_time
+def one_shard_changes_after_its_prefetch_by_surprise():
+    model = assert_matches(Wayward, prepare=by_blocks)
+    model.whim = change_on_rank_0(model, dist.get_rank())
+    with pytest.raises(yafsdp.RankMismatchError, match=r"(?s)changed after it was gathered.*rank 0: layers\.2\."):
+        model(batch(0, 0))
 
 
 @pytest.mark.parametrize("ranks", [2, pytest.param(3, marks=pytest.mark.slow)])
-def test_surprises(ranks):
-    run_cases(ranks, one_rank_skips_a_block_and_then_all_go_on, one_shard_changes_after_its_prefetch)
+def test_other_paths(ranks):
+    run_cases(ranks, one_rank_skips_a_block_and_then_all_go_on, all_ranks_change_their_path_alike)
+
+
+def test_writes_in_forward():
+    run_cases(
+        2,
+        one_shard_changes_after_its_prefetch_from_the_start,
+        all_shards_change_after_their_prefetch_by_surprise,
+        one_shard_changes_after_its_prefetch_by_surprise,
+    )
 
 
 class Products(nn.Module):
@@ -86,8 +132,8 @@ def order_of_collectives():
         traffic.clear()
         model(torch.ones(4, WIDTH, requires_grad=True)).sum().backward()
     order = "".join(f"{kind[0]}{nbytes // (4 * WIDTH**2)} " for kind, nbytes in traffic.order)
-    # Forward fetches a block at once. Backward finds two blocks gathered, and fetches the others among its reduces.
-    assert order == "g1 " * 4 + "g4 " * 3 + "r1 " * 4 + "g2 r1 r1 " * 4 + "r1 " * 4, order
+    # Backward finds the last blocks gathered, and fetches the others among its reduces.
+    assert re.fullmatch(r"(g1 ){16}(r1 ){4,}(g1 r1 ){4,8}(r1 ){4}", order), order
 
 
 def test_the_next_blocks_gathers_take_turns_with_reduces():

@@ -200,7 +200,34 @@ def weights_change_after_their_prefetch():
         model.decay = 0.5 if is_sharded(model) or rank == 0 else 1.0
         return plain_step(model, rank, number)
 
-    assert_matches(MovingAverage, step, by_blocks)
+    assert_matches(MovingAverage, step, by_blocks, steps=5)
+
+
+def weights_change_between_two_calls_of_one_forward():
+    """The first call leaves old weights in the arena, by another plan, where backward must not find them."""
+
+    class Twice(nn.Module):
+        def __init__(self):
+            super().__init__()
+            self.net = nn.Sequential(*(one for _ in range(3) for one in (nn.Linear(WIDTH, WIDTH), nn.Tanh())))
+            self.call = [self.net]
+
+        def forward(self, x):
+            with torch.no_grad():
+                self.call[0](x)
+            for parameter in self.parameters():
+                parameter.data.mul_(self.decay)
+            return self.call[0](x.requires_grad_())
+
+    def step(model, rank, number):
+        model.decay = 0.5 if is_sharded(model) or rank == 0 else 1.0
+        return plain_step(model, rank, number)
+
+    def prepare(model):
+        model.call = [compiled(yafsdp.shard(model).net, options={"passes": default_passes()})]
+        return model
+
+    assert_matches(Twice, step, prepare, steps=5)
 
 
 class Fails(torch.autograd.Function):
@@ -313,6 +340,7 @@ GROUPS = {
     "changing weights": [
         weights_change_behind_our_back,
         weights_change_after_their_prefetch,
+        weights_change_between_two_calls_of_one_forward,
         freezing_and_thawing_between_steps,
         stepping_before_backward_is_refused,
     ],

@@ -1,9 +1,12 @@
 import json
 from dataclasses import replace
+from pathlib import Path
+from types import SimpleNamespace
 
 import pytest
+import torch
 
-from yafsdp_compile.schedule.hardware import PROFILES, find_hardware, profile_text
+from yafsdp_compile.schedule.hardware import PROFILES, Link, default_hardware, find_hardware, profile_text
 
 A100 = PROFILES["a100-80gb"]
 
@@ -53,3 +56,25 @@ def test_a_bad_profile_is_refused_by_field(tmp_path, changes, message):
 def test_an_unknown_name_lists_the_profiles():
     with pytest.raises(ValueError, match="a100-80gb, h100-80gb"):
         find_hardware("a100")
+
+
+def test_a_file_of_version_1_still_opens():
+    hardware = find_hardware(Path(__file__).with_name("profile-version-1.json"))
+    assert (hardware.half_flops, hardware.between_hosts, hardware.ranks_per_host) == (249.6e12, Link(5e-6, 160e9), 8)
+
+
+@pytest.mark.parametrize(
+    ("name", "major", "expected"),
+    [
+        ("NVIDIA A100-SXM4-40GB", 8, "a100-80gb"),
+        ("NVIDIA H100 80GB HBM3", 9, "h100-80gb"),
+        ("NVIDIA H200", 9, "h200-141gb"),
+        ("NVIDIA H800", 9, "h100-80gb"),
+        ("NVIDIA GB200", 10, "b200-180gb"),
+        ("NVIDIA L4", 8, "a100-80gb"),
+    ],
+)
+def test_the_profile_follows_the_device(monkeypatch, name, major, expected):
+    monkeypatch.setattr(torch.cuda, "is_available", lambda: True)
+    monkeypatch.setattr(torch.cuda, "get_device_properties", lambda device: SimpleNamespace(name=name, major=major))
+    assert default_hardware(torch.device("cuda")).name == expected

@@ -59,11 +59,11 @@ def graph_of(schedule, first_input):
     return GraphModule({}, graph)
 
 
-def region(forward, backward=None, topology=None, hardware=ROUND):
+def region(forward, backward=None, topology=None, hardware=ROUND, budget=None):
     topology = topology or Topology(2)
     weights = (Layout((WIDTH, WIDTH), torch.float32, torch.float32, topology.shard_ranks),) * 2
     modules = graph_of(forward, "x"), backward and graph_of(backward, "tangents")
-    return Graphs(*modules, weights, torch.device("cpu"), topology, hardware)
+    return Graphs(*modules, weights, torch.device("cpu"), topology, hardware, budget)
 
 
 def lane(timeline, name):
@@ -87,9 +87,9 @@ def test_prefetch_hides_a_gather_but_the_link_serves_one_at_a_time():
 
 
 def test_latency_is_paid_for_each_ring_step():
-    hardware = replace(ROUND, launch_seconds=0.5, within_host=replace(LINK, latency=0.25))
+    hardware = replace(ROUND, launch_seconds=0.5, within_host=replace(LINK, latency=4.0))
     timeline = simulate([region("gather0 wait0 use0", topology=Topology(4))], hardware=hardware)
-    assert timeline.step_seconds == pytest.approx(0.5 + 3 * 0.25 + 3 + 1)
+    assert timeline.step_seconds == pytest.approx(0.5 + 3 * 4 + 3 + 1)
 
 
 def test_only_the_ring_steps_between_hosts_pay_their_latency():
@@ -113,8 +113,8 @@ def test_a_kept_weight_moves_once_and_the_step_waits_for_a_deferred_reduce():
     assert (timeline.step_seconds, timeline.bytes_sent) == (pytest.approx(6), SIZE)
 
 
-def test_later_microbatches_find_their_weights_gathered():
-    step = region("gather0 wait0 use0", "gather0 wait0 reduce0 use0 defer0")
+def test_with_a_budget_later_microbatches_find_their_weights_gathered():
+    step = region("gather0 wait0 use0", "gather0 wait0 reduce0 use0 defer0", budget=4 * SIZE)
     timeline = simulate([step], microbatches=3)
     assert lane(timeline, "gather") == [(0, 2)]
     assert lane(timeline, "reduce") == [(4, 6), (8, 10), (12, 14)]
@@ -122,23 +122,23 @@ def test_later_microbatches_find_their_weights_gathered():
 
 
 def test_only_frozen_weights_stay_gathered_across_the_optimizer_step():
-    timeline = simulate([region("gather0 gather1 wait0 use0 wait1 use1", "reduce1 finish1")])
+    timeline = simulate([region("gather0 gather1 wait0 use0 wait1 use1", "reduce1 finish1", budget=4 * SIZE)])
     assert [span.weights for span in timeline.spans if span.lane == "gather"] == [(1,)]
 
 
-def test_a_block_prefetches_for_the_next_into_a_second_arena():
+def test_a_block_prefetches_for_the_next():
     block = region("gather0 wait0 use0 use0 use0", "reduce0 defer0")
     timeline = simulate([block] * 3)
     assert lane(timeline, "gather") == [(0, 2), (2, 4), (5, 7)]
     assert lane(timeline, "wait")[0] == (0, 2)
     assert lane(timeline, "wait")[1][0] >= 11
-    assert timeline.arena_bytes == 2 * 4 * SIZE
+    assert timeline.arena_bytes == 2 * SIZE
 
 
 def test_the_peak_holds_the_shards_the_arena_and_the_live_activations():
     timeline = simulate([region("gather0 wait0 use0 use0 use0")], resident_bytes=7)
     # The caller's input, and the operand and result of one product.
-    assert timeline.peak_bytes == 7 + 4 * SIZE + 3 * SIZE
+    assert timeline.peak_bytes == 7 + SIZE + 3 * SIZE
 
 
 @pytest.mark.parametrize(

@@ -106,9 +106,8 @@ def _owner(node: Node) -> Node:
 
 def _arena_op(node: Node, names: Sequence[str], with_operands: bool) -> str:
     instruction = instruction_of(node)
-    is_write = instruction.kind == "write"
-    rest = arguments(node)[3 if is_write else 4 :]
-    parts = [] if is_write else [str(instruction.bucket)]
+    rest = arguments(node)[3 if instruction.writes else 4 :]
+    parts = [] if instruction.writes else [str(instruction.bucket)]
     parts += [f"{names[index]}@{offset}" for index, offset in zip(instruction.weights, instruction.offsets)]
     parts += [str(operand) for operand in rest if with_operands and not isinstance(operand, bool)]
     parts += [_FLAGS[node.target]] if rest and rest[-1] is True else []

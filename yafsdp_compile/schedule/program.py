@@ -9,7 +9,7 @@ from typing import Literal
 
 from yafsdp_compile.schedule.layout import Layout, align
 
-Kind = Literal["gather_start", "gather_wait", "write", "reduce_start", "reduce_wait", "reduce_defer"]
+Kind = Literal["gather_start", "gather_wait", "write", "add", "reduce_start", "reduce_wait", "reduce_defer"]
 
 
 @dataclass(frozen=True)
@@ -20,6 +20,11 @@ class Instruction:
     bucket: int = -1
     weights: tuple[int, ...] = ()
     offsets: tuple[int, ...] = ()
+
+    @property
+    def writes(self) -> bool:
+        """A "write" puts gradients in the arena, and an "add" adds to one that is there."""
+        return self.kind in ("write", "add")
 
     @cached_property
     def gradients(self) -> bool:
@@ -45,7 +50,7 @@ class Program:
     @cached_property
     def collectives(self) -> tuple[Instruction, ...]:
         """All but the writes, whose order can depend on batch shapes. Ranks that compiled apart agree on these."""
-        return tuple(each for each in self.instructions if each.kind != "write")
+        return tuple(each for each in self.instructions if not each.writes)
 
     @cached_property
     def prologue(self) -> tuple[Instruction, ...]:

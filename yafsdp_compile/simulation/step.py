@@ -118,7 +118,7 @@ class _Step:
             executor.enter(call, cue)
         for kernel in graph.kernels.kernels:
             instruction = instruction_of(kernel.node) if kernel.node.target in ops.ARENA_OPS else None
-            if instruction is None or instruction.kind == "write":
+            if instruction is None or instruction.writes:
                 self._compute(kernel, executor.write(instruction.weights, instruction.offsets) if instruction else None)
                 continue
             effects.close_span()

@@ -102,6 +102,14 @@ def _stack_of(pid: int | None, folder: str, rank: int) -> str:
         return ""
 
 
+def _choose_device(rank: int, world_size: int) -> None:
+    count = torch.accelerator.device_count()
+    if count < world_size:
+        # NCCL refuses two ranks on one card, unless it takes them for hosts that talk over sockets.
+        os.environ.update(NCCL_HOSTID=f"rank{rank}", NCCL_SOCKET_IFNAME="lo", NCCL_IB_DISABLE="1")
+    torch.accelerator.set_device_index(rank % count)
+
+
 def _run_rank(
     function: Callable[..., Any],
     args: tuple[Any, ...],
@@ -127,7 +135,7 @@ def _run_rank(
         faulthandler.register(signal.SIGUSR1, stack, all_threads=False)
         try:
             if backend != "gloo":
-                torch.accelerator.set_device_index(rank)
+                _choose_device(rank, world_size)
             store = dist.FileStore(os.path.join(folder, "store"), world_size)
             limit = timedelta(seconds=timeout + _GRACE_SECONDS)
             dist.init_process_group(backend, store=store, rank=rank, world_size=world_size, timeout=limit)

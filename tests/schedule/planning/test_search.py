@@ -4,7 +4,10 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
+from benchmarks.planner import stack
 from tests.schedule.planning.problems import PRICES, chain, check, problems
+from yafsdp_compile.schedule.costs import Costs
+from yafsdp_compile.schedule.hardware import PROFILES, Topology
 from yafsdp_compile.schedule.planning.search import BudgetError, best_plan, step_seconds
 
 quick = settings(derandomize=True, deadline=None, max_examples=80, database=None)
@@ -62,7 +65,19 @@ def test_a_growing_budget_moves_from_zero_3_to_zero_2():
 
 def test_the_default_arena_ignores_depth():
     arenas = {best_plan(*chain([8192, *[1024, 2816] * depth, 8192]), PRICES).arena_bytes for depth in (8, 32, 80)}
-    assert arenas == {24 * MiB}
+    # Two of the layers' largest weight, with their gradients. The head's gradient takes the head's own room.
+    assert arenas == {4 * 2816 * 1024}
+
+
+@pytest.mark.parametrize("ranks", [8, 64])
+def test_a_layer_of_llama_8b_is_one_bucket_on_h100s(ranks):
+    width, mlp, costs = 4096, 14336, Costs(PROFILES["h100-80gb"], Topology(ranks))
+    layer = [(width,), (width, width), (1024, width), (1024, width), (width, width), (width,), *[(mlp, width)] * 3]
+    block = best_plan(*stack(layer, ranks), costs.prices(), part=True)
+    whole = best_plan(*stack([(128256, width), *layer * 32, (128256, width)], ranks), costs.prices())
+    assert len(block.buckets) == 1
+    assert len(whole.buckets) <= 32 + 3
+    assert whole.arena_bytes < 2.01 * block.arena_bytes
 
 
 def test_the_default_hides_all_but_the_first_gather_and_the_last_reduce_behind_enough_compute():

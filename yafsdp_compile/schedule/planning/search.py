@@ -19,6 +19,8 @@ from yafsdp_compile.schedule.planning.types import Access, Bucket, Plan, Policy,
 
 _INTENSITIES = (0.5, 1.0, 2.0)
 _DISTANCES = (1, 2, 3, 4, 6, 10)
+# A layer travels whole if it is at most this many times the natural size of a bucket.
+_LAYER_LIMIT = 2
 
 Grouping = tuple[Sequence[Bucket], Sequence[Stage]]
 
@@ -61,11 +63,11 @@ def natural_bucket_bytes(prices: Prices) -> int:
 
 
 def usual_bucket_bytes(weights: Sequence[Layout], natural: int) -> int:
-    """One layer's weights, if that is near the natural size. A matrix whose size occurs three times is a layer's."""
+    """One layer's weights, if near the natural size. A matrix whose size occurs three times is a layer's."""
     sizes = Counter(align(weight.nbytes) for weight in weights if len(weight.shape) > 1)
     repeated = {nbytes: count for nbytes, count in sizes.items() if count > 2}
     layer = sum(nbytes * count for nbytes, count in repeated.items()) // (math.gcd(*repeated.values()) or 1)
-    return max(min(layer, natural), natural // 8, *repeated)
+    return max(layer if layer <= _LAYER_LIMIT * natural else natural, natural // 8, *repeated)
 
 
 def default_budget(buckets: Sequence[Bucket], stages: Sequence[Stage], usual: int) -> int:
@@ -103,7 +105,7 @@ def best_plan(
     if part and bucket_bytes is None:
         # Its neighbours hide its collectives, so the fewest are best, as long as two such graphs fit.
         single = group(1 if len(weights) == 1 else None)
-        least, small = minimum_bytes(*single), sum(weight.nbytes for weight in weights) <= 2 * natural
+        least, small = minimum_bytes(*single), sum(weight.nbytes for weight in weights) <= _LAYER_LIMIT * natural
         if (small or len(weights) == 1) and (budget is None or 2 * least <= budget):
             return place(*single, least, Policy(1, 1 if reduces_in_flight is None else reduces_in_flight, keep))
 

@@ -1,0 +1,33 @@
+"""Has CPU ranks take the paths of a GPU: jobs run whole on streams, and the device's answers come late."""
+
+import functools
+
+import pytest
+import torch
+import torch.distributed as dist
+
+from yafsdp_compile.runtime.device import Device
+from yafsdp_compile.runtime.transport import Transport
+
+needs_all_to_all = pytest.mark.skipif(torch.__version__ < "2.13", reason="gloo has no all-to-all of lists")
+
+
+@functools.cache
+def as_on_a_gpu():
+    """It holds for meshes that are made afterwards. Returns a list that grows with each wait for the device."""
+    waits, build, choose, all_to_all = [], Device.__init__, Transport.choose, dist.ProcessGroup.alltoall
+
+    def lagging(self, device, queues, concurrent):
+        build(self, device, True, concurrent)
+        self.lags = True
+
+    def wait(event):
+        waits.append(event)
+        event.query = lambda: True
+
+    Device.__init__ = lagging
+    Transport.choose = lambda name, backend, costs: choose(name, "nccl", costs)
+    torch.cpu.Event.query, torch.cpu.Event.synchronize = lambda event: False, wait
+    dist.ProcessGroup._start_coalescing = dist.ProcessGroup._end_coalescing = lambda group, device: None
+    dist.ProcessGroup.alltoall = lambda *args: all_to_all(*args).wait()
+    return waits
