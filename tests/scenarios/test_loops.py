@@ -3,6 +3,7 @@
 import contextlib
 import copy
 import functools
+from unittest import mock
 
 import pytest
 import torch
@@ -187,6 +188,20 @@ def weights_change_behind_our_back():
             reference.zero_grad()
 
 
+def weights_that_backward_gathered_from_what_forward_kept_change_too():
+    def step(model, rank, number):
+        for parameter in model.parameters() if is_sharded(model) or rank == 0 else ():
+            parameter.data.mul_(0.9)
+        return plain_step(model, rank, number)
+
+    def prepare(model):
+        return compiled(yafsdp.shard(model, secondary_ranks=1), options={"memory_budget": "1MiB"})
+
+    # An optimizer that steps nothing leaves no version behind.
+    idle = lambda parameters: mock.Mock(zero_grad=torch.optim.SGD(parameters).zero_grad)  # noqa: E731
+    assert_matches(Stack, step, prepare, optimizer=idle, steps=4)
+
+
 class MovingAverage(Stack):
     def forward(self, x):
         x = self.layers[0](self.first(x))
@@ -339,6 +354,7 @@ GROUPS = {
     ],
     "changing weights": [
         weights_change_behind_our_back,
+        weights_that_backward_gathered_from_what_forward_kept_change_too,
         weights_change_after_their_prefetch,
         weights_change_between_two_calls_of_one_forward,
         freezing_and_thawing_between_steps,

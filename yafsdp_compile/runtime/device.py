@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 from collections.abc import Generator, Sequence
 from typing import Any, Generic, TypeVar
 
@@ -19,7 +20,8 @@ class Task(Generic[T]):
 
     result: T
 
-    def __init__(self, job: Job[T]) -> None:
+    def __init__(self, device: Device, job: Job[T]) -> None:
+        self._device = device
         self.job: Job[T] | None = job
         self.event: Any = None
         self._works: Sequence[Any] = ()
@@ -38,7 +40,7 @@ class Task(Generic[T]):
         while self.job is not None:
             self.advance()
         if self.event is not None:
-            self.event.wait()
+            self.event.wait(self._device.current_stream())
             self.event = None
         return self.result
 
@@ -53,19 +55,20 @@ class Device:
     def __init__(self, device: torch.device, queues: bool, concurrent: bool) -> None:
         self.device, self.queues, self.lags = device, queues, device.type != "cpu"
         self.module: Any = torch.get_device_module(device)
+        self.current_stream = functools.partial(self.module.current_stream, device)
         first = self.module.Stream(priority=-1)
         self._streams = first, self.module.Stream(priority=-1) if concurrent else first
         self._current: Any = None
 
     def run(self, job: Job[T], after: Task[Any] | None = None) -> Task[T]:
         """It follows the work that is queued on the current stream, or else the task that it comes `after`."""
-        task = Task(job)
+        task = Task(self, job)
         if not self.queues:
             task.advance()
             return task
         stream = self._streams[after is not None]
         if after is None:
-            stream.wait_stream(self.module.current_stream())
+            stream.wait_stream(self.current_stream())
         else:
             stream.wait_event(after.event)
         with self.module.stream(stream):
@@ -76,7 +79,7 @@ class Device:
 
     def follow_stream(self) -> None:
         """Collectives order themselves against the current stream, so a change of stream must be bridged."""
-        previous, self._current = self._current, self.module.current_stream()
+        previous, self._current = self._current, self.current_stream()
         if previous is not None and previous != self._current:
             self._current.wait_stream(previous)
 
@@ -87,7 +90,7 @@ class Reading:
     def __init__(self, device: Device, flags: Sequence[Tensor]) -> None:
         self._flags = torch.stack([*flags]).to("cpu", non_blocking=True)
         self._event = device.module.Event()
-        self._event.record()
+        self._event.record(device.current_stream())
 
     def has_arrived(self) -> bool:
         return self._event.query()

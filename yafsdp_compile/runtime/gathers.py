@@ -30,32 +30,32 @@ class BoundGather:
         secondary = groups.secondary
         group = secondary if secondary is not None and from_kept else groups.shard
         rows, pieces = [], []
-        # Where each shard is cast to, and the secondary shards beside their places in the full weights.
+        # This rank's rows of each full weight, those of them to cast the shard into, and the copies to keep.
+        self._own: list[tuple[Record, Tensor]] = []
         self._casts: list[tuple[Record, Tensor]] = []
         self._keeps: list[tuple[Tensor, Tensor]] = []
         for record, layout, offset in zip(part.keys, part.layouts, part.instruction.offsets):
             rows.append(arena.view(offset, (group.size(), layout.nbytes // group.size()), torch.uint8))
-            piece = rows[-1][group.rank()]
-            if secondary is not None and keep:
-                own = rows[-1].view(secondary.size(), layout.nbytes // secondary.size())[secondary.rank()]
-                self._keeps.append((record.kept_like(own), own))
-            is_kept = from_kept if secondary is not None else (from_kept or keep) and record.dtype != layout.dtype
-            pieces.append(record.kept_like(piece) if is_kept else piece)
-            shape = torch.Size(layout.shard_shape(groups.rank))
-            if shape.numel() and not (is_kept and from_kept):
-                cast = pieces[-1][: shape.numel() * layout.dtype.itemsize].view(layout.dtype).view(shape)
-                self._casts.append((record, cast))
+            is_kept, holders = secondary is not None or record.dtype != layout.dtype, secondary or groups.shard
+            share = rows[-1].view(holders.size(), layout.nbytes // holders.size())[holders.rank()]
+            pieces.append(record.kept_like(share) if is_kept and from_kept else rows[-1][group.rank()])
+            if is_kept and keep:
+                self._keeps.append((record.kept_like(share), share))
+            if 0 not in (shape := layout.shard_shape(groups.rank)):
+                start = offset + groups.rank * layout.nbytes // layout.ranks
+                self._own.append((record, arena.view(start, shape, layout.dtype)))
+                self._casts += [] if is_kept and from_kept else self._own[-1:]
         self._gather = Gather(transport, group, rows, pieces)
 
     def job(self) -> Job[None]:
-        casts, shards = self._pairs()
+        casts, shards = _with_shards(self._casts)
         if casts:
             torch._foreach_copy_(casts, shards)
         return self._gather_and_keep() if self._keeps else self._gather.start()
 
     def differs(self) -> bool | Tensor:
         """Compares what was sent with the shards. Where the device lags, the answer stays on it."""
-        casts, shards = self._pairs()
+        casts, shards = _with_shards(self._own)
         lags = self.groups.runner.lags
         if not lags and os.name == "posix" and all(map(_comparable, casts, shards)):
             return any(map(_memory_differs, casts, shards))
@@ -69,11 +69,6 @@ class BoundGather:
             differs = torch.ne(*as_integers(old, new)).any()
             answer = differs if answer is False else answer | differs
         return answer if lags else bool(answer)
-
-    def _pairs(self) -> tuple[list[Tensor], list[Tensor]]:
-        """A gather may start early for a model that has since been deleted."""
-        live = [(cast, record.parameter) for record, cast in self._casts if record.parameter is not None]
-        return [cast for cast, _ in live], _torch.distributed.local_tensors([parameter for _, parameter in live])
 
     def _gather_and_keep(self) -> Job[None]:
         yield from self._gather.start()
@@ -92,6 +87,12 @@ class Gathering:
     def is_outdated(self) -> bool:
         """Writes through `.data` and by foreach kernels leave no version, so only `differs` sees those."""
         return versions(self.bound.records) != self.versions
+
+
+def _with_shards(places: list[tuple[Record, Tensor]]) -> tuple[list[Tensor], list[Tensor]]:
+    """A gather may start early for a model that has since been deleted."""
+    live = [(place, record.parameter) for record, place in places if record.parameter is not None]
+    return [place for place, _ in live], _torch.distributed.local_tensors([parameter for _, parameter in live])
 
 
 def _comparable(cast: Tensor, shard: Tensor) -> bool:

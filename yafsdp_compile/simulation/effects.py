@@ -70,7 +70,7 @@ class SimulatedEffects:
                 layout.nbytes // (secondary or layout.ranks) * bool(secondary or layout.dtype != self.shard_dtype)
             )
         cast = 0 if from_kept else self._shard_bytes(part) + nbytes / self.topology.shard_ranks
-        self._handle(part, cast + (2 * nbytes / secondary if secondary and keep else 0))
+        self._handle(part, cast + 2 * keep * sum(self.kept.get(key, 0) for key in part.keys))
         done = self._send("gather", part, self.now, self.costs.gather(from_kept), nbytes)
         self.contents.append(Content(self, part, since, done, done))
         return self.contents[-1]

@@ -17,7 +17,9 @@ from yafsdp_compile.passes import ops
 from yafsdp_compile.passes.nodes import reads_data, view_chain
 from yafsdp_compile.passes.programs import instruction_of
 from yafsdp_compile.schedule.hardware import Hardware
-from yafsdp_compile.simulation.sizes import at_hint, flops, is_attention, nbytes, tensors_of
+from yafsdp_compile.simulation.sizes import at_hint, flops, is_attention, nbytes, shape_of, tensors_of
+
+aten = torch.ops.aten
 
 # Elementwise in effect, though not tagged so.
 _COPIES = frozenset(
@@ -64,6 +66,10 @@ _REDUCTIONS = frozenset(
 )
 # Inductor's `realize_reads_threshold`.
 _MOST_INLINED_LOADS = 4
+# Both come from an H100's kernels. Inlined, a sine or a power is computed again for each element of its reader,
+# at the cost of this many FLOPs. A copy that casts is not vectorized, and reaches this share of the bandwidth.
+_COSTLY, _COSTLY_FLOPS = (aten.sin.default, aten.cos.default, aten.pow.Scalar), 330
+_CASTING_COPY_SHARE = 0.62
 
 
 @dataclass
@@ -80,10 +86,14 @@ class Kernel:
     weights: list[int] = field(default_factory=list)
 
     def seconds(self, hardware: Hardware, written: int = 0) -> float:
+        """`written` are the bytes that it writes to the arena."""
         rate = hardware.half_flops if self.half else hardware.float32_flops
         rate *= hardware.attention_share if self.attention else 1
-        times = self.flops / rate, (self.moved + written) / hardware.memory_bandwidth
-        return hardware.kernel_seconds + (sum(times) if hardware.device == "cpu" else max(times))
+        on_cpu = hardware.device == "cpu"
+        casts = self.node.target is ops.write_gradients and written > 1.5 * self.moved and not on_cpu
+        bandwidth = hardware.memory_bandwidth * (_CASTING_COPY_SHARE if casts else 1)
+        times = self.flops / rate, (self.moved + written) / bandwidth
+        return hardware.kernel_seconds + (sum(times) if on_cpu else max(times))
 
 
 @dataclass(frozen=True)
@@ -98,7 +108,7 @@ class Kernels:
 
 def find_kernels(graph: Graph, backward: bool) -> Kernels:
     """Backward frees each input after its last use. Forward's inputs belong to its caller."""
-    loads = _inline(graph)
+    loads, costly = _inline(graph)
     groups: list[list[Node]] = []
     for node in loads:
         if groups and _fuses(node) and _fuses(groups[-1][-1]):
@@ -122,6 +132,7 @@ def find_kernels(graph: Graph, backward: bool) -> Kernels:
     kernels = []
     for position, group in enumerate(groups):
         kernel = _measure(group, loads)
+        kernel.flops += _COSTLY_FLOPS * sum(costly[node] for node in group)
         reusable = dying[position] if _fuses(group[0]) else []
         for result in (result for node in group for result in _results(node)):
             end, size = last_use.get(result, position), nbytes(result)
@@ -173,8 +184,12 @@ def _readers(node: Node) -> list[Node]:
     return [reader for user in node.users for reader in ([user] if reads_data(user) else _readers(user))]
 
 
-def _inline(graph: Graph) -> dict[Node, dict[Node, int]]:
-    """For each node that is computed in its own place, the bytes that it loads from each stored tensor."""
+def _inline(graph: Graph) -> tuple[dict[Node, dict[Node, int]], dict[Node, int]]:
+    """For each node that is computed in its own place, the bytes that it loads from each stored tensor.
+
+    Also how often it evaluates a costly function.
+    """
+    functions: dict[Node, set[Node]] = {}
     stored: dict[Node, dict[Node, int]] = {}
     inlined: dict[Node, dict[Node, int]] = {}
     for node in graph.nodes:
@@ -183,17 +198,20 @@ def _inline(graph: Graph) -> dict[Node, dict[Node, int]]:
         if not tensors_of(node) and node.target not in ops.ARENA_OPS:
             continue
         loads: dict[Node, int] = {}
+        functions[node] = {node} if node.target in _COSTLY else set()
         for arg in node.all_input_nodes:
             if not tensors_of(arg) or "yafsdp_arena" in arg.meta:
                 continue
             size = nbytes(node if _name(node) in _LOOKUPS and arg is node.args[0] else arg)
             owner = _owner(arg)
+            functions[node] |= functions[owner] if owner in inlined else set()
             for source, part in inlined.get(owner, {owner: size}).items():
                 loads[source] = max(loads.get(source, 0), part)
         readers = _readers(node)
         is_cheap = len(readers) <= 1 or len(loads) <= _MOST_INLINED_LOADS
         (inlined if _is_elementwise(node) and is_cheap and all(map(_fuses, readers)) else stored)[node] = loads
-    return stored
+    numel = {node: sum(shape_of(tensor).numel() for tensor in tensors_of(node)) for node in stored}
+    return stored, {node: len(functions[node]) * numel[node] for node in stored}
 
 
 def _inputs(graph: Graph) -> tuple[dict[Node, int], dict[Node, Node]]:
