@@ -78,6 +78,7 @@ class Kernel:
 
     node: Node
     flops: float = 0.0
+    costly: int = 0
     moved: int = 0
     allocated: int = 0
     freed: int = 0
@@ -92,7 +93,7 @@ class Kernel:
         on_cpu = hardware.device == "cpu"
         casts = self.node.target is ops.write_gradients and written > 1.5 * self.moved and not on_cpu
         bandwidth = hardware.memory_bandwidth * (_CASTING_COPY_SHARE if casts else 1)
-        times = self.flops / rate, (self.moved + written) / bandwidth
+        times = (self.flops + self.costly * _COSTLY_FLOPS) / rate, (self.moved + written) / bandwidth
         return hardware.kernel_seconds + (sum(times) if on_cpu else max(times))
 
 
@@ -132,7 +133,7 @@ def find_kernels(graph: Graph, backward: bool) -> Kernels:
     kernels = []
     for position, group in enumerate(groups):
         kernel = _measure(group, loads)
-        kernel.flops += _COSTLY_FLOPS * sum(costly[node] for node in group)
+        kernel.costly = sum(costly[node] for node in group)
         reusable = dying[position] if _fuses(group[0]) else []
         for result in (result for node in group for result in _results(node)):
             end, size = last_use.get(result, position), nbytes(result)
