@@ -78,10 +78,10 @@ class Kernel:
 
     node: Node
     flops: float = 0.0
-    costly: int = 0
     moved: int = 0
     allocated: int = 0
     freed: int = 0
+    costly: int = 0
     half: bool = False
     attention: bool = False
     weights: list[int] = field(default_factory=list)
