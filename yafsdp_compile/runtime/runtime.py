@@ -104,8 +104,7 @@ class Runtime:
         call, epoch = Call(bound, False, scope is not self._scope, trains=trains), None
         if call.opens:
             # Whatever is still in flight was mispredicted, or belongs to a step that raised.
-            self._passes.clear()
-            self._scope, self._backward_has_begun = scope, False
+            self._forget_passes(scope)
             epoch = call, bound.keys[0].deferring, bool(self.deferred)
         conductor.enter(call, bound, deferring, epoch)
 
@@ -124,9 +123,13 @@ class Runtime:
         backward.has_reduced |= not deferring and bool(bound.reduced)
         conductor.enter(Call(bound, True, opens, unsent, merges), bound, deferring)
 
-    def _reset(self) -> None:
+    def _forget_passes(self, scope: object = None) -> None:
+        """No backward is under way, and a forward only if it has this `scope`."""
         self._passes.clear()
-        self._scope, self._backward_has_begun = None, False
+        self._scope, self._backward_has_begun = scope, False
+
+    def _reset(self) -> None:
+        self._forget_passes()
         self.conductor.reset()
 
     def _forget_deleted_models(self) -> None:
@@ -167,8 +170,7 @@ class Runtime:
                     self._reset()
                     raise
             conductor.executor.drain()
-        self._passes.clear()
-        self._scope, self._backward_has_begun = None, False
+        self._forget_passes()
         self.findings.check()
 
     def _reduce_deferred(self, backward: BackwardPass) -> None:

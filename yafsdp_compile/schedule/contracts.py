@@ -46,7 +46,6 @@ class Contracts:
         self._join = join
         self.known: dict[object, Contract] = {}
         self.current: Contract | None = None
-        self.joined: Joined | None = None
         self.seen: list[Call] = []
         self._key: object = None
         self._position = 0
@@ -68,11 +67,10 @@ class Contracts:
         self._trusted = self.current is not None and not self.current.probation
         if self.current is not None and self.current.joined is None:
             self.current.joined = self._join(self.current.calls, self.current.barriers)
-        self.joined = self.current.joined if self.current else None
 
     def forget(self) -> None:
         self.known.clear()
-        self.current = self.joined = None
+        self.current = None
         self._trusted = False
 
     def distrust(self) -> None:
@@ -86,15 +84,13 @@ class Contracts:
         return () if current is None else (len(current.calls), current.probation, *sorted(current.barriers))
 
     @property
-    def expected(self) -> Call | None:
-        """The next call of the forward or backward that is under way."""
-        current = self.current
-        return None if current is None or self._position in current.ends else current.calls[self._position]
+    def joined(self) -> Joined | None:
+        return self.current.joined if self.current else None
 
     @property
     def in_stretch(self) -> bool:
         """Whether other ranks may be running calls unchecked, on their way to a meeting in mid-contract."""
-        return self._trusted and self.expected is not None
+        return self._trusted and self.current is not None and self._position not in self.current.ends
 
     @property
     def may_wait(self) -> bool:
@@ -105,7 +101,7 @@ class Contracts:
         current, position = self.current, self._position
         if not self._trusted or current is None or position in current.meetings or current.calls[position] != call:
             return None
-        return self.joined.cues[position] if self.joined else None
+        return current.joined.cues[position] if current.joined else None
 
     def rest(self) -> list[tuple[Call, Cue]]:
         """The calls that the other ranks may run before they next meet. Afterwards ranks meet at every call."""

@@ -162,6 +162,7 @@ class Executor(Generic[G]):
 
     def _claim(self, new: Range) -> None:
         for old in (*self.weights, *self._reducing):
+            # `overlaps`, written out because every gradient's write comes through here.
             if old is new or (new.start < old.end and old.start < new.end):
                 self.drop([old]) if old in self.weights else self._release_through(old)
 
