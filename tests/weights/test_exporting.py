@@ -53,7 +53,7 @@ def test_a_plain_model_opens_the_export(tmp_path, file_bytes):
 def test_an_export_killed_at_any_moment_leaves_one_whole_model(tmp_path, old, new):
     folder = tmp_path / "out"
     _export(plain(Odd, seed=0), folder, old)
-    mine = ["tokenizer.json", "config.json", "model-notes.safetensors"]
+    mine = ["tokenizer.json", "config.json", "model-notes.safetensors", "model-00001-of-00009.safetensors"]
     for name in mine:
         (folder / name).write_text("mine")
     moments = []
@@ -79,9 +79,22 @@ def test_an_export_killed_at_any_moment_leaves_one_whole_model(tmp_path, old, ne
     assert seen == sorted(seen) and (seen[0], seen[-1]) == (0, 1)
 
     _export(plain(Odd, seed=1), tmp_path / "fresh", new)
-    _export(plain(Odd, seed=1), moments[0], new)
-    for cleaned in (folder, moments[0]):
+    for moment in moments:
+        _export(plain(Odd, seed=1), moment, new)
+    for cleaned in (folder, *moments):
         assert len(os.listdir(cleaned)) == len(os.listdir(tmp_path / "fresh")) + len(mine)
+        assert_same(_read(cleaned), states[1])
+        assert all((cleaned / name).read_text() == "mine" for name in mine)
+
+
+@pytest.mark.parametrize(("umask", "mode"), [(0o022, 0o644), (0o007, 0o660)])
+def test_files_follow_the_umask(tmp_path, umask, mode):
+    previous = os.umask(umask)
+    try:
+        _export(plain(Odd), tmp_path, SEVERAL_FILES)
+    finally:
+        os.umask(previous)
+    assert {file.stat().st_mode & 0o777 for file in tmp_path.iterdir()} == {mode}
 
 
 def _fail_each_way(folder):

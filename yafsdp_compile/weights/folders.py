@@ -6,6 +6,7 @@ import itertools
 import json
 import os
 import shutil
+import stat
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass
@@ -23,6 +24,8 @@ WEIGHTS = "model.safetensors"
 ADAPTER_WEIGHTS = "adapter_model.safetensors"
 _INDEX_SUFFIX = ".index.json"
 _STAGING = ".yafsdp-export"
+# In the staging folder, and in the form of an index: the files that a switch adds to the folder or retires.
+_JOURNAL = "journal"
 
 _DTYPES = {
     "F64": torch.float64,
@@ -140,14 +143,14 @@ class Writer:
             raise ShardingError(f"{folder} is a file. Give the path of a folder.")
         self._folder, self._single = folder, folder / weights_name
         self._index = folder / (weights_name + _INDEX_SUFFIX)
-        self._names = [weights_name] if count == 1 else self._unused_names(count)
-        self._unwritten = iter(self._names)
-        self._files: dict[str, str] = {}
-        self._bytes = 0
         # Inside the folder, so on its file system, where a rename is atomic.
         self.staging = folder / _STAGING
         self.discard()
         self.staging.mkdir(parents=True)
+        self._names = [weights_name] if count == 1 else self._unused_names(count)
+        self._unwritten = iter(self._names)
+        self._files: dict[str, str] = {}
+        self._bytes = 0
 
     def _unused_names(self, count: int) -> list[str]:
         """The previous export's files must stay as they are until the index stops naming them."""
@@ -160,56 +163,65 @@ class Writer:
 
     def write(self, tensors: dict[str, Tensor]) -> None:
         name = next(self._unwritten)
-        _safetensors().torch.save_file(tensors, self.staging / name, metadata={"format": "pt"})
-        _flush(self.staging / name)
+        path = self.staging / name
+        # safetensors renames a private temporary file over this one, which has the mode that new files get here.
+        path.touch()
+        mode = stat.S_IMODE(path.stat().st_mode)
+        _safetensors().torch.save_file(tensors, path, metadata={"format": "pt"})
+        # Not every file system has modes.
+        with suppress(OSError):
+            path.chmod(mode)
+        _flush(path)
         self._files.update(dict.fromkeys(tensors, name))
         self._bytes += sum(tensor.nbytes for tensor in tensors.values())
 
     def commit(self) -> None:
-        """Moves the weights, and whatever else was put in `staging`, into the folder."""
-        stale = self._previous_files()
+        """Moves the weights, and whatever else was put in `staging`, into the folder. `discard` tidies up."""
         others = [path for path in self.staging.iterdir() if path.name not in self._names]
         for path in others:
             _flush(path)
+        at_stake = (_files_of(self._index) | set(self._names)) - {self._single.name}
+        _write_json(self.staging / _JOURNAL, {"weight_map": {name: name for name in at_stake}})
+        for name in self._names:
+            os.replace(self.staging / name, self._folder / name)
         # Readers prefer the single file to an index, so it is written or removed as the deciding step.
-        if len(self._names) == 1:
-            os.replace(self.staging / self._single.name, self._single)
-            stale.insert(0, self._index)
-        else:
-            self._switch_to_index()
+        if len(self._names) > 1:
+            index = self.staging / self._index.name
+            _write_json(index, {"metadata": {"total_size": self._bytes}, "weight_map": self._files})
+            os.replace(index, self._index)
+            self._single.unlink(missing_ok=True)
         for path in others:
             os.replace(path, self._folder / path.name)
-        # Not every file system can flush a folder, and a stale file that stays harms nothing.
+        # Not every file system can flush a folder.
         with suppress(OSError):
             _flush(self._folder)
-        for path in stale:
+        if len(self._names) == 1:
             with suppress(OSError):
-                path.unlink()
-
-    def _switch_to_index(self) -> None:
-        index = self.staging / self._index.name
-        content = {"metadata": {"total_size": self._bytes}, "weight_map": self._files}
-        index.write_text(json.dumps(content, indent=2, sort_keys=True) + "\n")
-        _flush(index)
-        try:
-            for name in self._names:
-                os.replace(self.staging / name, self._folder / name)
-            os.replace(index, self._index)
-        finally:
-            if index.exists():
-                for name in self._names:
-                    (self._folder / name).unlink(missing_ok=True)
-        self._single.unlink(missing_ok=True)
-
-    def _previous_files(self) -> list[Path]:
-        try:
-            names = set(_read_index(self._index).values()) - {*self._names, self._single.name}
-        except (OSError, ShardingError):
-            return []
-        return [self._folder / name for name in sorted(names) if name.endswith(".safetensors")]
+                self._index.unlink()
 
     def discard(self) -> None:
+        """Removes what an export has left, however far it came: the journal's files, unless an index names them."""
+        # A stale file that stays harms nothing.
+        with suppress(OSError):
+            unused = _files_of(self.staging / _JOURNAL)
+            for index in self._folder.glob("*" + _INDEX_SUFFIX):
+                unused -= _files_of(index)
+            for name in unused:
+                with suppress(OSError):
+                    (self._folder / name).unlink()
         shutil.rmtree(self.staging, ignore_errors=True)
+
+
+def _files_of(index: Path) -> set[str]:
+    try:
+        return {os.path.normpath(name) for name in _read_index(index).values() if name.endswith(".safetensors")}
+    except (FileNotFoundError, ShardingError):
+        return set()
+
+
+def _write_json(path: Path, content: dict[str, Any]) -> None:
+    path.write_text(json.dumps(content, indent=2, sort_keys=True) + "\n")
+    _flush(path)
 
 
 def _flush(path: Path) -> None:
