@@ -19,6 +19,9 @@ from yafsdp_compile.weights.pretrained import Conversion
 # What rank 0 holds in host memory at a time, unless a single tensor is larger.
 FILE_BYTES = 10**9
 
+_EARLIER = "still has its earlier weights, if it had any."
+_EITHER = "has either its earlier weights or the new ones, whole."
+
 
 @torch.no_grad()
 def export(model: nn.Module, folder: str | os.PathLike[str]) -> None:
@@ -28,14 +31,15 @@ def export(model: nn.Module, folder: str | os.PathLike[str]) -> None:
     adapters are written. Earlier weights in the folder are replaced once the new ones are complete, and
     other files stay. If writing fails, all ranks raise `ShardingError`.
     """
-    heading = f"Could not export to {folder}."
+    outcome = ranks.Outcome(f"Could not export to {folder}.")
     with tree.unwrapped(model) as model:
-        ranks.require_same("export", tree.distinct_tensors(model))
-        with ranks.together(heading):
-            parts = _parts(model, Path(folder).expanduser())
+        with ranks.if_rank_is_lost(f"{outcome.heading} {folder} {_EARLIER}"):
+            ranks.require_same("export", tree.distinct_tensors(model))
+            with outcome.watch():
+                parts = _parts(model, Path(folder).expanduser())
+            outcome.share()
         for part in parts:
-            ranks.require_same("export", part.state)
-            _write(part, ranks.Outcome(heading))
+            _write(part, outcome)
 
 
 @dataclass(frozen=True)
@@ -95,15 +99,19 @@ def _pack(conversions: list[Conversion], state: dict[str, Tensor]) -> list[list[
 
 
 def _write(part: _Part, outcome: ranks.Outcome) -> None:
-    writer = None
+    writer, failed = None, f"{outcome.heading} {part.folder}"
     try:
-        with outcome.watch():
-            if ranks.is_first():
-                writer = folders.Writer(part.folder, part.weights_name, len(part.files))
-                part.save_config(writer.staging)
-        outcome.share()
-        for file in part.files:
-            _write_file(file, part.state, writer, outcome)
+        with ranks.if_rank_is_lost(f"{failed} {_EARLIER}"):
+            ranks.require_same("export", part.state)
+            with outcome.watch():
+                if ranks.is_first():
+                    writer = folders.Writer(part.folder, part.weights_name, len(part.files))
+                    part.save_config(writer.staging)
+            for file in part.files:
+                outcome.share()
+                _write_file(file, part.state, writer, outcome)
+        # This exchange may succeed on the writer and fail elsewhere, so only the writer knows what follows.
+        with ranks.if_rank_is_lost(f"{failed} {_EITHER if writer is None else _EARLIER}"):
             outcome.share()
         with outcome.watch():
             if writer is not None:
@@ -111,7 +119,9 @@ def _write(part: _Part, outcome: ranks.Outcome) -> None:
     finally:
         if writer is not None:
             writer.discard()
-    outcome.share()
+    committed = writer is not None and outcome.error is None
+    with ranks.if_rank_is_lost(f"{part.folder} has the new weights." if committed else f"{failed} {_EITHER}"):
+        outcome.share()
 
 
 def _write_file(

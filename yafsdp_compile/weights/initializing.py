@@ -29,7 +29,8 @@ def initialize(model: nn.Module, init: Init | None = None) -> None:
     """
     if init is not None and not callable(init):
         raise TypeError(f"init must be a function that takes a module, not {type(init).__name__}.")
-    with tree.unwrapped(model) as model:
+    unchanged = "Nothing was initialised."
+    with tree.unwrapped(model) as model, ranks.if_rank_is_lost(unchanged):
         tensors = tree.distinct_tensors(model)
         ranks.require_same("initialize", tensors)
         if not any(parameter.is_meta for parameter in model.parameters()):
@@ -39,7 +40,7 @@ def initialize(model: nn.Module, init: Init | None = None) -> None:
             )
         empty = [tensor for tensor in tensors.values() if tensor.is_meta]
         remedy = "Set them in their module's reset_parameters(), or in a function passed as `init`."
-        for tensor, shard in initial_shards(model, empty, "Nothing was initialised.", remedy, init):
+        for tensor, shard in initial_shards(model, empty, unchanged, remedy, init):
             shards.install(tensor, shard)
 
 

@@ -7,6 +7,7 @@ from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 from typing import Any, TypeVar
 
+import torch
 import torch.distributed as dist
 from torch import Tensor
 
@@ -17,8 +18,39 @@ from yafsdp_compile.sharding.world import has_other_ranks
 T = TypeVar("T")
 
 
+class _LostRankError(ShardingError):
+    """A collective failed, so the ranks can no longer tell each other anything."""
+
+
+def rank() -> int:
+    return dist.get_rank() if dist.is_initialized() else 0
+
+
 def is_first() -> bool:
-    return not dist.is_initialized() or dist.get_rank() == 0
+    return rank() == 0
+
+
+@contextmanager
+def collective() -> Iterator[None]:
+    """Goes around each collective, whose own error speaks only of sockets."""
+    try:
+        yield
+    except torch.OutOfMemoryError:
+        raise
+    except RuntimeError as error:
+        raise _LostRankError(
+            "Most likely another rank has died, or did not make this call within the process group's time-out: "
+            f"look at the other ranks' logs, then start the job again. The cause on rank {rank()}: {error}"
+        ) from error
+
+
+@contextmanager
+def if_rank_is_lost(state: str) -> Iterator[None]:
+    """Says how things stand if a collective in the block fails. The innermost block has the word."""
+    try:
+        yield
+    except _LostRankError as error:
+        raise ShardingError(f"{state} {error}") from error.__cause__
 
 
 def from_each(value: T) -> list[T]:
@@ -28,7 +60,8 @@ def from_each(value: T) -> list[T]:
             raise ShardingError("There is no process group yet. Call yafsdp_compile.shard(model) first.")
         return [value]
     values: list[Any] = [None] * dist.get_world_size()
-    dist.all_gather_object(values, value)
+    with collective():
+        dist.all_gather_object(values, value)
     return values
 
 
@@ -43,6 +76,8 @@ class Outcome:
     def watch(self) -> Iterator[None]:
         try:
             yield
+        except _LostRankError:
+            raise
         except Exception as error:
             self.error = self.error or error
 
@@ -53,9 +88,9 @@ class Outcome:
             kind = "" if isinstance(self.error, ShardingError) else f"{type(self.error).__name__}: "
             own = f"{kind}{self.error}"
         messages = from_each(own)
-        for rank, message in enumerate(messages):
+        for number, message in enumerate(messages):
             if message is not None:
-                where = "" if len(messages) == messages.count(message) else f"On rank {rank}: "
+                where = "" if len(messages) == messages.count(message) else f"On rank {number}: "
                 raise ShardingError(f"{self.heading} {where}{message}") from self.error
 
 
@@ -63,9 +98,10 @@ class Outcome:
 def together(heading: str) -> Iterator[None]:
     """An error in the block, on any rank, is raised on all of them."""
     outcome = Outcome(heading)
-    with outcome.watch():
-        yield
-    outcome.share()
+    with if_rank_is_lost(heading):
+        with outcome.watch():
+            yield
+        outcome.share()
 
 
 def require_same(call: str, tensors: Mapping[str, Tensor]) -> None:

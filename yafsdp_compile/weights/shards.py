@@ -13,6 +13,7 @@ from torch.distributed.tensor import DTensor, Replicate, distribute_tensor
 from yafsdp_compile import _torch
 from yafsdp_compile.errors import ShardingError
 from yafsdp_compile.sharding.world import has_other_ranks
+from yafsdp_compile.weights import ranks
 
 
 def device_of(model: nn.Module) -> torch.device:
@@ -31,9 +32,9 @@ def device_of(model: nn.Module) -> torch.device:
     return real[0] if real else torch.empty(0, device=accelerator or "cpu").device
 
 
-def allocate(like: Tensor, device: torch.device) -> Tensor:
+def allocate(like: Tensor, device: torch.device, dtype: torch.dtype | None = None) -> Tensor:
     shape = like.to_local().shape if isinstance(like, DTensor) else like.shape
-    return torch.empty(shape, dtype=like.dtype, device=device)
+    return torch.empty(shape, dtype=dtype or like.dtype, device=device)
 
 
 def cut(source: Any, like: Tensor, shard: Tensor) -> Tensor:
@@ -69,7 +70,8 @@ def shaped_like(shard: Tensor, like: Tensor) -> Tensor:
 def gather(tensor: Tensor) -> Tensor:
     """The whole tensor, on every rank. It may share memory with `tensor`."""
     tensor = tensor.detach()
-    return tensor.full_tensor() if isinstance(tensor, DTensor) else tensor
+    with ranks.collective():
+        return tensor.full_tensor() if isinstance(tensor, DTensor) else tensor
 
 
 def equalize_replicas(shard: Tensor, like: Tensor) -> None:
@@ -77,7 +79,8 @@ def equalize_replicas(shard: Tensor, like: Tensor) -> None:
     if isinstance(like, DTensor) and shard.numel():
         for dim, placement in enumerate(like.placements):
             if placement.is_replicate():
-                dist.broadcast(shard, group=like.device_mesh.get_group(dim), group_src=0)
+                with ranks.collective():
+                    dist.broadcast(shard, group=like.device_mesh.get_group(dim), group_src=0)
 
 
 @torch.no_grad()
