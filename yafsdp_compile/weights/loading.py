@@ -2,9 +2,11 @@
 
 from __future__ import annotations
 
+import itertools
 import os
 import warnings
 from collections import defaultdict
+from collections.abc import Iterator
 from dataclasses import dataclass, field
 from pathlib import Path
 
@@ -13,7 +15,7 @@ from torch import Tensor, nn
 
 from yafsdp_compile.errors import ShardingError
 from yafsdp_compile.names import listing
-from yafsdp_compile.weights import adapters, folders, pretrained, ranks, shards, tree
+from yafsdp_compile.weights import adapters, casts, copies, folders, pretrained, ranks, shards, tree
 from yafsdp_compile.weights.folders import Stored
 from yafsdp_compile.weights.initializing import initial_shards
 from yafsdp_compile.weights.pretrained import Conversion
@@ -32,11 +34,12 @@ def load(model: nn.Module, folder: str | os.PathLike[str], *, strict: bool = Tru
     With `strict=False`, as for a new head, tensors that only the checkpoint has are skipped and those that
     only the model has are initialised, or kept if they have values. A warning names both kinds.
 
-    Wrong names or shapes, or a damaged file, raise `ShardingError` on all ranks and change nothing.
+    Wrong names or shapes, a damaged file, a value too large for its dtype, or ranks that find different
+    checkpoints raise `ShardingError` on all ranks and change nothing.
     """
     with tree.unwrapped(model) as model:
         # Unsaved buffers are computed even if they have storage, since `to_empty` leaves garbage there.
-        leftovers = _load(model, Path(folder), strict=strict, adapter=None, compute_unsaved=True)
+        leftovers = _load(model, {None: Path(folder)}, strict=strict, compute_unsaved=True)
     if leftovers and ranks.is_first():
         warnings.warn(f"Loaded {folder}. {leftovers}", stacklevel=3)
 
@@ -45,33 +48,49 @@ def load(model: nn.Module, folder: str | os.PathLike[str], *, strict: bool = Tru
 def restore(model: nn.Module, folder: Path) -> None:
     """Reads back what `export` wrote of this model, every adapter included. All else keeps its value."""
     with tree.unwrapped(model) as model:
-        for name in adapters.adapter_names(model):
-            _load(model, adapters.folder_of(name, folder), strict=True, adapter=name, compute_unsaved=False)
-        if not adapters.adapter_names(model):
-            _load(model, folder, strict=True, adapter=None, compute_unsaved=False)
+        places: dict[str | None, Path] = {n: adapters.folder_of(n, folder) for n in adapters.adapter_names(model)}
+        _load(model, places or {None: folder}, strict=True, compute_unsaved=False)
 
 
-def _load(model: nn.Module, folder: Path, *, strict: bool, adapter: str | None, compute_unsaved: bool) -> str:
-    """Returns a sentence on the names that only one side has, if any."""
+def _load(model: nn.Module, places: dict[str | None, Path], *, strict: bool, compute_unsaved: bool) -> str:
+    """`places` has a folder for each adapter, or one under None. Returns a sentence on unmatched names, if any."""
     tensors = tree.distinct_tensors(model)
-    ranks.require_same("load", tensors)
+    with ranks.if_rank_is_lost(_UNCHANGED):
+        ranks.require_same("load", tensors)
+        found = {adapter: _find(folder) for adapter, folder in places.items()}
+        with ranks.together(_UNCHANGED):
+            device = shards.device_of(model)
+            plans = [_plan(model, path, stored, strict, device, adapter) for adapter, (path, stored) in found.items()]
+        filled = {key for plan in plans for key in plan.ids}
+        saved = {id(tensor) for tensor in model.state_dict(keep_vars=True).values()}
+        rest = {
+            name: tensor
+            for name, tensor in tensors.items()
+            if id(tensor) not in filled and (tensor.is_meta or (compute_unsaved and id(tensor) not in saved))
+        }
+        ranks.require_same("load", rest)
+        remedy = "They are not in the checkpoint either. Set them in their module's reset_parameters()."
+        ready = initial_shards(model, list(rest.values()), _UNCHANGED, remedy)
+    # Whatever may be refused is read before anything changes. Keeping a shard until then costs a meta tensor
+    # nothing, but would double one that has values, so that one is read again.
+    empty = {id(tensor) for tensor in tensors.values() if tensor.is_meta}
     with ranks.together(_UNCHANGED):
-        device = shards.device_of(model)
-        plan = _plan(model, folders.locate(folder.expanduser()), strict, device, adapter)
-    saved = {id(tensor) for tensor in model.state_dict(keep_vars=True).values()}
-    rest = {
-        name: tensor
-        for name, tensor in tensors.items()
-        if id(tensor) not in plan.ids and (tensor.is_meta or (compute_unsaved and id(tensor) not in saved))
-    }
-    ranks.require_same("load", rest)
-    remedy = "They are not in the checkpoint either. Set them in their module's reset_parameters()."
-    computed = initial_shards(model, list(rest.values()), _UNCHANGED, remedy)
-    with ranks.together("Reading failed part of the way, so the model is incomplete. Load it again."):
-        _read(plan, device)
-        for tensor, shard in computed:
+        for plan in plans:
+            ready += (pair for pair in _read(plan, empty | plan.narrowed, device) if pair[0].is_meta)
+    with ranks.together("Loading failed part of the way, so the model is incomplete. Load it again."):
+        for tensor, shard in itertools.chain(ready, *(_read(plan, filled - empty, device) for plan in plans)):
             shards.install(tensor, shard)
-    return plan.leftovers
+    return " ".join(plan.leftovers for plan in plans if plan.leftovers)
+
+
+def _find(folder: Path) -> tuple[Path, dict[str, Stored]]:
+    """The checkpoint's file or index and its tensors, once all ranks are known to have the same."""
+    with ranks.together(_UNCHANGED):
+        path = folders.locate(folder.expanduser())
+        stored = folders.contents(path)
+        fingerprints = copies.fingerprints(stored)
+    copies.require_same(_UNCHANGED, path, fingerprints)
+    return path, stored
 
 
 @dataclass
@@ -80,23 +99,29 @@ class _Plan:
     # The tensors of the model that go by each name.
     targets: dict[str, list[Tensor]]
     copies: list[tuple[Stored, Tensor]] = field(default_factory=list)
-    conversions: list[Conversion] = field(default_factory=list)
+    # Each with the names that it makes.
+    conversions: list[tuple[Conversion, list[str]]] = field(default_factory=list)
     # The ids of the tensors that the checkpoint fills.
     ids: set[int] = field(default_factory=set)
+    # Those of them whose dtype has a smaller range than the checkpoint's.
+    narrowed: set[int] = field(default_factory=set)
     leftovers: str = ""
 
 
-def _plan(model: nn.Module, path: Path, strict: bool, device: torch.device, adapter: str | None) -> _Plan:
+def _plan(
+    model: nn.Module, path: Path, stored: dict[str, Stored], strict: bool, device: torch.device, adapter: str | None
+) -> _Plan:
     """Decides where each tensor comes from, and raises for anything that does not fit."""
-    stored = folders.contents(path)
     base, targets = _targets(model, path, adapter)
     renamed, conversions = pretrained.from_checkpoint(base, stored, targets)
-    plan = _Plan(stored, targets, conversions=conversions)
+    plan = _Plan(stored, targets)
 
     offered: list[tuple[str, Stored | Tensor]] = [(name, stored[source]) for source, name in renamed]
     for conversion in conversions:
         inputs = pretrained.hollow_copies({name: stored[name] for name in conversion.inputs})
-        offered += conversion.apply(inputs).items()
+        made = conversion.apply(inputs)
+        offered += made.items()
+        plan.conversions.append((conversion, list(made)))
     sources: dict[int, list[Stored]] = defaultdict(list)
     extra, misfits = [], []
     for name, source in offered:
@@ -104,6 +129,8 @@ def _plan(model: nn.Module, path: Path, strict: bool, device: torch.device, adap
             extra.append(name)
         for tensor in targets.get(name, ()):
             plan.ids.add(id(tensor))
+            if casts.narrows(source.dtype, tensor.dtype):
+                plan.narrowed.add(id(tensor))
             if (misfit := _misfit(source, tensor)) is not None:
                 misfits.append(f"{name} ({misfit})")
             elif isinstance(source, Stored):
@@ -170,7 +197,16 @@ def _check_tie(sources: list[Stored], tensor: Tensor, device: torch.device) -> N
 
 def _read_shard(source: Stored, tensor: Tensor, device: torch.device) -> Tensor:
     with source.open() as reader:
-        return shards.cut(reader, tensor, shards.allocate(tensor, device))
+        return _cut(source.name, reader, source.dtype, tensor, device)
+
+
+def _cut(name: str, whole: object, dtype: torch.dtype, tensor: Tensor, device: torch.device) -> Tensor:
+    """This rank's shard of `whole`, a tensor or a file's reader of `dtype`, in the dtype of `tensor`."""
+    if not casts.narrows(dtype, tensor.dtype):
+        return shards.cut(whole, tensor, shards.allocate(tensor, device))
+    values = shards.cut(whole, tensor, shards.allocate(tensor, torch.device("cpu"), dtype))
+    casts.check_range(name, values, tensor.dtype)
+    return shards.allocate(tensor, device).copy_(values)
 
 
 def _read_whole(source: Stored) -> Tensor:
@@ -178,12 +214,14 @@ def _read_whole(source: Stored) -> Tensor:
         return reader[...]
 
 
-def _read(plan: _Plan, device: torch.device) -> None:
+def _read(plan: _Plan, ids: set[int], device: torch.device) -> Iterator[tuple[Tensor, Tensor]]:
+    """Each tensor that has one of these ids, with its shard."""
     for source, tensor in plan.copies:
-        shards.install(tensor, _read_shard(source, tensor, device))
-    for conversion in plan.conversions:
-        converted = conversion.apply({name: _read_whole(plan.stored[name]) for name in conversion.inputs})
-        for name in list(converted):
-            for tensor in plan.targets.get(name, ()):
-                shards.install(tensor, shards.cut(converted[name], tensor, shards.allocate(tensor, device)))
-            del converted[name]
+        if id(tensor) in ids:
+            yield tensor, _read_shard(source, tensor, device)
+    for conversion, names in plan.conversions:
+        if wanted := [(name, t) for name in names for t in plan.targets.get(name, ()) if id(t) in ids]:
+            made = conversion.apply({name: _read_whole(plan.stored[name]) for name in conversion.inputs})
+            for name, tensor in wanted:
+                yield tensor, _cut(name, made[name], made[name].dtype, tensor, device)
+            del made
