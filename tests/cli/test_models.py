@@ -1,6 +1,8 @@
+import copy
 import json
 
 import pytest
+import torch
 
 from yafsdp_compile.cli.models import find_model
 
@@ -74,6 +76,8 @@ def test_a_config_reads_the_same_however_it_was_saved(tmp_path, data):
         ({**CONFIG, "hidden_size": 66}, "multiple of"),
         ({**CONFIG, "num_key_value_heads": 3}, "multiple of"),
         ({**CONFIG, "tie_word_embeddings": "false"}, "true or false"),
+        ({"model_type": "llava", "text_config": "llama"}, "'text_config' is a JSON object"),
+        ({"model_type": "llava", "text_config": {"num_hidden_layers": 10**9}}, "'num_hidden_layers' must be"),
     ],
     ids=lambda value: value if isinstance(value, str) else "",
 )
@@ -88,6 +92,47 @@ def test_a_config_gives_the_parameters_that_transformers_gives(tmp_path, changes
     transformers = pytest.importorskip("transformers")
     ours = read(tmp_path, {**CONFIG, **changes}).build().model
     assert shapes(ours) == shapes(transformers.LlamaForCausalLM(transformers.AutoConfig.from_pretrained(tmp_path)))
+
+
+@pytest.mark.extras
+@pytest.mark.parametrize(
+    ("kind", "inner", "outer"),
+    [
+        ("llava", "llama", {"text_config": {**CONFIG, "vocab_size": "200", "rms_norm_eps": None}}),
+        ("llava", "mistral", {"tie_word_embeddings": True}),
+        ("gemma3", "gemma3_text", {"text_config": {**CONFIG, "model_type": None}, "initializer_range": None}),
+    ],
+)
+def test_a_nested_config_gives_the_language_model_that_transformers_builds(tmp_path, kind, inner, outer):
+    transformers = pytest.importorskip("transformers")
+    clean = {"text_config": {**CONFIG, "model_type": inner}}
+    ties = {key: value for key, value in outer.items() if key == "tie_word_embeddings"}
+    with torch.device("meta"):
+        whole = transformers.AutoModelForImageTextToText.from_config(
+            transformers.AutoConfig.for_model(kind, **copy.deepcopy(clean), **ties)
+        )
+    text = json.dumps({"model_type": kind, **clean, **outer}, indent=2)
+    model = read(tmp_path, text.replace("\n", "\r\n").encode("utf-8-sig"))
+    assert shapes(model.build().model) == shapes(torch.nn.ModuleList([whole.model.language_model, whole.lm_head]))
+    assert model.layers == 3 and "Only the language model" in model.notes[0]
+
+
+@pytest.mark.extras
+def test_a_nested_config_leaves_out_sizes_that_equal_the_defaults(tmp_path):
+    pytest.importorskip("transformers")
+    # As Llava 1.5 7B has it: Llama 2 7B with 64 more tokens.
+    model = read(tmp_path, {"model_type": "llava", "text_config": {"model_type": "llama", "vocab_size": 32064}})
+    assert sum(p.numel() for p in model.build().model.parameters()) == 6_738_415_616 + 2 * 64 * 4096
+
+
+@pytest.mark.extras
+def test_a_null_counts_as_left_out_unless_it_is_a_size(tmp_path):
+    pytest.importorskip("transformers")
+    clean = {**CONFIG, "model_type": "mixtral"}
+    nulls = dict.fromkeys(["hidden_act", "use_cache", "tie_word_embeddings", "attention_dropout", "text_config"])
+    assert shapes(read(tmp_path, {**clean, **nulls}).build().model) == shapes(read(tmp_path, clean).build().model)
+    with pytest.raises(ValueError, match="num_local_experts"):
+        read(tmp_path, {**clean, "num_local_experts": None})
 
 
 @pytest.mark.extras

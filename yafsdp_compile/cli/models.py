@@ -12,7 +12,7 @@ from typing import Any
 import torch
 
 from yafsdp_compile.cli.parts import Parts
-from yafsdp_compile.cli.transformers_models import from_config
+from yafsdp_compile.cli.transformers_models import from_config, language_model
 from yafsdp_compile.llama import Llama, LlamaShape
 from yafsdp_compile.names import nearest
 
@@ -63,15 +63,21 @@ def find_model(source: str) -> Model:
         )
     path = path / "config.json" if path.is_dir() else path
     try:
-        config = _read_config(path)
+        config = stored = _read_config(path)
+        if nested := stored.get("text_config"):
+            config = _checked(language_model(stored))
         if config["model_type"] == "llama" and not (config.get("attention_bias") or config.get("mlp_bias")):
             model = _llama(source, _llama_shape(config))
         else:
             model = Model(source, *from_config(config), keywords={"use_cache": False})
     except ValueError as error:
         raise ValueError(f"Cannot use {path}: {error}") from None
-    quantized = config.get("quantization_config")
-    return replace(model, notes=("The config's quantization is left out.",) if quantized else ())
+    notes = []
+    if nested:
+        notes.append("Only the language model (text_config) is counted. Other parts, such as vision, are left out.")
+    if stored.get("quantization_config"):
+        notes.append("The config's quantization is left out.")
+    return replace(model, notes=tuple(notes))
 
 
 def _llama(name: str, shape: LlamaShape) -> Model:
@@ -109,27 +115,40 @@ def _unambiguous(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
     return found
 
 
-def _checked(config: Any) -> dict[str, Any]:
+def _checked(config: Any, nested: bool = False) -> dict[str, Any]:
     if not isinstance(config, dict):
-        raise ValueError("a config is a JSON object, with keys such as 'hidden_size'.")
+        what = "'text_config'" if nested else "a config"
+        raise ValueError(f"{what} is a JSON object, with keys such as 'hidden_size'.")
+    if config.get("text_config") is not None:
+        _checked(config["text_config"], nested=True)
     for key, limit in _LIMITS.items():
         if (value := config.get(key)) is None:
             continue
         if value == 0 and key.endswith("experts"):
             continue
-        if isinstance(value, str) and re.fullmatch(r"\s*[0-9]{1,12}\s*", value):
-            value = int(value)
-        if type(value) not in (int, float) or not 1 <= value <= limit or value != int(value):
-            raise ValueError(f"{key!r} must be a whole number from 1 to {limit}, not {config[key]!r:.40}.")
-        config[key] = int(value)
+        # Gemma 3n gives a width for each layer.
+        if isinstance(value, list) and key == "intermediate_size" and config.get("model_type") != "llama":
+            config[key] = [_whole_number(key, each, limit) for each in value]
+        else:
+            config[key] = _whole_number(key, value, limit)
     for key in ("tie_word_embeddings", "attention_bias", "mlp_bias"):
         if config.get(key) not in (None, True, False):
             raise ValueError(f"{key!r} must be true or false, without quotes, not {config[key]!r:.40}.")
-    if "model_type" not in config:
+    if config.get("model_type") is None:
+        if nested:
+            config.pop("model_type", None)
+            return config
         raise ValueError("""it lacks 'model_type'. Give the base model's config.json, or add "model_type": "llama".""")
     if not isinstance(config["model_type"], str):
         raise ValueError(f"'model_type' must be a name such as 'llama', not {config['model_type']!r:.40}.")
     return config
+
+
+def _whole_number(key: str, given: Any, limit: int) -> int:
+    value = int(given) if isinstance(given, str) and re.fullmatch(r"\s*[0-9]{1,12}\s*", given) else given
+    if type(value) not in (int, float) or not 1 <= value <= limit or value != int(value):
+        raise ValueError(f"{key!r} must be a whole number from 1 to {limit}, not {given!r:.40}.")
+    return int(value)
 
 
 def _llama_shape(config: dict[str, Any]) -> LlamaShape:

@@ -15,9 +15,23 @@ from yafsdp_compile.cli.parts import Parts
 _DROPPED = ("auto_map", "quantization_config", "attn_implementation", "experts_implementation")
 
 
-def from_config(stored: dict[str, Any]) -> tuple[int, Callable[[], Parts]]:
-    """The number of layers, and a function that builds the model."""
-    kind = stored["model_type"]
+def language_model(stored: dict[str, Any]) -> dict[str, Any]:
+    """The `text_config` of a model of several parts, in full: files leave out what equals the defaults."""
+    kind = _config_class(stored["model_type"])
+    inner = stored["text_config"]
+    inner_kind = _config_class(inner["model_type"]) if inner.get("model_type") else kind.sub_configs.get("text_config")
+    try:
+        config = kind.from_dict({**_settings(stored, kind), "text_config": _settings(inner, inner_kind)})
+        text = config.text_config.to_dict()
+    except Exception as error:
+        raise _refusal("read its 'text_config'", error) from None
+    # The head belongs to the outer model.
+    if (tied := getattr(config, "tie_word_embeddings", None)) is not None:
+        text["tie_word_embeddings"] = tied
+    return text
+
+
+def _config_class(kind: str) -> Any:
     try:
         import transformers
     except ImportError:
@@ -29,23 +43,55 @@ def from_config(stored: dict[str, Any]) -> tuple[int, Callable[[], Parts]]:
             f"transformers {transformers.__version__} has no model type {kind!r}, and code that comes with "
             f"a model is never run. Upgrade transformers, or call yafsdp_compile.explain on the model."
         )
+    return transformers.CONFIG_MAPPING[kind]
+
+
+def _settings(stored: dict[str, Any], kind: Any) -> dict[str, Any]:
+    kept = {key: value for key, value in stored.items() if key.lstrip("_") not in _DROPPED}
+    return {key: copy.deepcopy(value) for key, value in kept.items() if value is not None or _keeps_null(kind, key)}
+
+
+def _keeps_null(kind: Any, key: str) -> bool:
+    """A null counts as left out, unless it means something to the class, or a default size would stand in for it."""
+    if type(getattr(kind, key, None)) is int:
+        return True
+    try:
+        kind(**{key: None})
+    except Exception:
+        return False
+    return True
+
+
+def _refusal(task: str, error: Exception) -> ValueError:
+    reason = " ".join(str(error).split())[:200].rstrip(".")
+    if isinstance(error, KeyError):
+        reason = f"it does not know the value {reason}"
+    return ValueError(
+        f"transformers cannot {task}: {reason}. Correct the config, or call yafsdp_compile.explain on the model."
+    )
+
+
+def from_config(stored: dict[str, Any]) -> tuple[int, Callable[[], Parts]]:
+    """The number of layers, and a function that builds the model."""
+    kind = _config_class(stored["model_type"])
+    import transformers
+
     # Defaults would silently stand in for the sizes of a truncated file.
-    names = transformers.CONFIG_MAPPING[kind].attribute_map
+    names = kind.attribute_map
     for key in ("hidden_size", "num_hidden_layers", "vocab_size"):
         if stored.get(key) is None and stored.get(names.get(key)) is None:
             raise ValueError(f"it lacks {names.get(key, key)!r}. Give the full config of a causal language model.")
-    settings = {key: value for key, value in stored.items() if key.lstrip("_") not in _DROPPED}
+    settings = _settings(stored, kind)
 
     def build() -> Parts:
         try:
-            config = transformers.CONFIG_MAPPING[kind].from_dict(copy.deepcopy(settings))
+            config = kind.from_dict(copy.deepcopy(settings))
             with torch.device("meta"):
                 model = transformers.AutoModelForCausalLM.from_config(
                     config, dtype=torch.float32, trust_remote_code=False
                 )
         except Exception as error:
-            reason = " ".join(str(error).split())[:200]
-            raise ValueError(f"transformers cannot build a causal language model from it: {reason}") from None
+            raise _refusal("build a causal language model from it", error) from None
         lists = [module for module in model.modules() if isinstance(module, nn.ModuleList)]
         blocks = next((module for module in lists if len(module) == config.num_hidden_layers), None)
         if blocks is None or (head := model.get_output_embeddings()) is None:
