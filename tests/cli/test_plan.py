@@ -83,6 +83,34 @@ def test_what_is_advised_fits(plan, tmp_path):
         assert "Fits: a simulated peak" in plan(*flags, *remedy["flags"].split())
 
 
+@pytest.mark.slow
+@pytest.mark.extras
+def test_replicas_are_advised_for_few_experts_only_if_they_fit(plan, tmp_path):
+    pytest.importorskip("transformers")
+
+    def mixtral(memory_bytes, *flags):
+        hardware = machine(tmp_path, memory_bytes=memory_bytes)
+        return plan("--ranks", 64, "--seq-len", 128, "--hardware", hardware, *flags, model_type="mixtral")
+
+    assert "For less padding, try --replicas 8: " in mixtral(2**30)
+    assert "Try --replicas 8: " in mixtral(80 * 2**20)
+    advised = mixtral(80 * 2**20, "--replicas", 8)
+    assert "Fits: " in advised and "adding" not in advised
+    hopeless = mixtral(20 * 2**20)
+    assert "split among 8 ranks at most" in hopeless and "even of --replicas" in hopeless
+    assert "try " not in hopeless.lower() and hopeless.endswith("tensor parallelism.\n")
+
+
+@pytest.mark.slow
+@pytest.mark.extras
+def test_a_nested_config_is_planned_as_its_language_model(plan):
+    pytest.importorskip("transformers")
+    inner = {**CONFIG, "model_type": "gemma3_text"}
+    nested, flat = plan("--json", model_type="gemma3", text_config=inner), plan("--json", **inner)
+    for key in ("parameters", "step_seconds", "peak_bytes"):
+        assert nested[key] == flat[key]
+
+
 @pytest.mark.parametrize(
     ("flags", "message"),
     [

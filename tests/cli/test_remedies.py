@@ -37,6 +37,20 @@ def test_changes_are_combined_when_none_is_enough():
     assert changes(Job(2, 4096)) == [{"ranks": 16, "checkpoint_layers": 30}]
 
 
+def experts(job):
+    """Shards of 4000 that only 8 ranks can share, and an arena that grows with the padding."""
+    each = job.ranks // job.replicas
+    shards, arena = 4000 // min(each, 8), 10 * max(each, 8)
+    activations = 20 * (LAYERS - job.checkpoint_layers + 1) * job.seq_len // 2048
+    unpadded = replace(job, replicas=job.ranks // 8) if each > 8 else None
+    return Outcome(job, 1.0, shards + arena + activations, shards, arena, unpadded)
+
+
+def test_replicas_are_offered_against_padding_alone_or_combined():
+    assert changes(Job(64, 1024), experts) == [{"replicas": 8}]
+    assert changes(Job(256, 2048), experts) == [{"replicas": 32, "checkpoint_layers": 20}]
+
+
 def test_nothing_is_offered_when_the_arena_alone_is_too_large():
     def too_large(job):
         return memory(replace(job, memory_budget=2 * LIMIT))

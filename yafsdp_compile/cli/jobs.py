@@ -2,8 +2,9 @@
 
 from __future__ import annotations
 
+import warnings
 from collections.abc import Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import torch
 
@@ -12,10 +13,12 @@ from yafsdp_compile.cli.models import Model
 from yafsdp_compile.cli.parts import prepare
 from yafsdp_compile.report import Report, explain
 from yafsdp_compile.schedule.hardware import Hardware
+from yafsdp_compile.schedule.layout import Layout
 
 DTYPES = {"bf16": torch.bfloat16, "fp16": torch.float16, "fp32": torch.float32}
 # The rest is left to the driver, NCCL's buffers and the allocator's gaps.
 USABLE_SHARE = 0.9
+_HARMLESS_GROWTH = 1.25
 
 
 @dataclass(frozen=True)
@@ -43,7 +46,9 @@ def explain_job(model: Model, job: Job, hardware: Hardware) -> Report:
     tokens = torch.empty(job.batch_size, job.seq_len, dtype=torch.int64, device="meta")
     module = prepare(model.build(), torch.empty_like(tokens), job.checkpoint_layers, job.whole_graph)
     # What Dynamo gave up on would run eagerly, and its compute would go uncounted.
-    with _torch.dry_runs.patient_dynamo(recompiles=4 * model.layers + 256):
+    with _torch.dry_runs.patient_dynamo(recompiles=4 * model.layers + 256), warnings.catch_warnings():
+        # About the internals of transformers, where the user can do nothing.
+        warnings.filterwarnings("ignore", "Dynamo detected a call to a `functools.lru_cache`")
         report = explain(
             module,
             tokens,
@@ -68,8 +73,31 @@ def explain_job(model: Model, job: Job, hardware: Hardware) -> Report:
 def _warnings(report: Report) -> Iterator[str]:
     if any(region.eager for region in report.regions):
         yield "Part of the model runs outside graphs, so a real step takes more time and memory."
-    weights = [weight for region in report.regions for weight in region.graphs.weights]
-    if (growth := sum(w.padded_numel for w in weights) / sum(w.numel for w in weights)) > 1.25:
+    weights = _weights(report)
+    if (growth := _growth(weights)) > _HARMLESS_GROWTH:
         worst = max(weights, key=lambda weight: weight.padded_numel - weight.numel)
-        split = f"{worst.shape[0] if worst.shape else 1} rows over {worst.ranks} ranks"
-        yield f"Padding ({split}) makes the weights {growth:.1f} times as large. Try more --replicas."
+        rows = worst.shape[0] if worst.shape else 1
+        yield f"Padding ({rows} rows over {worst.ranks} ranks) makes the weights {growth:.1f} times as large."
+        if rows < worst.ranks:
+            yield f"A weight of {rows} rows is split among {rows} ranks at most, however many there are."
+
+
+def unpadded(job: Job, report: Report) -> Job | None:
+    """If the weights are badly padded, the job with the fewest further replicas that end this."""
+    weights = _weights(report)
+    if _growth(weights) <= _HARMLESS_GROWTH:
+        return None
+    for each in range(job.ranks // job.replicas - 1, 1, -1):
+        if job.ranks % each == 0 and _growth([replace(w, ranks=each) for w in weights]) <= _HARMLESS_GROWTH:
+            secondary = job.secondary_ranks
+            keeps = secondary is not None and secondary < each and each % secondary == 0
+            return replace(job, replicas=job.ranks // each, secondary_ranks=secondary if keeps else None)
+    return None
+
+
+def _weights(report: Report) -> list[Layout]:
+    return [weight for region in report.regions for weight in region.graphs.weights]
+
+
+def _growth(weights: list[Layout]) -> float:
+    return sum(weight.padded_numel for weight in weights) / sum(weight.numel for weight in weights)

@@ -9,7 +9,7 @@ from pathlib import Path
 
 from yafsdp_compile.backend.options import parse_bytes
 from yafsdp_compile.cli.console import check_writable, progress, write_file
-from yafsdp_compile.cli.jobs import USABLE_SHARE, Job, explain_job, usable_bytes
+from yafsdp_compile.cli.jobs import USABLE_SHARE, Job, explain_job, unpadded, usable_bytes
 from yafsdp_compile.cli.models import Model, find_model
 from yafsdp_compile.cli.remedies import Outcome, find_remedies
 from yafsdp_compile.report import Report
@@ -31,13 +31,17 @@ def run(arguments: argparse.Namespace) -> int:
     with progress(f"Tracing {model.name}: {model.layers} layers, {'whole' if job.whole_graph else 'block by block'}"):
         report = explain_job(model, job, hardware)
         outcome, limit = _outcome(job, report), usable_bytes(hardware)
+    fits = outcome.peak_bytes <= limit
 
     def attempt(other: Job) -> Outcome:
-        with progress(f"It does not fit. Trying {_flags(job, other)}"):
+        with progress(f"{'' if fits else 'It does not fit. '}Trying {_flags(job, other)}"):
             return _outcome(other, explain_job(model, other, hardware))
 
-    fits = outcome.peak_bytes <= limit
     remedies = [] if fits else find_remedies(outcome, model.layers, limit, attempt)
+    if fits and outcome.unpadded:
+        other = attempt(outcome.unpadded)
+        if other.peak_bytes <= limit and other.step_seconds < outcome.step_seconds:
+            report.notes = [*report.notes, f"For less padding, try {_advice(job, other)}"]
     # While it runs, AdamW with `foreach` holds one more tensor for each shard. Activations are gone by then.
     if fits and report.timeline.memory[-1][1] + outcome.shard_bytes // 4 > limit:
         report.notes = [*report.notes, "The optimizer step fits only with AdamW(fused=True)."]
@@ -72,12 +76,18 @@ def _check(job: Job, model: Model) -> None:
 def _outcome(job: Job, report: Report) -> Outcome:
     # Resident are a weight and AdamW's two moments. The gradient is a fourth of that size.
     shards = report.resident_bytes * 4 // 3
-    return Outcome(job, report.step_seconds, report.peak_bytes, shards, report.timeline.arena_bytes)
+    return Outcome(
+        job, report.step_seconds, report.peak_bytes, shards, report.timeline.arena_bytes, unpadded(job, report)
+    )
 
 
 def _flags(old: Job, new: Job) -> str:
     changed = {key.replace("_", "-"): value for key, value in asdict(new).items() if value != getattr(old, key)}
     return " ".join(f"without --{key}" if value is None else f"--{key} {value}" for key, value in changed.items())
+
+
+def _advice(old: Job, new: Outcome) -> str:
+    return f"{_flags(old, new.job)}: {size(new.peak_bytes)}, {seconds(new.step_seconds)}"
 
 
 def _verdict(outcome: Outcome, hardware: Hardware, remedies: list[Outcome]) -> list[str]:
@@ -86,8 +96,8 @@ def _verdict(outcome: Outcome, hardware: Hardware, remedies: list[Outcome]) -> l
     if peak <= limit:
         return [f"Fits: a simulated peak of {size(peak)}, with {room}."]
     lines = [f"Does not fit: a simulated peak of {size(peak)}, with {room}."]
-    for each in remedies:
-        lines.append(f"  Try {_flags(outcome.job, each.job)}: {size(each.peak_bytes)}, {seconds(each.step_seconds)}")
+    lines += [f"  Try {_advice(outcome.job, each)}" for each in remedies]
     if not remedies:
-        lines.append("  No change of flags was enough. Use larger devices, or tensor parallelism.")
+        tried = ", even of --replicas" if outcome.unpadded else ""
+        lines.append(f"  No change of flags was enough{tried}. Use larger devices, or tensor parallelism.")
     return lines

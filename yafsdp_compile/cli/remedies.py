@@ -15,18 +15,23 @@ _FEWEST_TOKENS = 128
 
 @dataclass(frozen=True)
 class Outcome:
-    """`shard_bytes` are the weights, gradients and optimizer state of one rank."""
+    """`shard_bytes` are the weights, gradients and optimizer state of one rank.
+
+    `unpadded` is the job with more replicas, if its weights have too few rows for so many ranks.
+    """
 
     job: Job
     step_seconds: float
     peak_bytes: int
     shard_bytes: int
     arena_bytes: int
+    unpadded: Job | None = None
 
 
 def find_remedies(first: Outcome, layers: int, limit: int, simulate: Callable[[Job], Outcome]) -> list[Outcome]:
     """Each kind of change that is enough by itself; failing that, one combination; failing that, nothing."""
-    simulate = functools.cache(simulate)
+    run = simulate
+    simulate = functools.cache(lambda job: first if job == first.job else run(job))
 
     def default_budget(now: Outcome) -> Outcome:
         return simulate(replace(now.job, memory_budget=None)) if now.job.memory_budget else now
@@ -34,6 +39,9 @@ def find_remedies(first: Outcome, layers: int, limit: int, simulate: Callable[[J
     def one_copy(now: Outcome) -> Outcome:
         job = replace(now.job, replicas=1, secondary_ranks=None)
         return now if job == now.job else simulate(job)
+
+    def less_padding(now: Outcome) -> Outcome:
+        return simulate(now.unpadded) if now.unpadded else now
 
     def checkpoint(now: Outcome) -> Outcome:
         done = now.job.checkpoint_layers
@@ -56,13 +64,18 @@ def find_remedies(first: Outcome, layers: int, limit: int, simulate: Callable[[J
         while now.peak_bytes > limit and (room := limit - (now.peak_bytes - now.shard_bytes)) > 0:
             if (ranks := now.job.ranks * _doublings(now.shard_bytes / room)) > _MOST_RANKS:
                 break
-            now = simulate(replace(now.job, ranks=ranks))
+            # With more ranks than a weight has rows, only its padding grows.
+            if (tried := simulate(replace(now.job, ranks=ranks))).peak_bytes >= now.peak_bytes:
+                break
+            now = tried
         return now
 
     def room_for_shards(now: Outcome) -> Outcome:
         """Leaves half of the memory to activations, so that the other changes can help."""
         ranks = now.job.ranks * _doublings(2 * now.shard_bytes / limit)
-        return simulate(replace(now.job, ranks=ranks)) if 2 * now.shard_bytes > limit and ranks <= _MOST_RANKS else now
+        if 2 * now.shard_bytes <= limit or ranks > _MOST_RANKS:
+            return now
+        return less_padding(simulate(replace(now.job, ranks=ranks)))
 
     def fewer_tokens(now: Outcome) -> Outcome:
         while now.peak_bytes > limit and (room := limit - now.shard_bytes - now.arena_bytes) > 0:
@@ -75,11 +88,11 @@ def find_remedies(first: Outcome, layers: int, limit: int, simulate: Callable[[J
                 break
         return now
 
-    changes = (default_budget, one_copy, checkpoint, more_ranks, fewer_tokens)
+    changes = (default_budget, less_padding, one_copy, checkpoint, more_ranks, fewer_tokens)
     if alone := [outcome for change in changes if (outcome := change(first)).peak_bytes <= limit]:
         return alone
     now = first
-    for change in (default_budget, one_copy, room_for_shards, checkpoint, more_ranks, fewer_tokens):
+    for change in (default_budget, less_padding, one_copy, room_for_shards, checkpoint, more_ranks, fewer_tokens):
         now = min(now, change(now), key=lambda outcome: outcome.peak_bytes)
         if now.peak_bytes <= limit:
             return [now]
