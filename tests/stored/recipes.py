@@ -1,0 +1,133 @@
+"""The runs that wrote the stored files. Nothing here is random, so plain torch can repeat them.
+
+The files stand for what users have on disk: never write them again, and do not change what these runs compute. To add
+a release, check it out and run this file with it on PYTHONPATH, in a new folder beside `ce2f468`.
+"""
+
+import os
+import shutil
+from unittest import mock
+
+import torch
+import torch.distributed as dist
+import torch.distributed.checkpoint as dcp
+from torch import nn
+from torch.distributed.checkpoint.state_dict import get_state_dict
+
+import yafsdp_compile
+from yafsdp_compile.testing import run_ranks
+
+SAVED_AT, STEPS = 2, 4
+# Every step takes all six rows, which 1, 2 or 3 ranks share evenly.
+TOKENS = torch.arange(24).view(6, 4) ** 2 // 3 % 7
+# An epsilon this large keeps Adam from magnifying rounding errors.
+RATE, EPSILON = 0.05, 1e-2
+NO_INDUCTOR = {"options": {"inductor": False}}
+
+
+class Net(nn.Module):
+    """A tie, a first dimension of 1, a scalar and a buffer."""
+
+    def __init__(self):
+        super().__init__()
+        self.embedding = nn.Embedding(7, 4)
+        self.gate = nn.Linear(4, 1, bias=False)
+        self.head = nn.Linear(4, 7, bias=False)
+        self.head.weight = self.embedding.weight
+        self.scale = nn.Parameter(torch.ones(()))
+        self.register_buffer("offsets", torch.zeros(4))
+
+    def forward(self, input_ids, labels):
+        x = self.embedding(input_ids) + self.offsets
+        logits = self.head(x * self.gate(x).sigmoid()) * self.scale
+        return {"loss": nn.functional.cross_entropy(logits.flatten(0, 1), labels.roll(1, 1).flatten())}
+
+
+def llama():
+    import transformers
+
+    sizes = {"hidden_size": 4, "intermediate_size": 5, "num_hidden_layers": 1, "num_attention_heads": 2}
+    return transformers.LlamaForCausalLM(transformers.LlamaConfig(**sizes, vocab_size=7, tie_word_embeddings=True))
+
+
+def lora():
+    import peft
+
+    return peft.get_peft_model(filled(llama), peft.LoraConfig(r=2, target_modules=["v_proj"]))
+
+
+def filled(build):
+    """Each trainable parameter and saved buffer gets values that follow from its name."""
+    model = build()
+    for name, tensor in model.state_dict(keep_vars=True).items():
+        if tensor.requires_grad or not isinstance(tensor, nn.Parameter):
+            tensor.detach().copy_((torch.arange(tensor.numel()) + sum(name.encode())).sin().view(tensor.shape) / 2)
+    return model
+
+
+def adamw(model):
+    optimizer = torch.optim.AdamW(model.parameters(), lr=RATE, eps=EPSILON, weight_decay=0)
+    return optimizer, torch.optim.lr_scheduler.LambdaLR(optimizer, lambda step: 1 - step / STEPS)
+
+
+def train(model, optimizer, scheduler, steps):
+    rows = TOKENS.chunk(dist.get_world_size())[dist.get_rank()] if dist.is_initialized() else TOKENS
+    for _ in range(steps):
+        model(input_ids=rows, labels=rows)["loss"].backward()
+        optimizer.step()
+        scheduler.step()
+        optimizer.zero_grad()
+
+
+def accelerated(model):
+    from yafsdp_compile.integrations import Accelerator
+
+    accelerator = Accelerator(cpu=True, step_scheduler_with_optimizer=False, compile_kwargs=NO_INDUCTOR)
+    return accelerator, accelerator.prepare(model, *adamw(model))
+
+
+def trainer(model, folder, **settings):
+    import transformers
+
+    from yafsdp_compile.integrations import Trainer
+
+    arguments = transformers.TrainingArguments(
+        str(folder),
+        use_cpu=True,
+        max_steps=STEPS,
+        per_device_train_batch_size=len(TOKENS) // dist.get_world_size(),
+        optim="adamw_torch",
+        learning_rate=RATE,
+        adam_epsilon=EPSILON,
+        max_grad_norm=0,
+        disable_tqdm=True,
+        report_to="none",
+        **settings,
+    )
+    rows = [{"input_ids": row, "labels": row} for row in TOKENS]
+    return Trainer(model, arguments, train_dataset=rows, compile_kwargs=NO_INDUCTOR)
+
+
+def _write(folder):
+    # Relative paths only, since the files record them.
+    os.chdir(folder)
+    model = torch.compile(yafsdp_compile.shard(filled(Net)), backend="yafsdp", **NO_INDUCTOR)
+    optimizer, scheduler = adamw(model)
+    train(model, optimizer, scheduler, SAVED_AT)
+    weights, moments = get_state_dict(model, optimizer)
+    dcp.save({"model": weights, "optimizer": moments}, checkpoint_id="checkpoint")
+
+    with mock.patch("yafsdp_compile.weights.exporting.FILE_BYTES", 250):
+        for build in (Net, llama, lora):
+            yafsdp_compile.export(yafsdp_compile.shard(filled(build)), f"export-{build.__name__.lower()}")
+
+    accelerator, prepared = accelerated(filled(Net))
+    train(*prepared, SAVED_AT)
+    accelerator.save_state("accelerator")
+
+    trainer(filled(Net), "trainer", save_steps=SAVED_AT).train()
+
+
+if __name__ == "__main__":
+    run_ranks(_write, 2, os.getcwd())
+    shutil.rmtree(f"trainer/checkpoint-{STEPS}")

@@ -1,0 +1,112 @@
+"""What release ce2f468 wrote on two ranks still opens. The expected values come from unsharded models."""
+
+import gc
+from pathlib import Path
+
+import pytest
+import torch
+import torch.distributed.checkpoint as dcp
+from torch.distributed.checkpoint.state_dict import get_state_dict, set_state_dict
+from torch.distributed.tensor import DTensor
+
+from tests.stored.recipes import SAVED_AT, STEPS, Net, accelerated, adamw, filled, llama, lora, train, trainer
+from yafsdp_compile import export, load, shard
+from yafsdp_compile.testing import run_ranks
+
+safetensors = pytest.importorskip("safetensors.torch")
+
+STORED = Path(__file__).parent / "ce2f468"
+each_size = pytest.mark.parametrize("ranks", [2, 3])
+
+
+def _whole(state):
+    return {name: (t.full_tensor() if isinstance(t, DTensor) else t).clone() for name, t in state.items()}
+
+
+def _snapshot(model, optimizer):
+    weights = {name.removeprefix("_orig_mod."): t for name, t in _whole(model.state_dict()).items()}
+    moments = [_whole(optimizer.state[parameter]) for parameter in model.parameters()]
+    return weights, moments, optimizer.param_groups[0]["lr"]
+
+
+def _plain(steps):
+    model = filled(Net)
+    optimizer, scheduler = adamw(model)
+    train(model, optimizer, scheduler, steps)
+    return _snapshot(model, optimizer)
+
+
+def _on_ranks(function, ranks, *args):
+    return run_ranks(_frozen, ranks, function, *args, timeout=240)
+
+
+def _frozen(function, *args):
+    # Spares `shard` its search for optimizers among all the objects that imports have made.
+    gc.freeze()
+    return function(*args)
+
+
+def _open_checkpoint():
+    model = shard(Net())
+    optimizer = torch.optim.AdamW(model.parameters())
+    weights, moments = get_state_dict(model, optimizer)
+    state = {"model": weights, "optimizer": moments}
+    dcp.load(state, checkpoint_id=STORED / "checkpoint")
+    set_state_dict(model, optimizer, model_state_dict=state["model"], optim_state_dict=state["optimizer"])
+    return _snapshot(model, optimizer)
+
+
+@each_size
+def test_a_distributed_checkpoint_opens(ranks):
+    torch.testing.assert_close(_on_ranks(_open_checkpoint, ranks), [_plain(SAVED_AT)] * ranks)
+
+
+def _open_export(build, folder, again):
+    model = shard(build())
+    load(model, folder)
+    export(model, again)
+    return _whole(model.state_dict())
+
+
+def _tensors(folder):
+    return {name: t for file in folder.glob("*.safetensors") for name, t in safetensors.load_file(file).items()}
+
+
+@each_size
+@pytest.mark.parametrize("build", [Net, *(pytest.param(build, marks=pytest.mark.extras) for build in (llama, lora))])
+def test_an_export_opens_and_is_written_alike(tmp_path, build, ranks):
+    if build is not Net:
+        pytest.importorskip("peft")
+    folder = STORED / f"export-{build.__name__.lower()}"
+    expected = dict(filled(build).state_dict())
+    torch.testing.assert_close(_on_ranks(_open_export, ranks, build, folder, tmp_path), [expected] * ranks)
+    torch.testing.assert_close(_tensors(tmp_path), _tensors(folder), rtol=0, atol=0)
+
+
+def _resume_accelerator():
+    accelerator, (model, optimizer, scheduler) = accelerated(Net())
+    accelerator.load_state(str(STORED / "accelerator"))
+    loaded = _snapshot(model, optimizer)
+    train(model, optimizer, scheduler, STEPS - SAVED_AT)
+    return loaded, _snapshot(model, optimizer)
+
+
+@each_size
+@pytest.mark.extras
+def test_an_accelerators_state_resumes(ranks):
+    pytest.importorskip("accelerate")
+    torch.testing.assert_close(_on_ranks(_resume_accelerator, ranks), [(_plain(SAVED_AT), _plain(STEPS))] * ranks)
+
+
+def _resume_trainer(folder):
+    resumed = trainer(Net(), folder, save_strategy="no")
+    resumed.train(str(STORED / "trainer" / f"checkpoint-{SAVED_AT}"))
+    return _snapshot(resumed.model, resumed.optimizer)
+
+
+@each_size
+@pytest.mark.extras
+def test_a_trainers_checkpoint_resumes(tmp_path, ranks):
+    pytest.importorskip("transformers")
+    pytest.importorskip("accelerate")
+    torch.testing.assert_close(_on_ranks(_resume_trainer, ranks, tmp_path), [_plain(STEPS)] * ranks)
