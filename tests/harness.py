@@ -5,7 +5,9 @@ import functools
 import itertools
 import os
 import random
+import tempfile
 from dataclasses import replace
+from pathlib import Path
 from types import SimpleNamespace
 
 import torch
@@ -19,7 +21,8 @@ from yafsdp_compile.runtime import transport
 from yafsdp_compile.runtime.effects import RealEffects
 from yafsdp_compile.schedule.executor import Executor
 from yafsdp_compile.schedule.planning.search import BudgetError
-from yafsdp_compile.testing import run_ranks
+from yafsdp_compile.sharding.shard import unsharded_parameters
+from yafsdp_compile.testing import RankFailure, run_ranks
 
 WIDTH = 6
 
@@ -99,13 +102,28 @@ def new_mesh(device="cpu", ranks_per_host=None):
     return DeviceMesh.from_group(dist.new_group(), device, mesh_dim_names=(f"mesh{next(_mesh_numbers)}",))
 
 
-def run_cases(ranks, *cases, timeout=200):
-    """Runs several cases in one set of ranks, which costs less than a set for each."""
-    run_ranks(_in_turn, ranks, cases, timeout=timeout)
+def run_cases(ranks, *cases, setup=None, timeout=200):
+    """Runs several cases in one set of ranks, which costs less than a set for each. A failure takes a new set."""
+    failures = []
+    with tempfile.TemporaryDirectory() as folder:
+        progress = Path(folder)
+        while cases:
+            try:
+                run_ranks(_in_turn, ranks, cases, setup, progress, timeout=timeout)
+                break
+            except RankFailure as failure:
+                reached = min((int(file.read_text() or 0) for file in progress.iterdir()), default=0)
+                failures.append(f"{getattr(cases[reached], '__name__', cases[reached])}: {failure}")
+                cases = cases[reached + 1 :]
+    if failures:
+        raise RankFailure("\n\n".join(failures))
 
 
-def _in_turn(cases):
-    for case in cases:
+def _in_turn(cases, setup, progress):
+    if setup is not None:
+        setup()
+    for number, case in enumerate(cases):
+        (progress / str(dist.get_rank())).write_text(str(number))
         torch.compiler.reset()
         case()
 
@@ -162,7 +180,8 @@ def assert_matches(
             one.step()
             one.zero_grad(set_to_none)
     assert_same_weights(model, reference, **tolerance)
-    assert all(isinstance(parameter, DTensor) for parameter in model.parameters())
+    assert any(isinstance(parameter, DTensor) for parameter in model.parameters())
+    assert not unsharded_parameters(model)
     return model
 
 
@@ -192,6 +211,11 @@ class Hostile:
     def late(start):
         yield []
         return (yield from start())
+
+
+def start_collectives_on_time():
+    """Those that are put off until their wait need ranks to wait in one order, which ranks that part ways do not."""
+    Hostile.is_late = lambda: False
 
 
 @functools.cache

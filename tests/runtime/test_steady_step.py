@@ -88,9 +88,9 @@ def weights_that_a_budget_keeps_cost_one_wait():
 
 
 def test_a_steady_step():
-    run_cases(2, as_on_a_gpu, the_host_waits_for_nothing_and_work_goes_by_the_bucket)
+    run_cases(2, the_host_waits_for_nothing_and_work_goes_by_the_bucket, setup=as_on_a_gpu)
 
 
 def test_writes_that_only_the_device_sees():
     cases = writes_in_every_forward_are_learnt, a_write_by_surprise_is_refused_before_the_optimizer_steps
-    run_cases(2, as_on_a_gpu, *cases, weights_that_a_budget_keeps_cost_one_wait)
+    run_cases(2, *cases, weights_that_a_budget_keeps_cost_one_wait, setup=as_on_a_gpu)

@@ -98,7 +98,7 @@ def test_on_gloo():
 @needs_all_to_all
 def test_as_on_a_gpu():
     cases = narrow_sums_are_as_accurate_as_wide_ones, an_exchange_in_turns_gives_the_same
-    run_cases(4, as_on_a_gpu, *cases, two_levels_keep_the_exchange_within_a_host, timeout=400)
+    run_cases(4, *cases, two_levels_keep_the_exchange_within_a_host, setup=as_on_a_gpu, timeout=400)
 
 
 def test_overflow():

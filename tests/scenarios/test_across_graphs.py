@@ -38,21 +38,15 @@ def on_time(case):
     return functools.wraps(case)(mock.patch.object(Hostile, "is_late", lambda: False)(case))
 
 
-@on_time
-def one_rank_skips_a_block_and_then_all_go_on():
+def one_rank_skips_a_block():
     # The second step after any start is checked call by call, and later ones are trusted.
-    whims = {1: "forward", 4: "forward", 7: "backward", 10: "tail"}
+    whims = {1: "forward", 4: "forward", 5: "tail", 9: "backward", 15: "tail"}
 
     def step(model, rank, number):
-        if is_sharded(model) and number in whims:
-            model.whim = whims[number] if rank == 1 else None
-            with pytest.raises(yafsdp.RankMismatchError, match=r"layers\.2\.norm|end of backward"):
-                plain_step(model, rank, number)
-            model.whim = None
-            model.zero_grad()
+        model.whim = whims.get(number) if rank == 1 else None
         return plain_step(model, rank, number)
 
-    assert_matches(Wayward, step, by_blocks, steps=12, rtol=1e-3, atol=1e-4)
+    assert_matches(Wayward, step, by_blocks, steps=17, rtol=1e-3, atol=1e-4)
 
 
 def all_ranks_change_their_path_alike():
@@ -99,7 +93,7 @@ def one_shard_changes_after_its_prefetch_by_surprise():
 
 @pytest.mark.parametrize("ranks", [2, pytest.param(3, marks=pytest.mark.slow)])
 def test_other_paths(ranks):
-    run_cases(ranks, one_rank_skips_a_block_and_then_all_go_on, all_ranks_change_their_path_alike)
+    run_cases(ranks, one_rank_skips_a_block, all_ranks_change_their_path_alike)
 
 
 def test_writes_in_forward():

@@ -1,6 +1,10 @@
-"""Ranks that part ways get an error that names the parameters, and the recipes of docs/training.md work."""
+"""Ranks that cannot go on together get an error that names the parameters, or a word while they wait."""
 
+import contextlib
 import os
+import re
+import threading
+from unittest import mock
 
 import pytest
 import torch
@@ -8,73 +12,66 @@ import torch.distributed as dist
 from torch import nn
 
 import yafsdp_compile as yafsdp
-from tests.harness import Block, Stack, Traffic, assert_matches, batch, compiled, plain_step, run_cases
+from tests.harness import Stack, assert_matches, batch, compiled, plain_step, run_cases
+from yafsdp_compile.runtime import waiting
 from yafsdp_compile.testing import RankFailure, run_ranks
 
 
-class Experts(nn.Module):
-    def __init__(self):
-        super().__init__()
-        self.experts = nn.ModuleList([Block(), Block()])
-
-    def forward(self, x, choice):
-        if isinstance(choice, int):
-            return self.experts[choice](x)
-        return sum(expert(x) * (choice == number) for number, expert in enumerate(self.experts))
-
-
-def different_experts_of_one_size():
-    traffic = Traffic()
-    for prepare in (compiled, yafsdp.shard):
-        model = prepare(Experts())
-        traffic.clear()
-        with pytest.raises(yafsdp.RankMismatchError, match=r"(?s)rank 0: experts\.0\.norm.*rank 1: experts\.1\.norm"):
-            model(batch(0, 0), dist.get_rank())
-        assert not traffic.gathers
-
-
-def masking_makes_experts_work():
-    def step(model, rank, number):
-        loss = model(batch(rank, number), torch.tensor(rank)).square().mean()
-        loss.backward()
-        return loss
-
-    assert_matches(Experts, step)
-
-
-class Tower(Stack):
-    def forward(self, x, image):
-        return self.head(self.first(x) + (0 if image is None else image[0] * self.layers[0](image[1])))
-
-
-def only_rank_0_calls_a_tower_and_then_both_do():
-    def step(model, rank, number):
-        x = batch(rank, number)
-        if hasattr(model, "_orig_mod") and number == 1:
-            with pytest.raises(yafsdp.RankMismatchError, match=r"rank 0: layers\.0\.norm\.weight"):
-                model(x, None if rank else (torch.tensor(1.0), x))
-        loss = model(x, (torch.tensor(0.0 if rank else 1.0), x)).square().mean()
-        loss.backward()
-        return loss
-
-    assert_matches(Tower, step)
-
-
-def ranks_evaluate_3_and_4_batches():
+def evaluation_on_one_rank_in_the_whole_model():
     def evaluate(model):
         with torch.no_grad():
-            return [model(batch(dist.get_rank(), number)) for number in range(3 + dist.get_rank())]
+            return [model(batch(dist.get_rank(), number)) for number in range(3 * dist.get_rank())]
 
     def evaluate_whole(model):
         if not hasattr(model, "_orig_mod"):
             return evaluate(model)
         with yafsdp.unsharded(model):
-            return evaluate(model)
+            outputs = evaluate(model)
+            dist.barrier()
+            return outputs
 
-    model = assert_matches(between=evaluate_whole)
-    with pytest.raises(yafsdp.RankMismatchError, match=r"(?s)\.weight.*unsharded\(model\)"):
-        evaluate(model)
+    assert_matches(between=evaluate_whole)
+
+
+def one_rank_changes_weights_that_another_still_reads():
+    model = compiled(yafsdp.shard(Stack()))
+    with torch.no_grad():
+        model(batch(0, 0))
+        if dist.get_rank() == 0:
+            model.head.weight.data.mul_(2)
+        with pytest.raises(yafsdp.RankMismatchError, match=r"(?s)changes to parameters.*rank 0: 1.*rank 1: 0"):
+            model.layers[dist.get_rank()](batch(0, 0))
+
+
+def only_one_rank_is_inside_no_sync():
+    model = compiled(yafsdp.shard(Stack()))
+    context = yafsdp.no_sync(model) if dist.get_rank() else contextlib.nullcontext()
+    with context, pytest.raises(yafsdp.RankMismatchError, match=r"(?s)inside no_sync.*rank 0: False"):
         plain_step(model, dist.get_rank(), 0)
+
+
+def autograd_grad_of_weights_that_one_rank_skipped():
+    model = yafsdp.shard(Stack())
+    loss = model.head(model.layers[dist.get_rank()](batch(0, 0))).sum()
+    with pytest.raises(yafsdp.RankMismatchError, match="plain backward"):
+        torch.autograd.grad(loss, list(model.parameters()), allow_unused=True)
+
+
+def a_rank_in_its_own_collective_is_reported():
+    model, said = yafsdp.shard(Stack()), threading.Event()
+    with mock.patch.object(waiting.log, "warning", side_effect=lambda *args: said.set()) as warning:
+        if dist.get_rank() == 1:
+            threading.Thread(target=lambda: (said.wait(), dist.barrier())).start()
+        else:
+            dist.barrier()
+        model(batch(0, 0))
+    if dist.get_rank() == 1:
+        message, *values = warning.call_args.args
+        assert re.search(r"rank 1 has waited.*first\.weight.*collective of your own", message % tuple(values))
+
+
+def impatient():
+    waiting.PATIENCE_SECONDS = 0.2
 
 
 def one_rank_skips_its_backward():
@@ -101,13 +98,20 @@ def the_check_can_be_turned_off():
     assert_matches(prepare=lambda model: compiled(model, options={"check_ranks": False}))
 
 
-def test_branches():
-    cases = different_experts_of_one_size, masking_makes_experts_work, only_rank_0_calls_a_tower_and_then_both_do
-    run_cases(2, *cases)
+def test_ranks_that_cannot_take_turns():
+    run_cases(
+        2,
+        evaluation_on_one_rank_in_the_whole_model,
+        one_rank_skips_its_backward,
+        one_rank_changes_weights_that_another_still_reads,
+        only_one_rank_is_inside_no_sync,
+        autograd_grad_of_weights_that_one_rank_skipped,
+    )
 
 
-def test_numbers_of_calls():
-    run_cases(2, ranks_evaluate_3_and_4_batches, one_rank_skips_its_backward)
+def test_a_long_wait():
+    assert 2 * waiting.PATIENCE_SECONDS < 60
+    run_cases(2, a_rank_in_its_own_collective_is_reported, setup=impatient)
 
 
 def test_settings():

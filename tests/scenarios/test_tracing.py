@@ -4,6 +4,7 @@ import pytest
 import torch
 import torch.distributed as dist
 from torch import nn
+from torch._dynamo.exc import BackendCompilerFailed
 from torch.nn.utils import parametrizations
 from torch.utils.checkpoint import CheckpointPolicy, checkpoint, create_selective_checkpoint_contexts
 
@@ -134,7 +135,7 @@ def fused_loss_outside_the_graph():
         return model
 
     model = assert_matches(step=step, prepare=prepare)
-    with pytest.raises(RuntimeError, match="DTensor"):
+    with pytest.raises(yafsdp.ShardingError, match=r"read `module.weight` inside"):
         FusedLoss.apply(batch(0, 0), model.head.weight)
 
 
@@ -236,8 +237,9 @@ class Penalised(Stack):
         return super().forward(x).square().mean() + sum(p.square().sum() for p in self.parameters()) / 100
 
 
-def a_penalty_over_parameters_matches_or_fails():
-    with pytest.raises(Exception, match="DTensor"):
+def a_penalty_over_parameters_in_forward_matches_unless_it_is_compiled():
+    assert_matches(Penalised, prepare=yafsdp.shard)
+    with pytest.raises(BackendCompilerFailed, match=r"ShardingError: A term over `parameters\(\)`.*module\.weight"):
         assert_matches(Penalised)
 
 
@@ -257,7 +259,7 @@ GROUPS = {
         fused_loss_inside_the_graph,
         fused_loss_outside_the_graph,
         weights_read_under_no_grad_still_train,
-        a_penalty_over_parameters_matches_or_fails,
+        a_penalty_over_parameters_in_forward_matches_unless_it_is_compiled,
     ],
 }
 

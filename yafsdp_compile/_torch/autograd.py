@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import functools
+import sys
 from collections.abc import Callable
 from typing import Any
 
@@ -24,6 +26,74 @@ def backward_fills_grads() -> bool:
 def will_run(node: Any) -> bool:
     """Whether the backward that is running needs this node."""
     return torch._C._will_engine_execute_node(node)
+
+
+def runs_parameter_hook() -> bool:
+    """Whether autograd is at a module's backward hook or a gradient's accumulator, where nothing is recomputed."""
+    return type(torch._C._current_autograd_node()).__name__ in ("AccumulateGrad", "BackwardHookFunctionBackward")
+
+
+def held_successors(node: Any) -> list[int]:
+    """The positions of the next nodes that someone's code refers to.
+
+    Nothing lists the hooks of a node. But a gradient's accumulator keeps them only while it is referred to.
+    """
+    usual = _usual_references()
+    return [position for position, count in enumerate(_references(node)) if count > usual]
+
+
+def _references(node: Any) -> list[int]:
+    return [*map(sys.getrefcount, [successor for successor, _ in node.next_functions])]
+
+
+@functools.cache
+def _usual_references() -> int:
+    with torch.enable_grad():
+        return _references(torch.zeros((), requires_grad=True, device="cpu").neg().grad_fn)[0]
+
+
+def copy_accumulator_hooks(source: Tensor, target: Tensor) -> None:
+    old: Any = torch.autograd.graph.get_gradient_edge(source).node
+    for register in ("register_prehook", "register_hook"):
+        # All hooks of a kind share one dictionary, to which only a handle leads.
+        with getattr(old, register)(print) as handle:
+            hooks = handle.hooks_dict_ref()
+        for hook in hooks.values():
+            new = old.metadata["successor"] = torch.autograd.graph.get_gradient_edge(target).node
+            getattr(new, register)(hook)
+
+
+next_node_number = torch._C._autograd._get_sequence_nr
+
+
+def compiled_node(outputs: Any, first: int) -> Any:
+    """The node that AOTAutograd has just made for these outputs, or for their bases. Its number is from `first` on."""
+    nodes = [output.grad_fn for output in outputs if isinstance(output, Tensor)]
+    for node in nodes:
+        if node is not None and node._sequence_nr() >= first:
+            if type(node).__name__ == "CompiledFunctionBackward":
+                return node
+            nodes += [successor for successor, _ in node.next_functions]
+    return None
+
+
+def tangent_positions(node: Any) -> list[int]:
+    """Which of the gradients that reach a compiled node its backward graph takes, in order."""
+    facts = node._forward_cls.metadata
+    mutated = [facts.input_info[index] for index in facts.mutated_inp_runtime_indices]
+    taken = [one.mutates_data and one.requires_grad for one in mutated]
+    taken += [
+        one.output_type.name in ("non_alias", "unsafe_view_alias", "custom_function_view")
+        and issubclass(one.raw_type, Tensor)
+        and getattr(one, "requires_grad_for_backward", one.requires_grad)
+        for one in facts.output_info
+    ]
+    return [position for position, is_taken in enumerate(taken + [True] * facts.num_intermediate_bases) if is_taken]
+
+
+def has_subclasses(node: Any) -> bool:
+    """Whether AOTAutograd takes tensors apart, so that a compiled node's gradients are not its graph's."""
+    return node._forward_cls.maybe_subclass_metadata is not None
 
 
 def is_transformed() -> bool:

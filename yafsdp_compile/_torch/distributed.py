@@ -13,11 +13,15 @@ import torch.distributed as dist
 from torch import Tensor
 from torch.distributed._functional_collectives import AsyncCollectiveTensor
 from torch.distributed.device_mesh import DeviceMesh
-from torch.distributed.tensor import DTensor
+from torch.distributed.tensor import DTensor, Placement, Replicate
+from torch.distributed.tensor._dtensor_spec import DTensorSpec, TensorMeta
+from torch.distributed.tensor._redistribute import redistribute_local_tensor
 from torch.distributed.tensor.placement_types import _StridedShard as StridedShard
 
 __all__ = ["StridedShard"]
 
+# Before, DTensor's path in C++ passes over the `__torch_dispatch__` of a subclass.
+SUBCLASS_SEES_OPERATORS = torch.__version__ >= "2.13"
 _LAZY = "TORCH_GLOO_LAZY_INIT"
 
 
@@ -32,7 +36,47 @@ def local_tensors(tensors: Sequence[Any]) -> list[Tensor]:
 def wrap_like(local: Tensor, model: Tensor) -> Tensor:
     """`DTensor.from_local` with the layout of `model`, at a tenth of the cost."""
     # `__init__` does nothing, slowly.
-    return DTensor.__new__(DTensor, local, model._spec, requires_grad=False)  # type: ignore[attr-defined,call-arg,arg-type]
+    return DTensor.__new__(type(model), local, model._spec, requires_grad=False)  # type: ignore[attr-defined,call-arg,arg-type]
+
+
+def local_as(tensor: Any, placements: Sequence[Placement] | None = None) -> Tensor:
+    """This rank's part under other placements, by default all of it. Autograd takes no part."""
+    return _moved(tensor._local_tensor, tensor._spec, _spec(tensor, placements, tensor.dtype))
+
+
+def cut_like(whole: Tensor, model: Any) -> Tensor:
+    """This rank's part of a tensor that all ranks have, placed as `model` is."""
+    return _moved(whole, _spec(model, None, whole.dtype), _spec(model, model.placements, whole.dtype))
+
+
+def wrap_as(local: Tensor, model: Any, placements: Sequence[Placement] | None) -> Tensor:
+    """Like `wrap_like`, in the dtype of `local`, and replicated unless there are `placements`."""
+    return DTensor.__new__(type(model), local, _spec(model, placements, local.dtype), requires_grad=False)  # type: ignore[call-arg,arg-type]
+
+
+def _spec(model: Any, placements: Sequence[Placement] | None, dtype: torch.dtype) -> DTensorSpec:
+    mesh = model.device_mesh
+    meta = TensorMeta(model.shape, model.stride(), dtype)
+    return DTensorSpec(mesh, tuple(placements or [Replicate()] * mesh.ndim), meta)
+
+
+def _moved(local: Tensor, old: DTensorSpec, new: DTensorSpec) -> Tensor:
+    return finish_collective(redistribute_local_tensor(local, old, new))
+
+
+def set_data(tensor: Any, value: Any) -> None:
+    """What `tensor.data = value` should do. torch copies only what C++ knows of."""
+    Tensor.data.__set__(tensor, value)  # type: ignore[attr-defined]
+    tensor._local_tensor, tensor._spec = value._local_tensor, value._spec
+
+
+def allow_foreach(kind: Any) -> None:
+    """Optimizers and clipping choose their foreach kernels by exact type, from lists that DTensor joins in this way."""
+    from torch.optim import optimizer
+    from torch.utils import _foreach_utils
+
+    for known in (optimizer._foreach_supported_types, _foreach_utils._foreach_supported_types):
+        known.append(kind)
 
 
 def finish_collective(tensor: Tensor) -> Tensor:

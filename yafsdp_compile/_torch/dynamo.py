@@ -4,14 +4,15 @@ from __future__ import annotations
 
 import contextlib
 from collections.abc import Callable, Iterator
-from typing import Any, NoReturn
+from typing import Any, NoReturn, TypeVar
 
 import torch
 import torch._dynamo
 from torch import Tensor
-from torch._dynamo.eval_frame import skip_code
+from torch._dynamo.eval_frame import set_code_exec_strategy, skip_code
 from torch._dynamo.exc import TensorifyScalarRestartAnalysis
 from torch._dynamo.symbolic_convert import InstructionTranslator
+from torch._dynamo.types import FrameAction, FrameExecStrategy
 from torch._dynamo.utils import get_current_node
 from torch._guards import CompileContext, detect_fake_mode
 from torch._logging import trace_structured
@@ -21,6 +22,8 @@ from torch.utils._python_dispatch import _disable_current_modes
 
 __all__ = ["detect_fake_mode", "skip_code"]
 
+F = TypeVar("F", bound=Callable[..., Any])
+
 
 def like_torchs_own(forward: Any) -> Any:
     """Dynamo inlines the result and starts no graph in it, yet `torch.compile(module)` traces it.
@@ -29,6 +32,12 @@ def like_torchs_own(forward: Any) -> Any:
     """
     skip_code(forward.__code__)
     return context_decorator(lambda: contextlib.nullcontext(), forward)
+
+
+def never_traced(function: F) -> F:
+    """For what autograd calls, perhaps in a compiled function. Unlike `torch.compiler.disable`, it costs nothing."""
+    set_code_exec_strategy(function.__code__, FrameExecStrategy(FrameAction.SKIP, FrameAction.SKIP))
+    return function
 
 
 def dynamo_is_running() -> bool:
@@ -49,6 +58,15 @@ def restart_tracing() -> NoReturn:
     # This is the one restart that a backend may raise, and the one that keeps the old trace's decisions.
     InstructionTranslator.current_tx().speculation_log.clear()
     raise TensorifyScalarRestartAnalysis
+
+
+def forget_graphs() -> None:
+    """Has every frame traced again. Unlike `torch.compiler.reset`, it keeps what is known to have dynamic shapes."""
+    from torch._dynamo import convert_frame, eval_frame
+
+    for code in filter(None, [reference() for reference in convert_frame.input_codes.seen]):
+        if eval_frame._debug_get_cache_entry_list(code):
+            eval_frame.reset_code(code)
 
 
 @contextlib.contextmanager

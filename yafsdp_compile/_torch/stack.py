@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import sys
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from types import FrameType
 from typing import Any
 
@@ -32,6 +32,22 @@ def outermost_module_call() -> FrameType | None:
     return found
 
 
+def after_outermost_call(callback: Callable[[], None]) -> nn.Module | None:
+    """Has the outermost call run `callback` as it returns, if it is compiled. Else gives the module that is called."""
+    frame: FrameType | None = sys._getframe(1)
+    wrapper = module = None
+    while frame is not None:
+        if frame.f_code is MODULE_CALL and not isinstance(found := frame.f_locals["self"], OptimizedModule):
+            wrapper, module = None, found
+        elif frame.f_code.co_name == "compile_wrapper" and "cleanups" in frame.f_locals:
+            wrapper, module = frame, None
+        frame = frame.f_back
+    if wrapper is not None:
+        handled = sys.exc_info()[1]
+        wrapper.f_locals["cleanups"].append(lambda: callback() if sys.exc_info()[1] is handled else None)
+    return module
+
+
 def compiled_callable(frame: FrameType) -> Any:
     """What was passed to `torch.compile`, if `frame` is the wrapper that it returned."""
     if frame.f_code.co_name != "compile_wrapper" or frame.f_globals["__name__"] != "torch._dynamo.eval_frame":
@@ -40,6 +56,11 @@ def compiled_callable(frame: FrameType) -> Any:
     if getattr(function, "__code__", None) is not None and function.__code__.co_name == "inner":
         function = getattr(function, "__wrapped__", function)
     return getattr(function, "__self__", function)
+
+
+def has_composable_checkpoint(module: nn.Module) -> bool:
+    origins = (getattr(hook, "__module__", None) for hook in module._forward_pre_hooks.values())
+    return "torch.distributed._composable.checkpoint_activation" in origins
 
 
 def unwrap(module: nn.Module) -> nn.Module:

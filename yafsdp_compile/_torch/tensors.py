@@ -2,16 +2,17 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from typing import Any
 
 import torch
 import torch._dynamo
 from torch import Tensor, nn
 from torch._subclasses.fake_tensor import is_fake
+from torch.utils._python_dispatch import is_traceable_wrapper_subclass as wraps_others
 from torch.utils._pytree import tree_leaves, tree_map_only
 
-__all__ = ["is_fake", "tree_leaves", "tree_map_only"]
+__all__ = ["is_fake", "tree_leaves", "tree_map_only", "wraps_others"]
 
 
 def own_parameters(module: nn.Module) -> dict[str, Any]:
@@ -27,12 +28,25 @@ def versions(tensors: Iterable[Tensor | None]) -> list[int]:
     return [-1 if tensor is None else tensor._version for tensor in tensors]
 
 
+def written_by(operator: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> list[Tensor]:
+    """What an operator writes its result to, if it is in place or takes `out`."""
+    if not operator._schema.is_mutable or torch.Tag.inplace_view in operator.tags:
+        return []
+    target = kwargs.get("out", args[0])
+    return target if isinstance(target, list) else [target]
+
+
 # Tensors of one dtype to one flat tensor, and views of such a one in their shapes.
 flatten, unflatten = torch._C._nn.flatten_dense_tensors, torch._C._nn.unflatten_dense_tensors
 
 
-def have_hooks(parameters: Iterable[Tensor]) -> list[bool]:
-    return [bool(one._backward_hooks or one._post_accumulate_grad_hooks) for one in parameters]
+def are_watched(parameters: Iterable[Tensor]) -> list[bool]:
+    """Whether the gradient goes anywhere but to `.grad`: to hooks, or on to what the tensor was computed from."""
+    return [bool(one._backward_hooks or one._post_accumulate_grad_hooks or one.grad_fn) for one in parameters]
+
+
+def accumulation_hooks(parameter: Tensor) -> Iterable[Any]:
+    return (parameter._post_accumulate_grad_hooks or {}).values()
 
 
 def copy_hooks(source: Tensor, target: Tensor) -> None:
@@ -44,6 +58,10 @@ def copy_hooks(source: Tensor, target: Tensor) -> None:
 
 def was_written(tensor: Tensor) -> bool:
     return not tensor.is_inference() and tensor._version > 0
+
+
+def can_set_data(tensor: Tensor, value: Tensor) -> bool:
+    return torch._has_compatible_shallow_copy_type(tensor, value)
 
 
 def has_storage(tensor: Tensor) -> bool:
@@ -80,7 +98,7 @@ def become(old: Tensor, new: Tensor) -> None:
     """
     torch._C._swap_tensor_impl(old, new)  # type: ignore[attr-defined]
     if hasattr(new, "_local_tensor"):
-        old._local_tensor = new._local_tensor  # type: ignore[attr-defined]
+        old._local_tensor, old._spec = new._local_tensor, new._spec  # type: ignore[attr-defined]
     # Hooks stay on the Python object, but autograd learns of them only when they are assigned.
     if old._backward_hooks:
         old._backward_hooks = old._backward_hooks

@@ -10,12 +10,15 @@ What is left has no `DTensor`, name or rank in it, so ranks share Inductor's cac
 
 from __future__ import annotations
 
-from collections.abc import Callable, Sequence
+import inspect
+from collections.abc import Callable, Collection, Sequence
 from dataclasses import dataclass
 from typing import Any
 
 import torch
+import torch.nn.functional as F
 from torch import Tensor
+from torch.distributed.tensor import DTensor
 from torch.fx import GraphModule, Node
 
 from yafsdp_compile import _torch
@@ -23,7 +26,8 @@ from yafsdp_compile.errors import ShardingError
 from yafsdp_compile.passes import ops
 from yafsdp_compile.runtime.findings import lost_write_message
 from yafsdp_compile.schedule.layout import Layout
-from yafsdp_compile.sharding.reads import full_weight
+from yafsdp_compile.sharding.reads import cast_weight, full_weight
+from yafsdp_compile.sharding.refusals import mixed_tensors
 
 # A token holds the number of a binding and the `no_sync` flag, then each parameter's version.
 TOKEN_HEADER = 2
@@ -53,6 +57,8 @@ def capture(module: GraphModule, inputs: Sequence[Any], describe: Callable[[Any]
     sharded = {node: weight for node, index in position.items() if (weight := describe(inputs[index]))}
     readers = [node for node in graph.nodes if node.target is full_weight or _has_subgraph(node)]
     order = list(dict.fromkeys(arg for node in readers for arg in node.all_input_nodes if arg in sharded))
+    _refuse_mixing(graph, sharded)
+    _refuse_writes_to_casts(module)
     if not order:
         return None
     weights = tuple(sharded[node] for node in order)
@@ -60,6 +66,8 @@ def capture(module: GraphModule, inputs: Sequence[Any], describe: Callable[[Any]
     escapes = _check_aliases(module, {node: (order.index(node), sharded[node].name) for node in order})
     trains = not torch.is_inference_mode_enabled()
     trained = tuple(index for index, parameter in enumerate(parameters) if parameter.requires_grad and trains)
+
+    _make_gradients_dense(module)
 
     device = parameters[0].device
     fake_mode = _torch.dynamo.detect_fake_mode([node.meta.get("example_value") for node in position])
@@ -110,6 +118,37 @@ def _has_subgraph(node: Node) -> bool:
     return getattr(node.target, "namespace", None) == "higher_order"
 
 
+def _nodes(module: GraphModule) -> list[Node]:
+    return [node for child in module.modules() if isinstance(child, GraphModule) for node in child.graph.nodes]
+
+
+def _make_gradients_dense(module: GraphModule) -> None:
+    """A gradient travels whole in any case."""
+    for node in _nodes(module):
+        if node.target in (F.embedding, F.embedding_bag):
+            call = inspect.signature(node.target).bind(*node.args, **node.kwargs)  # type: ignore[arg-type]
+            if call.arguments.get("sparse") and call.arguments["weight"].target is full_weight:
+                call.arguments["sparse"] = False
+                node.args, node.kwargs = call.args, call.kwargs
+
+
+def _refuse_mixing(graph: torch.fx.Graph, parameters: Collection[Node]) -> None:
+    """`DTensor` takes a plain scalar, such as a rank's loss, to be the same on all ranks."""
+    derived = set(parameters)
+    for node in graph.nodes:
+        if isinstance(node.meta.get("example_value"), DTensor) and derived.intersection(node.all_input_nodes):
+            derived.add(node)
+            values = (arg.meta.get("example_value") for arg in node.all_input_nodes)
+            if any(isinstance(one, Tensor) and not isinstance(one, DTensor) and one.requires_grad for one in values):
+                raise mixed_tensors("A term over `parameters()` in compiled code")
+
+
+def _refuse_writes_to_casts(module: GraphModule) -> None:
+    for node in _nodes(module):
+        if node.target is cast_weight and _torch.tensors.was_written(node.meta["example_value"]):
+            raise ShardingError(lost_write_message(node.all_input_nodes[0].name))
+
+
 def _redirect(parameter: Node, weight: Node) -> None:
     for user in list(parameter.users):
         if user.target is full_weight:
@@ -134,8 +173,7 @@ def _check_aliases(module: GraphModule, parameters: dict[Node, tuple[int, str]])
         plain = isinstance(value, Tensor) and hasattr(value, "fake_mode") and value.layout == torch.strided
         return by_storage.get(_torch.tensors.storage_id(value)) if plain and _torch.tensors.has_storage(value) else None
 
-    graphs = [child.graph for child in module.modules() if isinstance(child, GraphModule)]
-    for node in (node for graph in graphs for node in graph.nodes):
+    for node in _nodes(module):
         if node.target is full_weight:
             known = by_value.get(id(node.all_input_nodes[0].meta["example_value"]), (0, "(in a subgraph)"))
             by_storage[_torch.tensors.storage_id(node.meta["example_value"])] = known

@@ -10,9 +10,9 @@ from torch.fx import GraphModule
 
 from yafsdp_compile import _torch
 from yafsdp_compile.backend.capture import capture
-from yafsdp_compile.backend.lowering import Target, lower
+from yafsdp_compile.backend.lowering import Target, lower, lower_plain
 from yafsdp_compile.backend.one_liner import shard_if_needed
-from yafsdp_compile.backend.options import Options, parse_options
+from yafsdp_compile.backend.options import parse_options
 from yafsdp_compile.backend.region import Region
 from yafsdp_compile.schedule.layout import Layout
 from yafsdp_compile.sharding import registry, safety_net
@@ -31,7 +31,7 @@ def yafsdp(
     shard_if_needed(inputs)
     captured = capture(module, inputs, _describe)
     if captured is None:
-        return _compile_plain(module, inputs, parsed)
+        return lower_plain(module, inputs, parsed) if parsed.inductor else module
     _torch.dynamo.allow_fallback()
     first = registry.record_of(inputs[captured.sources[0]])
     assert first is not None
@@ -46,12 +46,3 @@ def yafsdp(
 def _describe(value: Any) -> Layout | None:
     record = registry.record_of(value) if isinstance(value, Tensor) else None
     return None if record is None else record.layout
-
-
-def _compile_plain(module: GraphModule, inputs: Sequence[Any], options: Options) -> Callable[..., Any]:
-    """A graph that reads no sharded parameter."""
-    return (
-        _torch.inductor.compile_with_inductor(module, inputs, dict(options.inductor_config))
-        if options.inductor
-        else module
-    )

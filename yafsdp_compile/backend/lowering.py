@@ -11,6 +11,7 @@ from torch.fx import GraphModule
 from yafsdp_compile import _torch
 from yafsdp_compile.backend import kernel_order
 from yafsdp_compile.backend.capture import Captured
+from yafsdp_compile.backend.idle import IdleGradients
 from yafsdp_compile.backend.options import Options
 from yafsdp_compile.passes import ops, verify
 from yafsdp_compile.passes.graphs import Graphs, copy_module
@@ -90,6 +91,30 @@ def lower(
 
     patches = options.inductor_patches if options.inductor else None
     return _torch.inductor.trace_autograd(module, captured.inputs, partition, compile_graph, patches)
+
+
+def lower_plain(module: GraphModule, inputs: Sequence[Any], options: Options) -> Callable[..., Any]:
+    """A graph that reads no sharded parameter."""
+    idle, patches = IdleGradients(), dict(options.inductor_config)
+    if not any(isinstance(value, torch.Tensor) and value.requires_grad for value in inputs):
+        return _torch.inductor.compile_with_inductor(module, inputs, patches)
+
+    def partition(joint: GraphModule, inputs: Any, **kwargs: Any) -> tuple[GraphModule, GraphModule]:
+        forward, backward = _torch.inductor.min_cut_partition(joint, inputs, **kwargs)
+        idle.study(backward.graph)
+        return forward, backward
+
+    def compile_graph(graph: GraphModule, inputs: Sequence[Any], **kwargs: Any) -> Boxed:
+        code = _torch.inductor.generate_code(graph, inputs, patches, **kwargs)
+        return _torch.inductor.boxed(idle.around(code) if kwargs.get("is_backward") else lambda args: code(args))
+
+    def run(*args: Any) -> Any:
+        first = _torch.autograd.next_node_number()
+        idle.watch(outputs := compiled(*args), first)
+        return outputs
+
+    compiled = _torch.inductor.trace_autograd(module, inputs, partition, compile_graph, patches)
+    return run
 
 
 def _text(module: GraphModule) -> str:

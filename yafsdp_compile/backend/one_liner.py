@@ -5,6 +5,7 @@ from __future__ import annotations
 from collections.abc import Sequence
 from typing import Any
 
+import torch
 from torch import nn
 
 from yafsdp_compile import _torch
@@ -21,6 +22,7 @@ def shard_if_needed(inputs: Sequence[Any]) -> None:
     """Returns if the graph with these `inputs` can be compiled. Else shards and has Dynamo trace again."""
     root, callers = _find_modules()
     refuse_wrappers([*callers, *(root.modules() if root is not None else ())])
+    _refuse_composable_checkpoint()
     fresh = {} if root is None else unsharded_parameters(root)
     if root is not None and fresh:
         if world.has_other_ranks():
@@ -40,6 +42,21 @@ def shard_if_needed(inputs: Sequence[Any]) -> None:
             f"The compiled code trains parameters of shapes {shapes} that are not sharded, and it is not a module "
             f"that owns them, so the backend cannot tell what to shard. {_SHARD_FIRST}"
         )
+
+
+def _refuse_composable_checkpoint() -> None:
+    """It runs a module again in backward, where only a module that is compiled by itself gives the same graph."""
+    for frame in _torch.stack.frames() if torch.is_grad_enabled() else ():
+        if _torch.stack.compiled_callable(frame) is not None:
+            return
+        if frame.f_code is _torch.stack.MODULE_CALL:
+            module = frame.f_locals["self"]
+            if _torch.stack.has_composable_checkpoint(module) and _torch.stack.backend_of(module) is None:
+                raise ShardingError(
+                    f"torch's composable checkpoint would run a {type(module).__name__} compiled in forward, and not "
+                    f"in backward. Use torch.utils.checkpoint.checkpoint or checkpoint_wrapper in its place, or call "
+                    f'yafsdp_compile.shard(model) and then block.compile(backend="yafsdp") on each such block.'
+                )
 
 
 def _find_modules() -> tuple[nn.Module | None, list[nn.Module]]:

@@ -2,17 +2,20 @@
 
 from __future__ import annotations
 
+import inspect
 import re
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
 from yafsdp_compile import _torch
+from yafsdp_compile.errors import ShardingError
 from yafsdp_compile.names import nearest
 from yafsdp_compile.passes.graphs import Pass
 from yafsdp_compile.passes.pipeline import default_passes, pass_name
 from yafsdp_compile.runtime.bindings import Settings
 from yafsdp_compile.schedule.hardware import Hardware, find_hardware
+from yafsdp_compile.sharding.shard import shard
 
 _OURS = ("transport", "memory_budget", "hardware", "passes", "inductor", "check_ranks")
 _TRANSPORTS = ("auto", "collective", "p2p")
@@ -34,6 +37,10 @@ _FORBIDDEN = {
     "reorder_for_peak_memory": _REORDERS,
     "reorder_for_compute_comm_overlap": _REORDERS,
 }
+
+
+class MisplacedOption(ShardingError, ValueError):
+    pass
 
 
 @dataclass(frozen=True)
@@ -63,6 +70,11 @@ class Options:
 def parse_options(options: Mapping[str, Any] | None = None, mode: str | None = None) -> Options:
     ours = {key: value for key, value in (options or {}).items() if key in _OURS}
     theirs = {str(key).replace("-", "_"): value for key, value in (options or {}).items() if key not in _OURS}
+    for key in sorted(theirs.keys() & inspect.signature(shard).parameters.keys()):
+        raise MisplacedOption(
+            f"{key} is an argument of shard, not an option of the backend. Call yafsdp_compile.shard(model, {key}=...) "
+            f"before torch.compile."
+        )
     if (transport := ours.get("transport", "auto")) not in _TRANSPORTS:
         raise ValueError(f"Unknown transport {transport!r}. Did you mean {nearest(transport, _TRANSPORTS)!r}?")
     for key in ("inductor", "check_ranks"):

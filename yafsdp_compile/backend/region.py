@@ -8,10 +8,11 @@ from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 
 from yafsdp_compile import _torch
 from yafsdp_compile.backend.capture import Captured
+from yafsdp_compile.backend.idle import IdleGradients, without
 from yafsdp_compile.backend.lowering import Boxed
 from yafsdp_compile.backend.options import Options
 from yafsdp_compile.errors import ShardingError
@@ -50,22 +51,32 @@ class Region:
         regions.add(self)
         self.bindings: list[tuple[Record, ...]] = []
         self._numbers: dict[tuple[Record | None, ...], int] = {}
+        self._bounds: dict[tuple[int, bool], Bound] = {}
+        # The bindings with tensors that only stand in for parameters, and so would not last until backward.
+        self._borrowed: set[int] = set()
+        self._idle = IdleGradients()
 
     def run(self, compiled: Callable[..., Any], args: Sequence[Any]) -> Any:
-        number = self._bind(registry.records_of([args[position] for position in self.sources]))
+        parameters = [args[position] for position in self.sources]
+        found = registry.records_of(parameters)
+        number = self._numbers[found] if found in self._numbers else self._bind(parameters)
         records = self.bindings[number]
         self.last_run[number] = next(_clock)
         trained = [records[index] for index in self.trained]
         deferring = {record.deferring for record in trained} == {True}
         token = torch.tensor([number, deferring, *versions(records)], device="cpu")
         anchor = make_anchor(trained) if trained else torch.empty((), dtype=torch.float32, device=self.device)
+        first = _torch.autograd.next_node_number()
         outputs = compiled(token, anchor, *[args[position] for position in self.kept])
+        if (node := self._idle.watch(outputs, first)) is not None and number in self._borrowed:
+            node.metadata["parameters"] = parameters
         for place, index in self.escapes.items():
             records[index].runtime.findings.watch(records[index].name, outputs[place])
         return outputs
 
-    def _bind(self, found: tuple[Record | None, ...]) -> int:
-        if found not in self._numbers:
+    def _bind(self, parameters: Sequence[Tensor]) -> int:
+        if (found := tuple(map(registry.record_of, parameters))) not in self._numbers:
+            self._forget_deleted()
             records = tuple(record for record in found if record is not None)
             if len(records) < len(found) or len({record.runtime for record in records}) > 1:
                 raise ShardingError(
@@ -80,12 +91,26 @@ class Region:
             if meta := [record.name for record in records if record.live.is_meta]:
                 raise ShardingError(no_storage_message(meta[0]))
             self._numbers[found] = len(self.bindings)
+            if not all(isinstance(parameter, nn.Parameter) for parameter in parameters):
+                self._borrowed.add(len(self.bindings))
             self.bindings.append(records)
         return self._numbers[found]
+
+    def _forget_deleted(self) -> None:
+        """Keeps only a name, for the error if a backward still comes."""
+        for found, number in list(self._numbers.items()):
+            if gone := [record for record in self.bindings[number] if record.reference() is None]:
+                self.bindings[number] = (gone[0],)
+                self._borrowed.discard(number)
+                del self._numbers[found], self.last_run[number]
+                for is_backward in (False, True):
+                    self._bounds.pop((number, is_backward), None)
 
     def observe(self, name: str, graphs: Graphs) -> None:
         if name == "traced":
             self.traced = graphs.copy()
+            if graphs.backward is not None:
+                self._idle.study(graphs.backward.graph)
 
     def finish(self, graphs: Graphs, is_backward: bool, generate: Callable[[], Boxed]) -> Boxed:
         self.rewritten = graphs
@@ -93,12 +118,12 @@ class Region:
         program = program_of(graphs, is_backward)
         compiled = generate()
         if not program.starts:
-            return lambda args: compiled(args)
+            return self._idle.around(compiled) if is_backward else lambda args: compiled(args)
         inputs = graph.find_nodes(op="placeholder")
         token_position = next(i for i, node in enumerate(inputs) if node.meta.get("yafsdp_token"))
         dtypes = [node.meta["val"].dtype for node in inputs if node.meta.get("yafsdp_arena")]
         gathered = program.members("gather_start")
-        bounds: dict[int, Bound] = {}
+        bounds, trains = self._bounds, graphs.backward is not None and not is_backward
 
         def run(args: list[Any]) -> Any:
             def body(conductor: Conductor) -> Any:
@@ -111,14 +136,14 @@ class Region:
                 return outputs
 
             number, deferring, *saved = args[token_position].tolist()
-            records, is_new = self.bindings[number], number not in bounds
-            runtime = records[0].runtime
+            records, is_new = self.bindings[number], (number, is_backward) not in bounds
+            runtime, (idle, idle_outputs) = records[0].runtime, self._idle.take() if is_backward else (0, ())
             if is_backward:
-                refuse_changed(records, saved, gathered)
-            bound = runtime.bind(program, records, self.settings) if is_new else bounds[number]
-            outputs = runtime.run(bound, body, bool(deferring))
-            bounds[number] = bound
-            return outputs
+                refuse_changed(records, saved, range(len(records)) if len(records) < len(saved) else gathered)
+            bound = runtime.bind(program, records, self.settings) if is_new else bounds[number, is_backward]
+            outputs = runtime.run(bound, body, bool(deferring), trains, idle)
+            bounds[number, is_backward] = bound
+            return without(outputs, idle_outputs) if idle_outputs else outputs
 
         return run
 

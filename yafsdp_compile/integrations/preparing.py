@@ -92,9 +92,11 @@ class Preparer:
         # Adapters that were added around a sharded model take its settings.
         marks = ((module, registry.mark_of(module)) for module in model.modules())
         root = next((module for module, mark in marks if mark is not None), model)
-        shard(root, **self._shard_kwargs)
+        handler = accelerator.ddp_handler
+        kwargs = {"broadcast_buffers": handler is None or handler.broadcast_buffers, **self._shard_kwargs}
+        shard(root, **kwargs)
         if unsharded_parameters(model):
-            shard(model, **self._shard_kwargs)
+            shard(model, **kwargs)
         _refuse_partial_mesh(model, accelerator.num_processes)
         _move_plain_tensors(model, accelerator.device)
         self._sharded.add(model)

@@ -36,9 +36,12 @@ class StandIn(TorchFunctionMode):
         self.memo: dict[int, Any] = {}
         self.weights: dict[int, Layout] = {}
         self.on_eager_read = on_eager_read
-        ignored = ignored_parameters(model)
+        ignored, replicated = ignored_parameters(model), ignored_parameters(model, "replicated")
         for name, parameter in named_parameters(model).items():
-            new = self.memo[id(parameter)] = nn.Parameter(convert(parameter), parameter.requires_grad)
+            value = convert(parameter)
+            if id(parameter) in replicated:
+                value = value.to(precision.resolve(value.dtype)[0])
+            new = self.memo[id(parameter)] = nn.Parameter(value, parameter.requires_grad)
             if id(parameter) not in ignored:
                 self.weights[id(new)] = precision.layout(tuple(new.shape), new.dtype, ranks, name)
         modules = [module for module in model.modules() if _torch.stack.unwrap(module) is module]
@@ -100,12 +103,12 @@ def named_parameters(model: nn.Module) -> dict[str, nn.Parameter]:
     return {name.replace("_orig_mod.", ""): parameter for name, parameter in model.named_parameters()}
 
 
-def ignored_parameters(model: nn.Module) -> set[int]:
+def ignored_parameters(model: nn.Module, kind: str = "whole") -> set[int]:
     """The ids of the parameters that `shard` was told to leave whole."""
     return {
         id(_torch.tensors.own_parameters(module).get(name))
         for module in model.modules()
-        for name in getattr(registry.mark_of(module), "whole", ())
+        for name in getattr(registry.mark_of(module), kind, ())
     }
 
 

@@ -18,22 +18,41 @@ Intent = Mapping[str, str | Sequence[str]]
 _VOTES = 5
 
 
+class Parting(Exception):
+    """Ranks disagree, and each has said what it wishes. Unless they can take turns, they raise the `error`."""
+
+    def __init__(self, error: RankMismatchError, wishes: list[Any]) -> None:
+        self.error, self.wishes = error, wishes
+
+
 def digest(value: object) -> int:
     """A hash that is the same in every process."""
     return int.from_bytes(hashlib.blake2b(repr(value).encode(), digest_size=7).digest(), "little")
 
 
 def agree(
-    group: dist.ProcessGroup, fingerprint: int, intent: Callable[[], Intent], remedy: str, votes: Sequence[int] = ()
+    group: dist.ProcessGroup,
+    fingerprint: int,
+    intent: Callable[[], Intent],
+    remedy: str,
+    votes: Sequence[int] = (),
+    wish: Callable[[], object] = lambda: None,
 ) -> list[int]:
     """Returns the highest of any rank for each vote, or raises on all ranks if their fingerprints differ."""
     padding = [0] * (_VOTES - len(votes))
     highest, negated_lowest, *counts = _maximum(group, [fingerprint, -fingerprint, *votes, *padding])
     if highest != -negated_lowest:
-        intents: list[Any] = [None] * group.size()
-        dist.all_gather_object(intents, (dist.get_rank(), intent()), group)
-        raise RankMismatchError(f"Ranks disagree on what to do next.\n{_differences(dict(intents))}\n{remedy}")
+        ranks, intents, wishes = zip(*from_each(group, (dist.get_rank(), intent(), wish())))
+        differences = _differences(dict(zip(ranks, intents)))
+        error = RankMismatchError(f"Ranks disagree on what to do next.\n{differences}\n{remedy}")
+        raise error if None in wishes else Parting(error, list(wishes))
     return counts[: len(votes)]
+
+
+def from_each(group: dist.ProcessGroup, value: object) -> list[Any]:
+    values: list[Any] = [None] * group.size()
+    dist.all_gather_object(values, value, group)
+    return values
 
 
 def _maximum(group: dist.ProcessGroup, values: list[int]) -> list[int]:

@@ -2,20 +2,19 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Sequence
+from typing import TYPE_CHECKING
 
 from torch import Tensor
 
 from yafsdp_compile.errors import ShardingError
-from yafsdp_compile.runtime.agreement import Intent, agree
-from yafsdp_compile.runtime.bindings import Bound, Settings
-from yafsdp_compile.runtime.device import Reading
+from yafsdp_compile.runtime.agreement import Intent, Parting, agree, digest
+from yafsdp_compile.runtime.bindings import Settings
 from yafsdp_compile.runtime.effects import RealEffects
-from yafsdp_compile.runtime.findings import Findings
 from yafsdp_compile.runtime.gathers import Gathering
-from yafsdp_compile.runtime.gradients import BackwardPass
-from yafsdp_compile.runtime.groups import Groups
 from yafsdp_compile.runtime.records import Record
+from yafsdp_compile.runtime.serving import Request, Serving, Standing
+from yafsdp_compile.runtime.staleness import find_stale
 from yafsdp_compile.runtime.transport import Transport
 from yafsdp_compile.runtime.waiting import labelled
 from yafsdp_compile.schedule.calls import Call, Cue, Range
@@ -24,141 +23,218 @@ from yafsdp_compile.schedule.costs import Costs
 from yafsdp_compile.schedule.executor import Executor
 from yafsdp_compile.schedule.joining import join
 from yafsdp_compile.schedule.layout import ALIGNMENT
+from yafsdp_compile.schedule.turns import Aim
+
+if TYPE_CHECKING:
+    from yafsdp_compile.runtime.runtime import Runtime
 
 _REMEDY = (
-    "Every rank must call the same modules, with the same options, as often as the others. Call every branch "
-    "on every rank and mask its result; evaluate or generate inside `with yafsdp_compile.unsharded(model):`. "
-    "If only some ranks run compiled code, raise torch._dynamo.config.recompile_limit or pass dynamic=True. "
-    "Change parameters between calls, or on all ranks. Before going on, zero the gradients."
+    "Ranks may call different modules, but all must use the same options and no_sync, run each backward, and change "
+    "parameters at the same points: between calls, or after the same calls. Evaluate or generate on some ranks "
+    "only inside `with yafsdp_compile.unsharded(model):`. Before going on, zero the gradients."
 )
+OTHERS_LOST_WRITE = "Another rank's model wrote to a gathered weight. See its log."
 _CURRENT, _STALE, _LOST_WRITE = range(3)
 
 
 class Conductor:
-    def __init__(self, groups: Groups, findings: Findings, backward: Callable[[], BackwardPass]) -> None:
-        self.groups, self.findings, self.settings = groups, findings, Settings(groups.hardware)
-        self.effects = RealEffects(groups, self._transport(), backward)
-        self.executor: Executor[Gathering] = Executor(self.effects, groups.topology)
+    """A `nested` one runs a call in the middle of another's graph, where ranks cannot take turns."""
+
+    def __init__(self, runtime: Runtime, nested: bool = False) -> None:
+        self.groups, self.findings, self.settings = runtime.groups, runtime.findings, Settings(runtime.groups.hardware)
+        self.effects = RealEffects(self.groups, self._transport(), runtime.backward_pass)
+        self.executor: Executor[Gathering] = Executor(self.effects, self.groups.topology)
         self.contracts = Contracts(
             lambda calls, barriers: join(calls, self.costs, self.settings.memory_budget, barriers)
         )
+        self.serving = Serving(runtime, nested)
+        self._before_epoch = runtime.replication.broadcast_buffers
 
     @property
     def costs(self) -> Costs:
         return Costs(self.settings.hardware, self.groups.topology)
 
-    def enter(self, call: Call, bound: Bound, deferring: bool, epoch: object = None) -> None:
-        """A call that begins an epoch gives the key of its contract."""
+    def enter(self, call: Call, deferring: bool, epoch: tuple[object, ...] | None = None) -> None:
+        """A call that begins an epoch says what else tells its contract from others."""
         cue = None if call.opens else self.contracts.cue_without_meeting(call)
-        stale = self._find_stale(cue.reusable, call, may_wait=False) if cue is not None else []
+        stale = find_stale(cue.reusable, self.executor.weights, call, self.findings, False) if cue is not None else []
         if cue is None or stale:
-            cue, was_stale = self._meet(call, bound, deferring, epoch, stale)
-            self.contracts.advance(call, was_stale)
+            call, cue = self._meet(Request(call, deferring, epoch), stale)
         else:
             self.contracts.advance(call)
+        self.serving.last = call
         self.executor.enter(call, cue)
 
     def write(self, weights: Sequence[int], offsets: Sequence[int]) -> list[Tensor]:
         """The places of these gradients, which are then free to be written to."""
         return self.effects.slots(self.executor.write(weights, offsets))
 
-    def leave(self) -> Intent:
-        """Plays out what other ranks may be running unchecked, and says what that was."""
-        if not self.contracts.in_stretch:
-            return {}
-        rest = self.contracts.rest()
-        self.executor.play_out(rest)
-        if not self.groups.runner.queues and (self.groups.replica or self.groups.topology.host_ranks):
-            # On gloo a reduce starts its next collective when it is waited for, and another rank may need that.
-            self.executor.release_reduces()
-        return {"left the usual order before": [record.name for call, _ in rest[:1] for record in call.binding.keys]}
+    @property
+    def must_check_end(self) -> bool:
+        """Whether ranks meet if forward or backward ends here."""
+        return self.contracts.in_stretch or (self._checks and not self.contracts.ends_unchecked)
 
-    def end_early(self, records: Sequence[Record]) -> None:
-        """A backward has ended where it usually goes on, which is right only if it has on all ranks."""
-        intent = {"about to run": "the end of backward", **self.leave()}
-        self._agree((len(self.contracts.seen), self.executor.collectives), intent.copy, records, [])
+    def halt(
+        self, aim: Aim, facts: Intent | None = None, votes: Sequence[int] = (), remedy: str = _REMEDY
+    ) -> list[int] | None:
+        """Meets the others outside any call, and serves them until they get here.
+
+        Returns their votes, or `None` if forward may return although others have passed that point.
+        """
+        facts = {"about to run": aim.value, **(facts or {})}
+        left, last = self._leave(), self.serving.last
+        while True:
+            standing = self._standing()
+            try:
+                return self._agree(
+                    (digest(facts), standing.calls, standing.collectives),
+                    lambda: {**facts, **left},
+                    lambda: self.serving.wish_to_halt(aim, digest(facts), standing),  # noqa: B023
+                    last.binding.keys if last else (),
+                    votes,
+                    remedy,
+                )
+            except Parting as parting:
+                if self._take_turn(parting, None) is Aim.RETURN is aim:
+                    return None
 
     def reset(self) -> None:
         """Forgets all history, so that ranks that disagreed can go on once they agree again."""
         self.contracts.forget()
         self.contracts.seen.clear()
+        self.effects.decide(0)
         self.executor.drain()
         self.executor.forget()
         self.executor.collectives = 0
+        self.serving.agreed()
 
-    def _meet(self, call: Call, bound: Bound, deferring: bool, epoch: object, stale: list[Range]) -> tuple[Cue, bool]:
-        contracts, executor = self.contracts, self.executor
-        unchecked, left = contracts.in_stretch, self.leave()
-        history = len(contracts.seen), executor.collectives
-        if bound.settings not in (None, self.settings):
-            self.settings = bound.settings or self.settings
-            self.effects.use(self._transport())
-        lost_write = None
-        if epoch is not None:
-            executor.drain()
-            lost_write = self.findings.settle()
-            contracts.begin(epoch)
-        cue = contracts.cue(call)
-        if epoch is not None:
-            # Making sure of old weights waits for the device, which only a budget for keeping them is worth.
-            executor.forget(but=(contracts.joined or cue).reusable if self.settings.memory_budget else ())
+    @property
+    def _checks(self) -> bool:
+        return self.settings.check_ranks or self.contracts.parted
+
+    def _leave(self) -> Intent:
+        """Plays out what other ranks may be running unchecked, and says what that was."""
+        if not self.contracts.in_stretch:
+            return {}
+        rest = self.contracts.rest()
+        self.executor.play_out(rest)
+        return {"left the usual order before": [record.name for call, _ in rest[:1] for record in call.binding.keys]}
+
+    def _meet(self, request: Request, stale: list[Range]) -> tuple[Call, Cue]:
+        unchecked, left = self.contracts.in_stretch, self._leave()
+        self.serving.note(request.call)
+        while True:
+            contracts, settings = self.contracts.copy(), self.settings
+            try:
+                return request.call, self._propose(request, stale, unchecked, left)
+            except Parting as parting:
+                self.contracts, stale = contracts, []
+                self._use(settings)
+                if isinstance(turn := self._take_turn(parting, request), tuple):
+                    return turn
+
+    def _propose(self, request: Request, stale: list[Range], unchecked: bool, left: Intent) -> Cue:
+        """Prepares the call as if all ranks wanted it, so that one exchange settles everything if they do."""
+        (call, deferring, epoch), bound, contracts, executor = request, request.bound, self.contracts, self.executor
+        standing, lost_write = self._standing(bool(stale)), None if epoch is None else self.findings.settle()
+        cue = self._find_cue(request)
         doubtful = list(executor.weights) if epoch is not None else cue.reusable
-        must_meet = self.settings.check_ranks or unchecked or (executor.weights and not call.in_backward)
-        stale = stale or self._find_stale(doubtful, call, epoch is not None or contracts.may_wait)
+        may_wait = epoch is not None or contracts.may_wait
+        must_meet = self._checks or unchecked or (executor.weights and not call.in_backward)
+        stale = stale or find_stale(doubtful, executor.weights, call, self.findings, may_wait)
         if epoch is not None and stale:
             executor.forget(but=executor.weights.keys() - stale)
             stale = []
 
         def intent() -> Intent:
             changed = [record.name for part in stale for record in part.keys]
-            facts = {"inside no_sync": str(deferring), "calls and collectives so far": str(history)}
+            facts = {"inside no_sync": str(deferring), "failed": lost_write or "no", **self.serving.describe(standing)}
             return {**bound.describe(), **left, "changed after it was gathered": changed, **facts}
 
         held, state = hash(tuple([part.start for part in executor.weights])) >> 2, hash(contracts.state) >> 2
         votes = [_LOST_WRITE if lost_write else _STALE if stale else _CURRENT, held, -held, state, -state]
         if must_meet:
-            fingerprint = bound.fingerprint, *call[1:5], deferring, *history
-            votes = self._agree(fingerprint, intent, bound.keys, votes)
+            facts = bound.fingerprint, *call[1:], deferring, standing.calls, standing.collectives
+            votes = self._agree(
+                facts, intent, lambda: None if lost_write else self.serving.wish(request, standing), bound.keys, votes
+            )
         if votes[0] == _STALE or votes[1] != -votes[2]:
             executor.forget()
         if votes[3] != -votes[4]:
             contracts.forget()
             cue = Cue.alone(bound)
         if votes[0] == _LOST_WRITE:
-            raise ShardingError(lost_write or "Another rank's model wrote to a gathered weight. See its log.")
-        joined = contracts.joined
+            raise ShardingError(lost_write or OTHERS_LOST_WRITE)
+        self._commit(request, cue, votes[0] == _STALE)
+        return cue
+
+    def _take_turn(self, parting: Parting, own: Request | None) -> tuple[Call, Cue] | Aim:
+        """Returns this rank's call if it comes first. Otherwise serves what does, and returns its aim."""
+        wishes, standings = zip(*parting.wishes)
+        aim, request, is_own = self.serving.choose(wishes, standings, own, parting.error)
+        # Ranks left the contract at different places. Up to the last of those, some rank computed the reduces.
+        self.effects.decide(len(self.effects.undecided) - min(one.void_reduces for one in standings))
+        self.contracts.part(max(one.position for one in standings), len({one.calls for one in standings}) == 1)
+        self.executor.forget()
+        if request is None:
+            return aim
+        cue = self._find_cue(request)
+        self.contracts.part(self.contracts.place[1], True)
+        self._commit(request, cue, False)
+        if is_own:
+            return request.call, cue
+        self.executor.play_out([(request.call, cue)])
+        self.effects.decide(len(self.effects.undecided))
+        return aim
+
+    def _find_cue(self, request: Request) -> Cue:
+        call, _, epoch = request
+        self._use(request.bound.settings or self.settings)
+        if epoch is not None:
+            self.contracts.begin((call, *epoch))
+        cue = self.contracts.cue(call)
+        if epoch is not None:
+            self.executor.drain()
+            # Making sure of old weights waits for the device, which only a budget for keeping them is worth.
+            self.executor.forget(but=(self.contracts.joined or cue).reusable if self.settings.memory_budget else ())
+        return cue
+
+    def _commit(self, request: Request, cue: Cue, was_stale: bool) -> None:
+        joined, executor = self.contracts.joined, self.executor
+        if request.epoch is not None:
+            self._before_epoch(request.bound.keys[0].model)
         executor.keeps_casts = joined is not None and joined.keeps_casts
         executor.reserve(max(cue.arena_bytes, joined.arena_bytes if joined else ALIGNMENT), self.settings.memory_budget)
-        return cue, votes[0] == _STALE
+        self.contracts.advance(request.call, was_stale)
+
+    def _standing(self, stale: bool = False) -> Standing:
+        return Standing(*self.contracts.place, self.executor.collectives, len(self.effects.undecided), stale)
 
     def _agree(
-        self, facts: tuple[object, ...], intent: Callable[[], Intent], records: Sequence[Record], votes: list[int]
+        self,
+        facts: tuple[object, ...],
+        intent: Callable[[], Intent],
+        wish: Callable[[], object],
+        records: Sequence[Record],
+        votes: Sequence[int],
+        remedy: str = _REMEDY,
     ) -> list[int]:
-        return labelled(
-            "rank_check", records, lambda: agree(self.groups.side, hash(facts) >> 2, intent, _REMEDY, votes)
+        groups = self.groups
+        if not groups.runner.queues and (groups.replica or groups.topology.host_ranks):
+            # On gloo a reduce starts its next collective when it is waited for, and another rank may need that.
+            self.executor.finish_reduces()
+        votes = labelled(
+            "rank_check", records, lambda: agree(self.groups.side, hash(facts) >> 2, intent, remedy, votes, wish)
         )
+        if self.effects.undecided:
+            self.effects.decide(0)
+        self.serving.agreed()
+        return votes
 
-    def _find_stale(self, parts: Iterable[Range], call: Call, may_wait: bool) -> list[Range]:
-        """Those of `parts` that are gathered already, but whose shards the user's code has changed since.
-
-        If only the device knows, and the host may not wait, a change becomes an error before the optimizer steps.
-        """
-        weights, stale, flags = self.executor.weights, [], {}
-        for part in filter(weights.__contains__, parts):
-            if weights[part].is_outdated():
-                stale.append(part)
-            elif call.in_backward or (differs := weights[part].bound.differs()) is False:
-                continue
-            elif differs is True:
-                stale.append(part)
-            elif may_wait:
-                flags[part] = differs
-            else:
-                self.findings.suspect_stale(part.keys, differs)
-        if flags:
-            answers = Reading(self.groups.runner, list(flags.values())).values()
-            stale += [part for part, differs in zip(flags, answers) if differs]
-        return stale
+    def _use(self, settings: Settings) -> None:
+        if settings is not self.settings:
+            self.settings = settings
+            self.effects.use(self._transport())
 
     def _transport(self) -> Transport:
         return Transport.choose(self.settings.transport, self.groups.backend, self.costs)

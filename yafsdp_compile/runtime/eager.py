@@ -50,6 +50,8 @@ def _anchor(records: Records) -> Tensor | None:
 def _forward(ctx: Any, anchor: Tensor | None, records: Records, trains: bool, compute: Callable[..., Tensor]) -> Tensor:
     ctx.set_materialize_grads(False)
     ctx.records, ctx.versions, ctx.deferring = records, versions(records), all(one.deferring for one in records)
+    # They may only stand in for parameters during this forward.
+    ctx.parameters = [record.reference() for record in records]
     ctx.node = None if anchor is None else anchor.grad_fn
     ctx.trained = tuple(index for index, record in enumerate(records) if record.live.requires_grad)
     runtime = records[0].runtime
@@ -95,6 +97,7 @@ class _Read(torch.autograd.Function):
         return _forward(ctx, anchor, records, trains, Tensor.clone)
 
     @staticmethod
+    @_torch.dynamo.never_traced
     def backward(ctx: Any, gradient: Tensor | None) -> tuple[Tensor | None, ...]:
         def write(index: int, offset: int) -> None:
             kernels.write_gradients(None, [index], [offset], [gradient.to_dense()])  # type: ignore[union-attr]
@@ -112,6 +115,7 @@ class _Embedding(torch.autograd.Function):
         return _forward(ctx, anchor, records, trains, lambda weight: F.embedding(indices, weight).detach())
 
     @staticmethod
+    @_torch.dynamo.never_traced
     def backward(ctx: Any, gradient: Tensor | None) -> tuple[Tensor | None, ...]:
         if gradient is None:
             return (None,) * 5
@@ -131,6 +135,7 @@ class _Linear(torch.autograd.Function):
         return _forward(ctx, anchor, records, trains, lambda *weights: F.linear(x, *weights).detach())
 
     @staticmethod
+    @_torch.dynamo.never_traced
     def backward(ctx: Any, gradient: Tensor | None) -> tuple[Tensor | None, ...]:
         if gradient is None:
             return (None,) * 4

@@ -18,10 +18,12 @@ from yafsdp_compile.schedule.calls import Call, Range
 
 
 class RealEffects:
-    def __init__(self, groups: Groups, transport: Transport, backward: Callable[[], BackwardPass]) -> None:
+    def __init__(self, groups: Groups, transport: Transport, backward: Callable[[], BackwardPass | None]) -> None:
         self.groups, self.transport, self._backward = groups, transport, backward
         self.arena = Arena(0, groups)
         self._bound: dict[tuple[object, ...], Any] = {}
+        # The void reduces since the last meeting.
+        self.undecided: list[Reducing] = []
 
     def use(self, transport: Transport) -> None:
         if transport != self.transport:
@@ -44,7 +46,16 @@ class RealEffects:
     def reduce(self, part: Range, call: Call, void: bool) -> Reducing:
         if (key := (part,)) not in self._bound:
             self._bind(key, BoundReduce)
-        return self._bound[key].start(call, None if void else self._backward())
+        reducing = self._bound[key].start(call, self._backward(), void)
+        if void:
+            self.undecided.append(reducing)
+        return reducing
+
+    def decide(self, computed: int) -> None:
+        """Some rank has `computed` so many of the void reduces, from the first on."""
+        undecided, self.undecided = self.undecided, []
+        for position, reducing in enumerate(undecided):
+            reducing.decide(position < computed)
 
     def slots(self, part: Range) -> list[Tensor]:
         """The full weights or gradients in a range."""

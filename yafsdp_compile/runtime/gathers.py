@@ -91,7 +91,7 @@ class Gathering:
 
 def _with_shards(places: list[tuple[Record, Tensor]]) -> tuple[list[Tensor], list[Tensor]]:
     """A gather may start early for a model that has since been deleted."""
-    live = [(place, record.parameter) for record, place in places if record.parameter is not None]
+    live = [(place, shard) for record, place in places if (shard := record.reference()) is not None]
     return [place for place, _ in live], _torch.distributed.local_tensors([parameter for _, parameter in live])
 
 

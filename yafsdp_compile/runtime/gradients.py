@@ -6,6 +6,7 @@ A deferred gradient is a `DTensor` with `Partial` placement, in `.grad` itself. 
 
 from __future__ import annotations
 
+import weakref
 from collections.abc import Sequence
 from typing import Any
 
@@ -21,20 +22,41 @@ from yafsdp_compile.schedule.layout import own_rows
 class BackwardPass:
     """One run of autograd. Only the engine holds it, so it dies when the run ends or raises."""
 
-    def __init__(self) -> None:
+    def __init__(self, anchors: Sequence[Any]) -> None:
+        """`anchors` are the nodes of all that are alive."""
         self.fills_grads = _torch.autograd.backward_fills_grads()
-        self.has_reduced = False
+        self.has_reduced = self.has_ended = False
         self.pending: dict[Record, Tensor] = {}
+        self.anchors = list(filter(_torch.autograd.will_run, anchors))
+        # The weights whose gradients this rank got by serving others, and those with hooks on their accumulators.
+        self.served: set[Record] = set()
+        self._held = {node.records[i] for node in self.anchors for i in _torch.autograd.held_successors(node)}
 
     def writes_grad(self, record: Record) -> bool:
         """Whether we may write `.grad` ourselves, which spares holding a second set of shards."""
-        return self.fills_grads and not _torch.tensors.have_hooks([record.live])[0]
+        return self.fills_grads and record not in self._held and not _torch.tensors.are_watched([record.live])[0]
+
+    def has_orphans(self) -> bool:
+        """Whether another rank's `autograd.grad` or `backward(inputs=...)` may take what nothing here asks for."""
+        own = {record for node in self.anchors for record in node.records}
+        return not self.fills_grads and bool(own) and not self.served <= own
+
+    def hand_over_rest(self) -> None:
+        """Gives autograd what no anchor took, because only other ranks used those weights."""
+        if self.pending and self.fills_grads:
+            parameters = [record.live for record in self.pending]
+            gradients = map(_torch.distributed.wrap_like, self.pending.values(), parameters)
+            torch.autograd.backward(parameters, list(gradients))
+        self.pending.clear()
 
     def deliver(self, records: Sequence[Record], shards: Sequence[Tensor]) -> None:
         """`shards` are of the mean gradients, and ours to keep."""
-        sums, parameters = [], [record.live if record.parameter is None else record.parameter for record in records]
-        for record, shard, parameter, hooked in zip(records, shards, parameters, _torch.tensors.have_hooks(parameters)):
-            earlier, direct = parameter.grad, self.fills_grads and not hooked
+        # As in torch, a parameter that was frozen after the forward gets nothing.
+        found = [(r, s, p) for r, s in zip(records, shards) if (p := r.reference()) is not None and p.requires_grad]
+        sums = []
+        for (record, shard, parameter), watched in zip(found, _torch.tensors.are_watched([p for *_, p in found])):
+            direct = self.fills_grads and not watched and record not in self._held
+            earlier = parameter.grad if direct else None
             if direct and earlier is None and record not in self.pending:
                 parameter.grad = _torch.distributed.wrap_like(shard, parameter)
             elif direct and _same_layout(earlier, parameter):
@@ -59,9 +81,11 @@ class Anchor(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, records: Sequence[Record], *parameters: Tensor) -> Tensor:
         ctx.records, ctx.parameters = records, parameters
+        records[0].runtime.anchors += [weakref.ref(ctx)]
         return torch.empty((), dtype=torch.float32, device=records[0].runtime.groups.device)
 
     @staticmethod
+    @_torch.dynamo.never_traced
     def backward(ctx: Any, _: Tensor) -> tuple[Tensor | None, ...]:
         pending = ctx.records[0].runtime.collect_gradients()
         if not pending:
@@ -75,37 +99,37 @@ def make_anchor(records: Sequence[Record]) -> Tensor:
         # A weight that is read under no_grad may still be used with gradients later, like any parameter.
         with torch.enable_grad():
             return make_anchor(records)
-    anchor = Anchor.apply(records, *[record.parameter for record in records])
+    anchor = Anchor.apply(records, *[record.reference() for record in records])
     _torch.autograd.run_last_in_backward(anchor)
     return anchor
 
 
 def deferred_gradient(record: Record) -> Tensor | None:
     """This rank's term of the gradient, if `no_sync` has left one."""
-    gradient = None if record.parameter is None else record.parameter.grad
+    parameter = record.reference()
+    gradient = parameter.grad if parameter is not None and parameter.is_leaf else None
     if isinstance(gradient, DTensor) and gradient.placements[0].is_partial():
         return _torch.distributed.local_tensor(gradient)
     return None
 
 
-def defer(record: Record, gradient: Tensor, scale: float) -> None:
-    if (total := deferred_gradient(record)) is not None:
-        total.add_(gradient, alpha=scale)
-        return
+def defer(record: Record, gradient: Tensor | None, scale: float) -> None:
+    """A rank that only served the call has no `gradient`. It holds zeros, so that all ranks' `.grad` is alike."""
     parameter, earlier = record.live, record.live.grad
     assert isinstance(parameter, DTensor)
+    if not parameter.requires_grad:
+        return
+    record.runtime.deferred[record] = None
+    if (total := deferred_gradient(record)) is not None:
+        if gradient is not None:
+            total.add_(gradient, alpha=scale)
+        return
+    total = record.shard.new_zeros(record.shape) if gradient is None else gradient.to(parameter.dtype, copy=True)
     dims = record.runtime.groups.mesh.ndim
-    parameter.grad = DTensor.from_local(
-        gradient.to(parameter.dtype, copy=True).mul_(scale),
-        parameter.device_mesh,
-        (Partial(),) * dims + parameter.placements[dims:],
-        shape=parameter.shape,
-        stride=parameter.stride(),
-    )
+    placements = (Partial(),) * dims + parameter.placements[dims:]
+    parameter.grad = _torch.distributed.wrap_as(total.mul_(scale), parameter, placements)
     if isinstance(earlier, DTensor):
-        _add_shard_to_deferred(
-            record, _torch.distributed.local_tensor(earlier.redistribute(None, parameter.placements))
-        )
+        _add_shard_to_deferred(record, _torch.distributed.local_as(earlier, parameter.placements))
 
 
 def _add_shard_to_deferred(record: Record, shard: Tensor) -> None:

@@ -2,8 +2,7 @@
 
 from __future__ import annotations
 
-import operator
-from collections.abc import Iterable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass
 from typing import TYPE_CHECKING
 
@@ -18,7 +17,11 @@ from yafsdp_compile.schedule.layout import Layout
 if TYPE_CHECKING:
     from yafsdp_compile.runtime.runtime import Runtime
 
-_parameter = operator.attrgetter("parameter")
+
+class Writes:
+    """Counts changes to parameters. Ranks may serve each other only while they have made equally many."""
+
+    count = 0
 
 
 @dataclass(frozen=True)
@@ -45,11 +48,11 @@ class Precision:
 class Record:
     """`shape` is that of the full weight, which under tensor parallelism is this rank's part of it.
 
-    `parameter` becomes `None` when the model is deleted, so that compiled code does not keep it alive.
+    `reference` is a weak one to the parameter, so that compiled code does not keep a deleted model alive.
     `model_numel` counts the whole model. `kept` is what backward gathers from, if forward leaves it anything.
     """
 
-    parameter: Tensor | None
+    reference: Callable[[], Tensor | None]
     name: str
     model: int
     shape: tuple[int, ...]
@@ -62,9 +65,9 @@ class Record:
 
     @property
     def live(self) -> Tensor:
-        if self.parameter is None:
-            raise RuntimeError(f"The model that owned {self.name} was deleted before its backward ran.")
-        return self.parameter
+        if (parameter := self.reference()) is None:
+            raise ShardingError(f"{self.name} was deleted or converted before its backward ran.")
+        return parameter
 
     @property
     def shard(self) -> Tensor:
@@ -72,7 +75,6 @@ class Record:
 
     @property
     def layout(self) -> Layout:
-        self.dtype = self.live.dtype
         return self.precision.layout(self.shape, self.dtype, self.runtime.groups.ranks, self.name)
 
     def kept_like(self, piece: Tensor) -> Tensor:
@@ -82,7 +84,7 @@ class Record:
 
 
 def versions(records: Sequence[Record]) -> list[int]:
-    return _torch.tensors.versions(map(_parameter, records))
+    return _torch.tensors.versions([record.reference() for record in records])
 
 
 def refuse_changed(records: Sequence[Record], saved: Sequence[int], gathered: Iterable[int]) -> None:

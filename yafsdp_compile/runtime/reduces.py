@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import weakref
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
 from typing import NamedTuple
 
 import torch
@@ -74,29 +74,37 @@ class BoundReduce:
             _Member(record, layout, arena.view(offset, (layout.ranks, layout.piece_numel), layout.gradient_dtype))
             for record, layout, offset in zip(part.keys, part.layouts, part.instruction.offsets)
         ]
-        self._usual = self._batches(self._members)
+        self._usual: dict[int, list[_Batch]] = {}
 
-    def start(self, call: Call, backward: BackwardPass | None) -> Reducing:
-        """Without a `backward` to deliver to, it sends zeros."""
-        if backward is None:
+    def start(self, call: Call, backward: BackwardPass | None, void: bool) -> Reducing:
+        """If it is `void`, it sends zeros. Without a `backward`, the result is lost."""
+        if void:
             torch._foreach_zero_([member.rows for member in self._members])
         if not call.unsent and not call.merges:
-            return Reducing(self.groups, self._usual, backward)
-        members, scale = [], 1 / self.groups.mesh.size()
-        for index, member in zip(self._indices, self._members):
+            if call.idle not in self._usual:
+                self._usual[call.idle] = self._batches([member for _, member in self._reached(call)])
+            return Reducing(self.groups, self._usual[call.idle], backward, void)
+        members, unsent, merged, scale = [], [], [], 1 / self.groups.mesh.size()
+        for index, member in self._reached(call):
             record, layout = member.record, member.layout
             if call.unsent >> index & 1:
-                if backward is not None:
+                unsent.append(record)
+                if not void:
                     defer(record, member.gradient, scale)
                 continue
             if call.merges and layout.may_narrow:
                 # A sum over microbatches has more digits than the dtype that one gradient was computed in.
                 member = member._replace(rows=member.rows.to(layout.sum_dtype))
-            if call.merges and backward is not None and (earlier := deferred_gradient(record)) is not None:
+            merges = call.merges and backward is not None
+            if merges and (earlier := deferred_gradient(record)) is not None and record.live.requires_grad:
                 member.gradient.add_(earlier, alpha=1 / scale)
                 record.live.grad = None
+                merged.append(record)
             members.append(member)
-        return Reducing(self.groups, self._batches(members), backward)
+        return Reducing(self.groups, self._batches(members), backward, void, unsent, merged)
+
+    def _reached(self, call: Call) -> list[tuple[int, _Member]]:
+        return [(index, member) for index, member in zip(self._indices, self._members) if not call.idle >> index & 1]
 
     def _batches(self, members: Sequence[_Member]) -> list[_Batch]:
         alike: dict[tuple[torch.dtype, ...], list[_Member]] = {}
@@ -106,8 +114,20 @@ class BoundReduce:
 
 
 class Reducing:
-    def __init__(self, groups: Groups, batches: list[_Batch], backward: BackwardPass | None) -> None:
-        self._groups, self._batches = groups, batches
+    """A `void` one keeps its result until it is known whether any rank computed it."""
+
+    def __init__(
+        self,
+        groups: Groups,
+        batches: list[_Batch],
+        backward: BackwardPass | None,
+        void: bool,
+        unsent: Sequence[Record] = (),
+        merged: Collection[Record] = (),
+    ) -> None:
+        self._groups, self._batches, self._unsent, self._merged = groups, batches, unsent, merged
+        self._counts: bool | None = None if void else True
+        self._results: list[tuple[list[Record], list[Tensor]]] = []
         # Weak, so that a backward that raised cannot add to the gradients of the next step.
         self._backward = backward and weakref.ref(backward)
         self._scatters = self._tasks = [labelled("reduce_start", batch.records, batch.start) for batch in batches]
@@ -125,8 +145,27 @@ class Reducing:
             chunks = (
                 task.result if self._tasks is self._scatters else labelled("all_reduce_wait", batch.records, task.wait)
             )
-            if backward := self._backward and self._backward():
-                backward.deliver(batch.records, batch.shards(chunks))
+            self._results += [(batch.records, batch.shards(chunks))]
+        if self._counts is not None:
+            self._deliver()
+
+    def decide(self, counts: bool) -> None:
+        """Says whether any rank computed this void one. What `no_sync` had held back counts in any case."""
+        self._counts = counts
+        if counts and (backward := self._backward and self._backward()):
+            backward.served.update(record for batch in self._batches for record in batch.records)
+            for record in self._unsent:
+                defer(record, None, 1)
+        self._deliver()
+
+    def _deliver(self) -> None:
+        results, self._results = self._results, []
+        if backward := self._backward and self._backward():
+            for records, shards in results:
+                if not self._counts:
+                    shards = [shard for record, shard in zip(records, shards) if record in self._merged]
+                    records = [record for record in records if record in self._merged]
+                backward.deliver(records, shards)
 
     def _join_replicas(self) -> None:
         if (group := self._groups.replica) is not None:

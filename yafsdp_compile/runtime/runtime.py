@@ -3,25 +3,31 @@
 from __future__ import annotations
 
 import weakref
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any, TypeVar
 
 import torch
 from torch import Tensor
 
 from yafsdp_compile import _torch
-from yafsdp_compile.errors import RankMismatchError
+from yafsdp_compile.errors import RankMismatchError, ShardingError
+from yafsdp_compile.runtime.agreement import Intent
 from yafsdp_compile.runtime.bindings import Bound, Settings
-from yafsdp_compile.runtime.conductor import Conductor
+from yafsdp_compile.runtime.conductor import OTHERS_LOST_WRITE, Conductor
 from yafsdp_compile.runtime.findings import Findings
 from yafsdp_compile.runtime.gradients import BackwardPass, deferred_gradient
 from yafsdp_compile.runtime.groups import Groups
 from yafsdp_compile.runtime.records import Record
+from yafsdp_compile.runtime.replication import Replication
 from yafsdp_compile.runtime.scope import outermost_call
-from yafsdp_compile.schedule.calls import Call
+from yafsdp_compile.runtime.waiting import start_watch
+from yafsdp_compile.schedule.calls import Binding, Call
 from yafsdp_compile.schedule.program import Program, one_bucket
+from yafsdp_compile.schedule.turns import Aim
 
 T = TypeVar("T")
+# Gives the records that go by these model numbers and names, if it can tell them all.
+Find = Callable[[Sequence[tuple[int, str]]], tuple[Record, ...] | None]
 
 # The conductors of the calls in progress, innermost last. The kernels find their executor here.
 active: list[Conductor] = []
@@ -33,12 +39,18 @@ class Runtime:
     Between epochs the user may do anything to the shards.
     """
 
-    def __init__(self, groups: Groups) -> None:
-        self.groups = groups
+    def __init__(self, groups: Groups, find: Find) -> None:
+        self.groups, self.find = groups, find
         self.findings = Findings(groups.runner)
-        self.conductor = Conductor(groups, self.findings, self._backward_pass)
-        # The parameters that `no_sync` has left a gradient in.
+        self.replication = Replication(self)
+        self.conductor = Conductor(self)
+        start_watch()
+        # The parameters that `no_sync` has left a gradient in, and the nodes of the anchors.
         self.deferred: dict[Record, None] = {}
+        self.anchors: list[weakref.ref[Any]] = []
+        # The id of the module whose return ends the forward, unless a compiled call's does.
+        self.outermost: int | None = None
+        self._in_forward = False
         self._scope: object = None
         self._backward_has_begun = False
         self._passes: weakref.WeakValueDictionary[int, BackwardPass] = weakref.WeakValueDictionary()
@@ -62,23 +74,25 @@ class Runtime:
             self._bounds[key] = self.bind(program, records)
         return self._bounds[key]
 
-    def run(self, bound: Bound, body: Callable[[Conductor], T], deferring: bool = False, trains: bool = False) -> T:
+    def run(
+        self, bound: Bound, body: Callable[[Conductor], T], deferring: bool = False, trains: bool = False, idle: int = 0
+    ) -> T:
         """`body` gives the program's instructions to the executor, and computes between them."""
         if torch.is_grad_enabled():
             with torch.no_grad():
-                return self.run(bound, body, deferring, trains)
+                return self.run(bound, body, deferring, trains, idle)
         self.groups.runner.follow_stream()
         self.findings.release_unused()
         conductor, nested = self.conductor, self.conductor in active
         if nested:
             # An operator has called a module in mid-graph, while the arena is in use.
             self.conductor.contracts.distrust()
-            conductor = Conductor(self.groups, self.findings, self._backward_pass)
+            conductor = Conductor(self, nested=True)
         try:
-            if _torch.autograd.backward_id() is None:
+            if (backward := self.backward_pass()) is None:
                 self._enter_forward(conductor, bound, deferring, trains, nested)
             else:
-                self._enter_backward(conductor, bound, deferring)
+                self._enter_backward(conductor, backward, bound, deferring, idle)
         except RankMismatchError:
             self._reset()
             raise
@@ -95,9 +109,49 @@ class Runtime:
         """Says that shards may change now, even if a module call is still on the stack."""
         self._scope = None
 
+    def halt(self, aim: Aim, facts: Intent | None = None, votes: Sequence[int] = (), **remedy: str) -> list[int] | None:
+        """Meets the other ranks outside any call. See `Conductor.halt`."""
+        self.groups.runner.follow_stream()
+        try:
+            with torch.no_grad():
+                return self.conductor.halt(aim, facts, votes, **remedy)
+        except RankMismatchError:
+            self._reset()
+            raise
+
+    @_torch.dynamo.never_traced
+    def end_forward(self) -> None:
+        """The outermost call is returning. Once it has, this rank may wait for the others in the user's code."""
+        if not self._in_forward:
+            return
+        self._in_forward, self.outermost = False, None
+        lost_write = self.findings.after_forward()
+        votes = self.halt(Aim.RETURN, votes=[bool(lost_write)]) if self.conductor.must_check_end else None
+        if lost_write or (votes and votes[0]):
+            raise ShardingError(lost_write or OTHERS_LOST_WRITE)
+
     def collect_gradients(self) -> dict[Record, Tensor]:
+        backward = self.backward_pass()
+        assert backward is not None
+        if self.conductor.contracts.parted and len(self._passes) == 1:
+            # Other ranks may have more to add, and hooks must see the whole mean.
+            self._end_calls(backward)
         self.conductor.executor.finish_reduces()
-        return self._backward_pass().pending
+        return backward.pending
+
+    def finish_gradients(self) -> None:
+        """Completes the reduces in flight, so that a hook finds their gradients in `.grad`."""
+        if self.conductor not in active:
+            with torch.no_grad():
+                self.conductor.executor.finish_reduces()
+
+    def backward_pass(self) -> BackwardPass | None:
+        if (number := _torch.autograd.backward_id()) is None:
+            return None
+        if (current := self._passes.get(number)) is None:
+            self._passes[number] = current = BackwardPass([node for anchor in self.anchors if (node := anchor())])
+            _torch.autograd.after_backward(lambda: self._end_backward(number, current))
+        return current
 
     def _enter_forward(self, conductor: Conductor, bound: Bound, deferring: bool, trains: bool, nested: bool) -> None:
         scope = self._scope if nested else outermost_call()
@@ -105,28 +159,32 @@ class Runtime:
         if call.opens:
             # Whatever is still in flight was mispredicted, or belongs to a step that raised.
             self._forget_passes(scope)
-            epoch = call, bound.keys[0].deferring, bool(self.deferred)
-        conductor.enter(call, bound, deferring, epoch)
+            self.anchors = [anchor for anchor in self.anchors if anchor()]
+            module = _torch.stack.after_outermost_call(self.end_forward)
+            self._in_forward, self.outermost = True, None if module is None else id(module)
+            epoch = bound.keys[0].deferring, bool(self.deferred)
+        conductor.enter(call, deferring, epoch)
 
-    def _enter_backward(self, conductor: Conductor, bound: Bound, deferring: bool) -> None:
-        backward = self._backward_pass()
-        opens, self._backward_has_begun = not self._backward_has_begun, True
+    def _enter_backward(
+        self, conductor: Conductor, backward: BackwardPass, bound: Bound, deferring: bool, idle: int
+    ) -> None:
+        opens, self._backward_has_begun, self._in_forward = not self._backward_has_begun, True, False
         if opens:
             self.findings.post(before_step=True)
         unsent, merges = 0, False
         for index, record in bound.reduced if deferring or self.deferred else ():
             if deferring and backward.writes_grad(record):
                 unsent |= 1 << index
-                self.deferred[record] = None
             else:
                 merges |= backward.fills_grads and deferred_gradient(record) is not None
         backward.has_reduced |= not deferring and bool(bound.reduced)
-        conductor.enter(Call(bound, True, opens, unsent, merges), bound, deferring)
+        backward.has_ended = False
+        conductor.enter(Call(bound, True, opens, unsent, merges, False, idle, opens * len(backward.anchors)), deferring)
 
     def _forget_passes(self, scope: object = None) -> None:
         """No backward is under way, and a forward only if it has this `scope`."""
         self._passes.clear()
-        self._scope, self._backward_has_begun = scope, False
+        self._scope, self._backward_has_begun, self._in_forward = scope, False, False
 
     def _reset(self) -> None:
         self._forget_passes()
@@ -134,44 +192,54 @@ class Runtime:
 
     def _forget_deleted_models(self) -> None:
         """Ranks notice a deletion at different times, but no rank can begin an epoch with such a model."""
-        live = {key: bound for key, bound in self._bounds.items() if bound.keys[0].parameter is not None}
+        live = {key: bound for key, bound in self._bounds.items() if _is_alive(bound)}
         if len(live) == len(self._bounds):
             return
         self._bounds = live
         self.conductor.effects.unbind()
         known = self.conductor.contracts.known
-        for key in [key for key, contract in known.items() if contract.calls[0].binding.keys[0].parameter is None]:
+        for key in [key for key, contract in known.items() if not _is_alive(contract.calls[0].binding)]:
             del known[key]
 
-    def _backward_pass(self) -> BackwardPass:
-        number = _torch.autograd.backward_id()
-        assert number is not None
-        if (current := self._passes.get(number)) is None:
-            self._passes[number] = current = BackwardPass()
-            _torch.autograd.after_backward(lambda: self._end_backward(number, current))
-        return current
-
+    @_torch.dynamo.never_traced
     def _end_backward(self, number: int, finished: BackwardPass) -> None:
         # Autograd runs this on the stream of whoever called `backward`, which need not be forward's.
         self.groups.runner.follow_stream()
-        conductor = self.conductor
+        executor = self.conductor.executor
         with torch.no_grad():
-            conductor.executor.finish_reduces()
             if len(self._passes) > 1:
                 # This one ran inside another, as under reentrant checkpointing.
+                executor.finish_reduces()
+                finished.hand_over_rest()
                 del self._passes[number]
                 return
-            if finished.has_reduced and finished.fills_grads:
-                self._reduce_deferred(finished)
-            if self._backward_has_begun and conductor.contracts.in_stretch:
-                try:
-                    conductor.end_early(conductor.executor.call.binding.keys)
-                except RankMismatchError:
-                    self._reset()
-                    raise
-            conductor.executor.drain()
+            self._end_calls(finished)
+            executor.drain()
+            finished.hand_over_rest()
+            self.replication.after_backward()
         self._forget_passes()
         self.findings.check()
+
+    def _end_calls(self, backward: BackwardPass) -> None:
+        """This rank's backward has no call left. It serves the other ranks until none of them has."""
+        if backward.has_ended:
+            return
+        if backward.has_reduced and self.deferred:
+            self._reduce_deferred(backward)
+        conductor = self.conductor
+        if conductor.must_check_end:
+            self.halt(Aim.END)
+        backward.has_ended = True
+        if conductor.contracts.parted:
+            votes = [backward.has_orphans(), conductor.serving.read_other_weights()]
+            orphans, other_weights = self.halt(Aim.END, votes=votes) or votes
+            conductor.serving.end_epoch(retrace=not other_weights)
+            if orphans:
+                self._reset()
+                raise RankMismatchError(
+                    "Ranks used different weights, which works with a plain backward(), but not with autograd.grad "
+                    "or backward(inputs=...). For those, have every rank use each weight, if only times zero."
+                )
 
     def _reduce_deferred(self, backward: BackwardPass) -> None:
         """Reduces what `no_sync` left in parameters that the last microbatch did not use."""
@@ -180,13 +248,15 @@ class Runtime:
             conductor.write([0], conductor.executor.cue.binding.program.starts[0].offsets)[0].zero_()
             conductor.executor.start()
 
-        records = dict(self.deferred)
+        if not backward.fills_grads:
+            # What is pending may not be meant for `.grad`. Ranks add the terms up when the gradient is used.
+            return
+        records = sorted(self.deferred, key=lambda record: (record.model, record.name))
         for record in records:
-            if deferred_gradient(record) is not None:
+            if deferred_gradient(record) is not None and record.live.requires_grad:
                 self.run(self.bind_layer((record,), False, (0,)), reduce_zeros)
         self.deferred.clear()
-        self.conductor.executor.finish_reduces()
-        # Hooks have had their turn, so what is pending now can only go straight to `.grad`.
-        for record, shard in backward.pending.items():
-            if record in records and record.live.grad is None:
-                record.live.grad = _torch.distributed.wrap_like(shard, record.live)
+
+
+def _is_alive(binding: Binding) -> bool:
+    return all(record.reference() is not None for record in binding.keys)

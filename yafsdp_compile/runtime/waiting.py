@@ -1,7 +1,11 @@
-"""Names a collective in profiles, and in the error when it fails."""
+"""Names a collective in profiles, in the log when it takes long, and in the error when it fails."""
 
 from __future__ import annotations
 
+import functools
+import logging
+import threading
+import time
 from collections.abc import Callable, Sequence
 from typing import TypeVar
 
@@ -15,8 +19,16 @@ from yafsdp_compile.runtime.records import Record
 
 T = TypeVar("T")
 
+log = logging.getLogger("yafsdp_compile")
+
+PATIENCE_SECONDS = 20.0
+# The wait in progress. It is a new tuple each time, so the watch needs no clock.
+_current: tuple[str, Sequence[Record]] | None = None
+
 
 def labelled(action: str, records: Sequence[Record], function: Callable[[], T]) -> T:
+    global _current
+    _current = action, records
     try:
         if not _torch.autograd.profiler_enabled():
             return function()
@@ -31,3 +43,26 @@ def labelled(action: str, records: Sequence[Record], function: Callable[[], T]) 
             f"rank has died, or did not make this call within the process group's time-out: look at the "
             f"other ranks' logs. The cause here: {error}"
         ) from error
+    finally:
+        _current = None
+
+
+@functools.cache
+def start_watch() -> None:
+    threading.Thread(target=_watch, args=(dist.get_rank(),), name="yafsdp-watch", daemon=True).start()
+
+
+def _watch(rank: int) -> None:
+    reported = None
+    while True:
+        before = _current
+        time.sleep(PATIENCE_SECONDS)
+        if before is not None and before is _current and before is not reported:
+            action, records = reported = before
+            log.warning(
+                "yafsdp: rank %d has waited over %g s for the other ranks, in %s of [%s]. Unless one is still "
+                "compiling or loading data, it most likely waits in a collective of your own, such as a barrier or "
+                "a gather of metrics, while this rank still needs its shards. Call the model as often on every rank "
+                "before that collective, or evaluate and generate inside `with yafsdp_compile.unsharded(model):`.",
+                *(rank, PATIENCE_SECONDS, action, listing(record.name for record in records)),
+            )

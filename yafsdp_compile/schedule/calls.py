@@ -25,7 +25,8 @@ class Call(NamedTuple):
 
     The first call of a forward or of a backward `opens` it. `unsent` has a bit for each weight whose gradient
     `no_sync` holds back, and `merges` says that gradients which were held back now travel too. `trains` tells
-    apart the steps that begin with the same program.
+    apart the steps that begin with the same program. `idle` has a bit for each weight that no gradient has reached.
+    A backward opens with the number of `anchors` that it will reach, so ranks know at once if theirs differ.
     """
 
     binding: Binding
@@ -34,6 +35,8 @@ class Call(NamedTuple):
     unsent: int = 0
     merges: bool = False
     trains: bool = False
+    idle: int = 0
+    anchors: int = 0
 
 
 @dataclass(eq=False)

@@ -8,8 +8,9 @@ backward returns.
 
 from __future__ import annotations
 
+import copy
 from collections.abc import Callable, Collection, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cached_property
 
 from yafsdp_compile.schedule.calls import Call, Cue
@@ -51,19 +52,28 @@ class Contracts:
         self._position = 0
         self._barriers: set[int] = set()
         self._trusted = False
+        # Whether ranks have wanted different things in this epoch.
+        self.parted = False
+
+    def copy(self) -> Contracts:
+        """One that a `begin` or a `cue` of this one leaves as it is."""
+        new = copy.copy(self)
+        new.known = dict(self.known)
+        return new
 
     def begin(self, key: object) -> None:
         """Learns from the epoch that has ended, and begins another."""
         old, seen = self.current, tuple(self.seen)
         if old is not None and seen == old.calls[: len(seen)] and len(seen) in old.ends:
-            old.probation = max(old.probation - 1, 0)
+            if old.probation and not self.parted:
+                self.known[self._key] = replace(old, probation=old.probation - 1)
             if self._barriers - old.barriers:
                 self.known[self._key] = Contract(old.calls, old.barriers | self._barriers, old.breaches)
         elif seen:
             breaches = 0 if old is None else old.breaches + (not old.probation)
             self.known[self._key] = Contract(seen, frozenset(self._barriers), breaches, max(2 * breaches, 1))
         self._key, self.current = key, self.known.get(key)
-        self.seen, self._position, self._barriers = [], 0, set()
+        self.seen, self._position, self._barriers, self.parted = [], 0, set(), False
         self._trusted = self.current is not None and not self.current.probation
         if self.current is not None and self.current.joined is None:
             self.current.joined = self._join(self.current.calls, self.current.barriers)
@@ -76,6 +86,26 @@ class Contracts:
     def distrust(self) -> None:
         """Says that this epoch has collectives that a rank could not play out."""
         self._key = None
+
+    def part(self, position: int, same_past: bool) -> None:
+        """Ranks want different things. From here on they meet at every call, and see the same ones again."""
+        if (old := self.current) is not None and not old.probation:
+            self.current = replace(old, breaches=old.breaches + 1, probation=2 * old.breaches + 1)
+            self.known[self._key] = self.current
+        self._position, self._trusted, self.parted = position, False, True
+        if not same_past:
+            self.seen, self._barriers = [], set()
+            self.distrust()
+
+    @property
+    def place(self) -> tuple[int, int]:
+        """How many calls this epoch has had, and where in the contract the next is expected."""
+        return len(self.seen), self._position
+
+    @property
+    def ends_unchecked(self) -> bool:
+        """Whether a forward or backward that ends here is one that all ranks are known to end here."""
+        return self._trusted and not self.in_stretch
 
     @property
     def state(self) -> tuple[int, ...]:

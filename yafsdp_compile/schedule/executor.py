@@ -42,7 +42,7 @@ class Effects(Protocol[G]):
         """A rank may `keep` what it sends, or its secondary shards, and gather `from_kept` in backward."""
 
     def reduce(self, part: Range, call: Call, void: bool) -> Reducing:
-        """A `void` reduce sends zeros and discards its result."""
+        """A `void` reduce sends zeros."""
 
 
 class Executor(Generic[G]):
@@ -113,8 +113,16 @@ class Executor(Generic[G]):
             self.start()
         for call, cue in rest:
             self.enter(call, cue, void=True)
-            while self._left:
-                self.start()
+            # It waits where the graph would, because on gloo a wait may start a collective that others need.
+            for step in call.binding.program.instructions:
+                if step.writes:
+                    self.write(step.weights, step.offsets)
+                elif step.kind.endswith("start"):
+                    self.start()
+                elif step.kind == "gather_wait":
+                    self.wait_for_gather(step.bucket)
+                elif step.kind == "reduce_wait":
+                    self.wait_for_reduce(step.bucket)
 
     def drop(self, parts: Iterable[Range]) -> None:
         for part in parts:
@@ -126,12 +134,9 @@ class Executor(Generic[G]):
         self._kept.intersection_update(key for part in self.weights for key in part.keys)
         self._read_from = {key: part for key, part in self._read_from.items() if part in self.weights}
 
-    def release_reduces(self) -> None:
+    def finish_reduces(self) -> None:
         for part in list(self._reducing):
             self._release_through(part)
-
-    def finish_reduces(self) -> None:
-        self.release_reduces()
         while self._joining:
             self._joining.popleft().finish()
 

@@ -5,21 +5,18 @@ from __future__ import annotations
 import contextlib
 from collections.abc import Iterator
 from dataclasses import replace
-from typing import cast
+from typing import Any, cast
 
-import torch
 from torch import Tensor, nn
 from torch.distributed.tensor import DTensor, Replicate
 
 from yafsdp_compile import _torch
 from yafsdp_compile.errors import ShardingError
-from yafsdp_compile.runtime.agreement import agree, digest
-from yafsdp_compile.runtime.gathers import as_integers
 from yafsdp_compile.runtime.records import Record
-from yafsdp_compile.sharding import registry
+from yafsdp_compile.schedule.turns import Aim
+from yafsdp_compile.sharding import changes, registry
 from yafsdp_compile.sharding.reads import TensorParallel, no_storage_message, split_of
 from yafsdp_compile.sharding.shard import shard
-from yafsdp_compile.sharding.split import own_shard
 
 
 @contextlib.contextmanager
@@ -45,31 +42,34 @@ def unsharded(model: nn.Module) -> Iterator[None]:
     """Gives every rank the whole model, as plain parameters, and runs no collective until the context ends.
 
     Every rank must enter it. Inside, ranks may generate, evaluate or export as they please, but not train.
-    When it ends without an exception, each rank keeps its own rows of any changes.
+    When it ends without an exception, each rank keeps its own rows of any changes. A parameter that was replaced
+    by one of another shape or dtype is sharded anew, from rank 0's value, and loses its optimizer state.
     """
     records = _records_of(model, "unsharded")
-    modules = [(module, dict(registry.own_shards(module))) for module in model.modules()]
-    splits = {id(value): split_of(module, name) for module, shards in modules for name, value in shards.items()}
+    modules = {module: shards for module in model.modules() if (shards := dict(registry.own_shards(module)))}
+    splits = {id(value): split_of(module, name) for module, shards in modules.items() for name, value in shards.items()}
+    paths = {name: value for name, value in model.named_parameters(remove_duplicate=False) if id(value) in splits}
     with _torch.dynamo.real_tensors():
         _check_ranks_agree(records)
         wholes = {id(record.live): _gather(record, splits[id(record.live)]) for record in records}
-    marks = {module: mark for module, shards in modules if shards and (mark := registry.mark_of(module))}
-    registry.set_aside.update(records)
-    for module, shards in modules:
+    guards = [_forbid_training(record, wholes[id(record.live)]) for record in records if record.live.requires_grad]
+    marks = {module: mark for module in modules if (mark := registry.mark_of(module))}
+    for module, shards in modules.items():
         _torch.tensors.own_parameters(module).update({name: wholes[id(value)] for name, value in shards.items()})
-        if shards:
-            registry.set_mark(module, replace(marks[module], whole=marks[module].whole | shards.keys()))
+        registry.set_mark(module, replace(marks[module], whole=marks[module].whole | shards.keys()))
     try:
         yield
-        with _torch.dynamo.real_tensors():
-            for record in records:
-                _keep_changes(record, wholes[id(record.live)])
-    finally:
-        for module, shards in modules:
+    except BaseException:
+        for module, shards in modules.items():
             _torch.tensors.own_parameters(module).update(shards)
-            if shards:
-                registry.set_mark(module, marks[module])
-        registry.set_aside.difference_update(records)
+        raise
+    finally:
+        for module in modules:
+            registry.set_mark(module, marks[module])
+    for guard in guards:
+        guard.remove()
+    with _torch.dynamo.real_tensors():
+        changes.take_back(model, modules, marks, changes.successors(model, modules, paths, wholes))
 
 
 def _records_of(model: nn.Module, caller: str) -> list[Record]:
@@ -87,8 +87,8 @@ def _records_of(model: nn.Module, caller: str) -> list[Record]:
 def _check_ranks_agree(records: list[Record]) -> None:
     for runtime in dict.fromkeys(record.runtime for record in records):
         names = [record.name for record in records if record.runtime is runtime]
-        intent = {"about to run": "unsharded()", "about to gather": names, **runtime.conductor.leave()}
-        agree(runtime.groups.side, digest(names), intent.copy, "Every rank must enter unsharded(model).")
+        facts = {"about to run": "unsharded()", "about to gather": names}
+        runtime.halt(Aim.OTHER, facts, remedy="Every rank must enter unsharded(model).")
         runtime.end_epoch()
 
 
@@ -103,18 +103,11 @@ def _gather(record: Record, split: TensorParallel | None) -> nn.Parameter:
     value = _torch.distributed.finish_collective(gathered.to_local()).clone()
     if split is not None:
         value = DTensor.from_local(value, split.mesh, split.placements, shape=gathered.shape, stride=gathered.stride())
-    whole = nn.Parameter(value, parameter.requires_grad)
+    return nn.Parameter(value, parameter.requires_grad)
 
+
+def _forbid_training(record: Record, whole: Tensor) -> Any:
     def refuse(gradient: Tensor) -> None:
         raise ShardingError(f"The gradient of {record.name} would be lost. Train outside unsharded(model).")
 
-    if whole.requires_grad:
-        whole.register_hook(refuse)
-    return whole
-
-
-def _keep_changes(record: Record, whole: Tensor) -> None:
-    local = _torch.distributed.local_tensor(whole) if isinstance(whole, DTensor) else whole
-    rows = own_shard(local, record.runtime.groups).to(record.shard)
-    if not torch.equal(*as_integers(rows, record.shard)):
-        record.shard.copy_(rows)
+    return whole.register_hook(refuse)

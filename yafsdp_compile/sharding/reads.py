@@ -15,9 +15,10 @@ from torch.distributed.tensor import DTensor, Placement
 from yafsdp_compile import _torch
 from yafsdp_compile.errors import ShardingError
 from yafsdp_compile.runtime.eager import read_weight
-from yafsdp_compile.runtime.scope import model_is_running
+from yafsdp_compile.runtime.scope import model_is_running, watches_backward
 from yafsdp_compile.sharding import registry
 from yafsdp_compile.sharding.layers import with_layer
+from yafsdp_compile.sharding.methods import overrides
 
 
 @dataclass(frozen=True)
@@ -38,10 +39,19 @@ def full_weight(shard: Tensor, dtype: torch.dtype | None, shape: tuple[int, ...]
         with torch.enable_grad():
             return torch.empty(sizes, dtype=wanted, device=shard.device, requires_grad=shard.requires_grad).clone()
     if _torch.tensors.is_fake(shard) or (record := registry.record_of(shard)) is None:
-        raise ShardingError('This model is sharded, so compile it with torch.compile(..., backend="yafsdp").')
+        raise ShardingError(
+            'This model is sharded, so compile it with torch.compile(..., backend="yafsdp"). Tensors that stand in for '
+            "its parameters, as in functional_call, must be computed outside the compiled code."
+        )
     if shard.is_meta:
         raise ShardingError(no_storage_message(record.name))
     return read_weight(record)
+
+
+@torch.compiler.allow_in_graph
+def cast_weight(parameter: Tensor, dtype: torch.dtype) -> Tensor:
+    """A whole parameter in the dtype that is computed with. By this name the backend finds writes to the copy."""
+    return parameter.to(dtype)
 
 
 def no_storage_message(name: str) -> str:
@@ -77,16 +87,9 @@ def _subclass(
     dry: bool,
     shapes: tuple[object, ...],
 ) -> Any:
-    def __setstate__(self: nn.Module, state: dict[str, Any]) -> None:
-        base.__setstate__(self, state)
-        registry.mark_copy(self)
-
     namespace = {name: _parameter_property(name, dtype, split, dry) for name, split in reads}
     identity = {"__module__": base.__module__, "__qualname__": base.__qualname__, "__doc__": base.__doc__}
-    extras = {"__setstate__": __setstate__, "_yafsdp_base": base, "_yafsdp_reads": dict(reads)}
-    if issubclass(base, nn.RNNBase):
-        # On CUDA it would move each gathered weight into one buffer, which counts as a write to it.
-        extras["flatten_parameters"] = lambda self: None
+    extras = {"_yafsdp_base": base, "_yafsdp_reads": dict(reads), **overrides(base)}
     return type(base)(base.__name__, with_layer(base), {**namespace, **identity, **extras})
 
 
@@ -103,7 +106,7 @@ def _parameter_property(name: str, dtype: torch.dtype | None, split: TensorParal
         # Inside `unsharded`, a weight that tensor parallelism splits is on that one mesh dimension.
         is_shard = isinstance(parameter, DTensor) and (mesh is None or parameter.device_mesh.ndim > 1)
         if not torch.compiler.is_dynamo_compiling():
-            weight = _read_eagerly(parameter, is_shard, dtype, shape)
+            weight = _read_eagerly(module, name, is_shard, dtype, shape)
         elif dry or is_shard:
             weight = full_weight(parameter, dtype, shape)
         else:
@@ -124,14 +127,28 @@ def _parameter_property(name: str, dtype: torch.dtype | None, split: TensorParal
 
 
 def _cast(parameter: Tensor, dtype: torch.dtype | None) -> Tensor:
-    return parameter.to(dtype) if dtype is not None and parameter.is_floating_point() else parameter
+    converts = dtype is not None and parameter.is_floating_point() and parameter.dtype != dtype
+    return cast_weight(parameter, dtype) if converts else parameter
 
 
 @torch.compiler.disable
 def _read_eagerly(
-    parameter: Tensor, is_shard: bool, dtype: torch.dtype | None, shape: tuple[int, ...] | None
+    module: nn.Module, name: str, is_shard: bool, dtype: torch.dtype | None, shape: tuple[int, ...] | None
 ) -> Tensor:
+    parameter, mark = module._parameters[name], registry.mark_of(module)
+    assert parameter is not None
     # Dynamo looks at real attributes while it traces, and no collective may run then.
     if _torch.dynamo.dynamo_is_running() or not model_is_running():
         return parameter
-    return full_weight(parameter, dtype, shape) if is_shard else _cast(parameter, dtype)
+    runtime = mark.sharding.runtime if mark else None
+    if runtime is not None and watches_backward():
+        runtime.finish_gradients()
+        if _torch.autograd.runs_parameter_hook():
+            return parameter
+    weight = full_weight(parameter, dtype, shape) if is_shard else _cast(parameter, dtype)
+    if mark and runtime and not is_shard and weight is not parameter and type(weight) is Tensor:
+        runtime.findings.watch(mark.name(name), weight)
+    gradient = parameter.grad if is_shard and parameter.is_leaf else None
+    if gradient is not None and (gradient.shape, gradient.dtype) == (weight.shape, weight.dtype):
+        weight.grad = gradient
+    return weight

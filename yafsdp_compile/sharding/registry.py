@@ -1,7 +1,7 @@
 """Knows which modules are sharded, and finds the record of a parameter.
 
-Parameters get replaced (`load_state_dict(assign=True)`) and models get copied, so the truth is kept on the
-modules, and the records are rebuilt from it whenever an unknown parameter turns up.
+Parameters get replaced (`load_state_dict(assign=True)`, `functional_call`) and models get copied, so the truth is
+kept on the modules, and records are made from it whenever an unknown parameter turns up.
 """
 
 from __future__ import annotations
@@ -15,7 +15,9 @@ from torch import Tensor, nn
 from torch.distributed.tensor import DTensor
 
 from yafsdp_compile import _torch
+from yafsdp_compile.errors import ShardingError
 from yafsdp_compile.runtime.records import Precision, Record
+from yafsdp_compile.runtime.replication import is_replicated
 from yafsdp_compile.runtime.runtime import Runtime
 
 _MARK = "_yafsdp_mark"
@@ -37,13 +39,17 @@ class Sharding:
 
 @dataclass(frozen=True)
 class Mark:
-    """Sits on every module of a sharded model. `whole` names the own parameters that are not sharded."""
+    """Sits on every module of a sharded model. `whole` names the own parameters that are not sharded.
+
+    Those of them that are `replicated` have their gradients averaged.
+    """
 
     sharding: Sharding
     path: str
     model: int
     model_numel: int
     whole: frozenset[str] = frozenset()
+    replicated: frozenset[str] = frozenset()
 
     def name(self, attribute: str) -> str:
         return f"{self.path}.{attribute}" if self.path else attribute
@@ -51,8 +57,6 @@ class Mark:
 
 _modules: weakref.WeakValueDictionary[int, nn.Module] = weakref.WeakValueDictionary()
 _records: dict[int, Record] = {}
-# Records that `unsharded` has taken out of their modules for a while.
-set_aside: set[Record] = set()
 
 
 def mark_of(module: nn.Module) -> Mark | None:
@@ -61,9 +65,7 @@ def mark_of(module: nn.Module) -> Mark | None:
 
 def set_mark(module: nn.Module, mark: Mark) -> None:
     vars(module)[_MARK] = mark
-    if _modules.get(id(module)) is not module:
-        _modules[id(module)] = module
-        weakref.finalize(module, _release, _torch.tensors.own_parameters(module)).atexit = False
+    _modules[id(module)] = module
 
 
 def mark_copy(module: nn.Module) -> None:
@@ -84,9 +86,10 @@ def own_shards(module: nn.Module) -> Iterator[tuple[str, DTensor]]:
 
 
 def is_left_whole(parameter: Tensor) -> bool:
-    """Whether a plain parameter is so on purpose: ignored, inside `unsharded`, or in a single process."""
+    """Whether a plain parameter is so on purpose: ignored, replicated, inside `unsharded`, or in a single process."""
     return any(
-        mark.sharding.runtime is None or attribute in mark.whole
+        mark.sharding.runtime is None
+        or (is_replicated(parameter) if attribute in mark.replicated else attribute in mark.whole)
         for module in marked_modules()
         if (mark := mark_of(module)) is not None
         for attribute, own in _torch.tensors.own_parameters(module).items()
@@ -100,41 +103,62 @@ def is_known(parameter: Tensor) -> bool:
 
 
 def record_of(parameter: Tensor) -> Record | None:
-    if id(parameter) not in _records and isinstance(parameter, DTensor):
-        _rebuild()
+    record = _records.get(id(parameter))
+    if isinstance(parameter, DTensor) and (record is None or record.dtype != parameter.dtype):
+        _add_records()
     return _records.get(id(parameter))
 
 
 def records_of(parameters: Sequence[Tensor]) -> tuple[Record | None, ...]:
+    """It is quick, and may give records from before a change of dtype."""
     found = tuple(map(_records.get, map(id, parameters)))
     return tuple(map(record_of, parameters)) if None in found else found
 
 
-def _rebuild() -> None:
-    found = {id(record.parameter): record for record in set_aside}
+def find(runtime: Runtime, names: Sequence[tuple[int, str]]) -> tuple[Record, ...] | None:
+    """The records of what the modules now hold under these model numbers and names, if each names just one."""
+    held: dict[tuple[int, str], dict[int, Tensor]] = {name: {} for name in names}
     for module in marked_modules():
-        mark = mark_of(module)
+        if (mark := mark_of(module)) is not None and mark.sharding.runtime is runtime:
+            for attribute, shard in own_shards(module):
+                held.get((mark.model, mark.name(attribute)), {})[id(shard)] = shard
+    shards = [shard for name in names for shard in held[name].values() if len(held[name]) == 1]
+    records = tuple(record for shard in shards if isinstance(shard, nn.Parameter) and (record := record_of(shard)))
+    return records if len(records) == len(names) else None
+
+
+def _add_records() -> None:
+    for module in marked_modules():
         for attribute, parameter in own_shards(module):
-            assert mark is not None and mark.sharding.runtime is not None
-            if id(parameter) not in found:
-                runtime = mark.sharding.runtime
-                shape = full_weight_shape(parameter, runtime.groups.mesh.ndim)
-                facts = mark.sharding.precision, runtime, mark.model_numel, parameter.dtype
-                new = Record(parameter, mark.name(attribute), mark.model, shape, *facts)
-                found[id(parameter)] = _records.get(id(parameter), new)
-    for key in _records.keys() - found.keys():
-        _records.pop(key).parameter = None
-    _records.update(found)
+            if (old := _records.get(id(parameter))) is not None and old.dtype != parameter.dtype:
+                _drop_record(id(parameter))
+            if id(parameter) not in _records:
+                _add_record(parameter, vars(module)[_MARK], attribute)
 
 
-def _release(parameters: dict[str, Any]) -> None:
-    gone = [parameter for parameter in parameters.values() if id(parameter) in _records]
-    if gone:
-        owners = (_torch.tensors.own_parameters(module) for module in marked_modules())
-        tied = {id(parameter) for owner in owners for parameter in owner.values()}
-        for key in {id(parameter) for parameter in gone} - tied:
-            record = _records.pop(key)
-            record.parameter = record.kept = None
+def _add_record(parameter: DTensor, mark: Mark, attribute: str) -> None:
+    runtime, key = mark.sharding.runtime, id(parameter)
+    assert runtime is not None
+    name, dims = mark.name(attribute), runtime.groups.mesh.ndim
+    _refuse_other_cuts(name, parameter, dims)
+    reference = weakref.ref(parameter, lambda _: _drop_record(key))
+    facts = mark.sharding.precision, runtime, mark.model_numel, parameter.dtype
+    _records[key] = Record(reference, name, mark.model, full_weight_shape(parameter, dims), *facts)
+
+
+def _drop_record(key: int) -> None:
+    if (record := _records.pop(key, None)) is not None:
+        record.reference, record.kept = lambda: None, None
+
+
+def _refuse_other_cuts(name: str, tensor: DTensor, dims: int) -> None:
+    *outer, inner = tensor.placements[:dims]
+    is_cut = getattr(inner, "dim", None) == 0 if tensor.ndim else inner.is_replicate()
+    if not is_cut or not all(one.is_replicate() for one in outer):
+        raise ShardingError(
+            f"The tensor in the place of {name} has the placements {tensor.placements}, but weights are cut by rows. "
+            f"Use tensor.redistribute(placements=parameter.placements)."
+        )
 
 
 def full_weight_shape(parameter: DTensor, data_parallel_dims: int) -> tuple[int, ...]:

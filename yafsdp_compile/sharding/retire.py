@@ -21,8 +21,8 @@ def live_objects(kind: type[T]) -> list[T]:
     return [candidate for candidate in gc.get_objects() if issubclass(type(candidate), kind)]
 
 
-def repoint_optimizers(replacements: Mapping[int, nn.Parameter], shard: Callable[[Tensor], Tensor]) -> None:
-    """`replacements` maps the id of each old parameter to its successor."""
+def repoint_optimizers(replacements: Mapping[int, nn.Parameter], shard: Callable[[Tensor], Tensor] | None) -> None:
+    """`replacements` maps the id of each old parameter to its successor. Without `shard`, its state is dropped."""
     # Wrappers, such as Accelerate's, show their inner optimizer's groups but own none.
     for optimizer in [found for found in live_objects(Optimizer) if "param_groups" in vars(found)]:
         for group in optimizer.param_groups:
@@ -31,10 +31,10 @@ def repoint_optimizers(replacements: Mapping[int, nn.Parameter], shard: Callable
                 if id(old) not in replacements:
                     continue
                 parameters[position] = new = replacements[id(old)]
-                if old in optimizer.state:
+                if (state := optimizer.state.pop(old, None)) is not None and shard is not None:
                     optimizer.state[new] = {
                         key: shard(value) if key != "step" and getattr(value, "shape", None) == old.shape else value
-                        for key, value in optimizer.state.pop(old).items()
+                        for key, value in state.items()
                     }
 
 

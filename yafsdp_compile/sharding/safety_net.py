@@ -8,6 +8,8 @@ from __future__ import annotations
 
 import functools
 import weakref
+from collections.abc import Callable
+from typing import Any
 
 import torch
 from torch import nn
@@ -18,8 +20,10 @@ from torch.optim.optimizer import register_optimizer_step_post_hook, register_op
 from yafsdp_compile import _torch
 from yafsdp_compile.errors import ShardingError
 from yafsdp_compile.names import listing
-from yafsdp_compile.sharding import refusals, registry, world
+from yafsdp_compile.runtime.records import Writes
+from yafsdp_compile.sharding import refusals, registry, wholes, world
 from yafsdp_compile.sharding.retire import live_objects
+from yafsdp_compile.sharding.tensor import adopt
 
 _checked: weakref.WeakKeyDictionary[Optimizer, int] = weakref.WeakKeyDictionary()
 
@@ -33,12 +37,30 @@ def install() -> None:
 @torch.compiler.disable
 def _after_step(optimizer: Optimizer, args: object, kwargs: object) -> None:
     """Records the update. Foreach and fused kernels, the usual ones on GPUs, leave a DTensor's version as it was."""
+    Writes.count += 1
     parameters = (parameter for group in optimizer.param_groups for parameter in group["params"])
     torch.autograd.graph.increment_version([p for p in parameters if registry.is_known(p) and p.grad is not None])
 
 
 @torch.compiler.disable
-def _before_step(optimizer: Optimizer, args: object, kwargs: object) -> None:
+def _before_step(optimizer: Optimizer, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+    closure: Callable[[], Any] | None = kwargs.get("closure", args[1] if len(args) > 1 else None)
+    if not callable(closure):
+        return _check(optimizer)
+
+    def checked() -> Any:
+        # The model may first run, and so be sharded, only now.
+        loss = closure()
+        _check(optimizer)
+        return loss
+
+    for runtime in world.runtimes.values():
+        runtime.end_epoch()
+    return (args, {**kwargs, "closure": checked}) if "closure" in kwargs else ((args[0], checked, *args[2:]), kwargs)
+
+
+@torch.compiler.disable
+def _check(optimizer: Optimizer) -> None:
     for runtime in world.runtimes.values():
         runtime.end_epoch()
         runtime.findings.check(stepping=True)
@@ -58,7 +80,32 @@ def _before_step(optimizer: Optimizer, args: object, kwargs: object) -> None:
                 f"ranks: they were never sharded, because no compiled graph used them. Call "
                 f"yafsdp_compile.shard(model) once the model has all its parameters."
             )
+    if not _torch.distributed.SUBCLASS_SEES_OPERATORS:
+        _refuse_mixed_groups(optimizer)
+    _claim_state(optimizer)
+    if optimizer not in _checked:
+        optimizer.register_load_state_dict_post_hook(_claim_state)
     _checked[optimizer] = count
+
+
+def _claim_state(optimizer: Optimizer) -> None:
+    """State that was loaded from a file must be this rank's."""
+    pairs = [(p, value) for p, state in optimizer.state.items() if registry.is_known(p) for value in state.values()]
+    wholes.refuse_other_ranks_shards(pairs)
+    for _, value in pairs:
+        adopt(value)
+
+
+def _refuse_mixed_groups(optimizer: Optimizer) -> None:
+    for group in optimizer.param_groups:
+        trained = [p for p in group["params"] if p.requires_grad]
+        if any(map(registry.is_known, trained)) and not all(isinstance(p, DTensor) for p in trained):
+            foreach = group.get("foreach", False)
+            if group.get("fused") or (not trained[0].is_cpu if foreach is None else foreach):
+                raise ShardingError(
+                    "Before torch 2.13, a foreach or fused optimizer cannot update shards and whole parameters "
+                    "together. Give the ignored and replicated ones a parameter group of their own."
+                )
 
 
 def _is_ours(module: nn.Module) -> bool:

@@ -4,8 +4,9 @@ from __future__ import annotations
 
 import functools
 import itertools
+import warnings
 from collections import defaultdict
-from collections.abc import Iterable, Iterator
+from collections.abc import Collection, Iterable, Iterator
 from dataclasses import replace
 from typing import Any, TypeVar
 
@@ -16,10 +17,11 @@ from torch.distributed.tensor import DTensor
 
 from yafsdp_compile import _torch
 from yafsdp_compile.errors import ShardingError
-from yafsdp_compile.names import nearest
+from yafsdp_compile.names import listing, nearest
 from yafsdp_compile.runtime.agreement import agree, digest
 from yafsdp_compile.runtime.records import Precision
 from yafsdp_compile.sharding import refusals, registry, safety_net, world
+from yafsdp_compile.sharding.methods import claim_parameters, saves_itself
 from yafsdp_compile.sharding.reads import TensorParallel, install_reads
 from yafsdp_compile.sharding.registry import Mark, Sharding
 from yafsdp_compile.sharding.retire import repoint_optimizers, retire
@@ -40,6 +42,8 @@ def shard(
     wire_dtype: torch.dtype | None = None,
     secondary_ranks: int | None = None,
     ignore: Iterable[nn.Module | nn.Parameter | str] = (),
+    replicate: Iterable[nn.Module | nn.Parameter | str] = (),
+    broadcast_buffers: bool | None = None,
 ) -> Model:
     """Replaces each parameter with this rank's shard of rank 0's value, in place, and returns `model`.
 
@@ -57,6 +61,10 @@ def shard(
         secondary_ranks: after forward, weights stay sharded over groups of this many ranks, usually one
             host, so that backward gathers within them. Each rank holds 1/`secondary_ranks` of the weights more.
         ignore: modules, parameters or their names that stay as they are. Nobody averages their gradients.
+        replicate: the same, but they start from rank 0's values and their gradients are averaged, as under DDP.
+            Each rank holds them whole, with their optimizer state.
+        broadcast_buffers: whether rank 0's buffers replace the others' before the first forward after each backward,
+            as under DDP. That costs a small collective in each step. By default they do so only here.
     """
     if not isinstance(model, nn.Module):
         raise TypeError(f"shard takes an nn.Module, not {type(model).__name__}.")
@@ -64,9 +72,13 @@ def shard(
     precision = Precision(param_dtype, reduce_dtype, wire_dtype)
     refusals.refuse_wrappers(root.modules())
     refusals.refuse_precision(precision)
-    ignored = _ignored_ids(root, ignore)
-    fresh = {name: value for name, value in unsharded_parameters(root).items() if id(value) not in ignored}
+    ignored, replicated = _ids(root, "ignore", ignore), _ids(root, "replicate", replicate)
+    if both := [name for name, value in root.named_parameters() if id(value) in ignored & replicated]:
+        raise ValueError(f"Both ignore and replicate hold {listing(both)}. Choose one.")
+    plain = unsharded_parameters(root)
+    fresh = {name: value for name, value in plain.items() if id(value) not in ignored | replicated}
     refusals.refuse_parameters(fresh)
+    _refuse_late_replication(root, replicated)
 
     earlier = registry.mark_of(root)
     if earlier is not None and mesh is None and secondary_ranks is None and precision == Precision():
@@ -78,22 +90,58 @@ def shard(
         if earlier is not None and earlier.sharding != sharding:
             raise ShardingError("The model is already sharded with other settings. Pass them all in one call.")
 
+    wholes = {name: value for name, value in root.named_parameters() if id(value) in replicated}
+    _convert(root, sharding, mesh, fresh, wholes, ignored, broadcast_buffers)
+    if earlier is None and param_dtype is not None:
+        root.register_forward_pre_hook(functools.partial(_cast_inputs, param_dtype), prepend=True, with_kwargs=True)
+    if earlier is None and sharding.runtime is not None:
+        root.register_forward_hook(_after_forward)
+    drifting = [name for name, value in plain.items() if id(value) in ignored and value.requires_grad]
+    if drifting and mesh is not None and mesh.size() > 1:
+        warnings.warn(
+            f"Nobody averages the gradients of {listing(drifting)}, so each rank will train its own copy. To keep "
+            f"them whole and equal, pass shard() replicate= in place of ignore=.",
+            stacklevel=2,
+        )
+    return model
+
+
+def shard_anew(root: nn.Module, sharding: Sharding, fresh: dict[str, Tensor]) -> None:
+    """Shards only these of the parameters of `root`."""
+    assert sharding.runtime is not None
+    refusals.refuse_parameters(fresh)
+    _convert(root, sharding, sharding.runtime.groups.mesh, fresh, {}, set(), None, buffers=False)
+
+
+def _convert(
+    root: nn.Module,
+    sharding: Sharding,
+    mesh: DeviceMesh | None,
+    fresh: dict[str, Tensor],
+    wholes: dict[str, Any],
+    ignored: set[int],
+    broadcast_buffers: bool | None,
+    buffers: bool = True,
+) -> None:
     splits = {id(value): _tensor_parallel(value) for value in fresh.values()}
     splitter = None
     if mesh is not None and sharding.runtime is not None:
         refusals.refuse_uneven_tensor_parallelism(fresh, mesh)
         splitter = Splitter(sharding.runtime.groups, mesh, world.tensor_parallel_mesh(list(fresh.values())))
-        _check_ranks_agree(root, fresh, sharding, splitter)
+        _check_ranks_agree(root, fresh, wholes, (sharding.precision, bool(broadcast_buffers)), splitter)
 
     safety_net.install()
-    _mark(root, sharding, ignored, splits)
-    if param_dtype is not None and earlier is None:
-        root.register_forward_pre_hook(functools.partial(_cast_inputs, param_dtype), prepend=True, with_kwargs=True)
-    if splitter is not None:
-        with _torch.dynamo.real_tensors():
-            _replace_parameters(root, fresh, splitter)
-            _broadcast_buffers(root, splitter)
-    return model
+    _mark(root, sharding, ignored, {id(value) for value in wholes.values()}, splits)
+    if splitter is None or sharding.runtime is None:
+        return
+    with _torch.dynamo.real_tensors():
+        _replace_parameters(root, fresh, splitter)
+        _broadcast([*wholes.values(), *(root.buffers() if buffers else ())], splitter)
+    for module in root.modules():
+        claim_parameters(module)
+        if broadcast_buffers is not None and (mark := registry.mark_of(module)) is not None:
+            roots = sharding.runtime.replication.roots
+            roots.update({mark.model: root}) if broadcast_buffers else roots.pop(mark.model, None)
 
 
 def unsharded_parameters(root: nn.Module) -> dict[str, Tensor]:
@@ -107,19 +155,28 @@ def unsharded_parameters(root: nn.Module) -> dict[str, Tensor]:
     return {name: parameter for name, parameter in root.named_parameters() if id(parameter) not in done}
 
 
-def _ignored_ids(root: nn.Module, ignore: Iterable[Any]) -> set[int]:
+def _ids(root: nn.Module, argument: str, items: Iterable[Any]) -> set[int]:
     named: dict[str, Any] = dict(root.named_modules(remove_duplicate=False))
     named.update(root.named_parameters(remove_duplicate=False))
     known = {id(value) for value in named.values()}
     ids: set[int] = set()
-    for item in [ignore] if isinstance(ignore, (str, Tensor, nn.Module)) else ignore:
+    for item in [items] if isinstance(items, (str, Tensor, nn.Module)) else items:
         if isinstance(item, str) and item not in named:
-            raise ValueError(f"ignore names {item!r}, which the model lacks. Did you mean {nearest(item, named)!r}?")
+            raise ValueError(
+                f"{argument} names {item!r}, which the model lacks. Did you mean {nearest(item, named)!r}?"
+            )
         item = named[item] if isinstance(item, str) else item
         if id(item) not in known:
-            raise ValueError(f"ignore holds a {type(item).__name__} that is not part of the model.")
+            raise ValueError(f"{argument} holds a {type(item).__name__} that is not part of the model.")
         ids.update(map(id, item.parameters() if isinstance(item, nn.Module) else [item]))
     return ids
+
+
+def _refuse_late_replication(root: nn.Module, replicated: set[int]) -> None:
+    if late := [
+        name for name, value in root.named_parameters() if id(value) in replicated and registry.record_of(value)
+    ]:
+        raise ShardingError(f"{listing(late)} are sharded already. Pass replicate= in the first call of shard().")
 
 
 def _tensor_parallel(parameter: Tensor) -> TensorParallel | None:
@@ -130,7 +187,9 @@ def _tensor_parallel(parameter: Tensor) -> TensorParallel | None:
     )
 
 
-def _check_ranks_agree(root: nn.Module, fresh: dict[str, Tensor], sharding: Sharding, splitter: Splitter) -> None:
+def _check_ranks_agree(
+    root: nn.Module, fresh: dict[str, Tensor], wholes: dict[str, Any], settings: object, splitter: Splitter
+) -> None:
     def describe(name: str, tensor: Tensor) -> str:
         notes = " frozen" * (isinstance(tensor, nn.Parameter) and not tensor.requires_grad) + " meta" * tensor.is_meta
         return f"{name} {list(tensor.shape)} {tensor.dtype}{notes}"
@@ -138,14 +197,21 @@ def _check_ranks_agree(root: nn.Module, fresh: dict[str, Tensor], sharding: Shar
     intent = {
         "about to run": "shard()",
         "parameters": [describe(*item) for item in fresh.items()],
+        "replicated": [describe(*item) for item in wholes.items()],
         "buffers": [describe(*item) for item in root.named_buffers()],
-        "settings": f"{sharding.precision}, {splitter.groups.topology}",
+        "settings": f"{settings}, {splitter.groups.topology}",
     }
     remedy = "Build the same model on every rank, and pass shard() the same arguments."
     agree(splitter.groups.side, digest(intent), lambda: intent, remedy)
 
 
-def _mark(root: nn.Module, sharding: Sharding, ignored: set[int], splits: dict[int, TensorParallel | None]) -> None:
+def _mark(
+    root: nn.Module,
+    sharding: Sharding,
+    ignored: set[int],
+    replicated: set[int],
+    splits: dict[int, TensorParallel | None],
+) -> None:
     earlier = registry.mark_of(root)
     number = earlier.model if earlier else next(_model_numbers[sharding.runtime and sharding.runtime.groups.side])
     numel = earlier.model_numel if earlier else sum(parameter.numel() for parameter in root.parameters())
@@ -153,9 +219,11 @@ def _mark(root: nn.Module, sharding: Sharding, ignored: set[int], splits: dict[i
         own = _torch.tensors.own_parameters(module)
         path = ".".join(part for part in path.split(".") if part != "_orig_mod")
         mark = registry.mark_of(module) or Mark(sharding, path, number, numel)
-        whole = {name for name, value in own.items() if id(value) in ignored and id(value) not in splits}
-        registry.set_mark(module, replace(mark, whole=mark.whole | whole))
-        if reads := {name: splits[id(value)] for name, value in own.items() if id(value) in splits}:
+        whole = {name for name, value in own.items() if id(value) in ignored | replicated}
+        copies = {name for name, value in own.items() if id(value) in replicated}
+        registry.set_mark(module, replace(mark, whole=mark.whole | whole, replicated=mark.replicated | copies))
+        reads = {name: splits.get(id(value)) for name, value in own.items() if id(value) in splits or name in copies}
+        if reads or (sharding.runtime is not None and saves_itself(type(module))):
             install_reads(module, mark.sharding.precision.param_dtype, reads)
 
 
@@ -165,6 +233,8 @@ def _replace_parameters(root: nn.Module, fresh: dict[str, Tensor], splitter: Spl
         replacements[id(old)] = new = nn.Parameter(splitter.shard(old), old.requires_grad)
         vars(new).update({key: value for key, value in vars(old).items() if key not in vars(new)})
         _torch.tensors.copy_hooks(old, new)
+        if old.requires_grad and type(old) is nn.Parameter and not old.is_inference():
+            _torch.autograd.copy_accumulator_hooks(old, new)
     repoint_optimizers(replacements, splitter.shard)
     for module in root.modules():
         own = _torch.tensors.own_parameters(module)
@@ -175,14 +245,29 @@ def _replace_parameters(root: nn.Module, fresh: dict[str, Tensor], splitter: Spl
         retire(old, name)
 
 
-def _broadcast_buffers(root: nn.Module, splitter: Splitter) -> None:
-    for buffer in root.buffers():
-        if not buffer.is_meta and not isinstance(buffer, DTensor) and buffer.layout == torch.strided:
-            value = splitter.from_first_rank(buffer)
-            if value.device != buffer.device:
-                buffer.data = value
-            elif not torch.equal(value, buffer):
-                buffer.copy_(value)
+def _broadcast(tensors: Collection[Tensor], splitter: Splitter) -> None:
+    for tensor in tensors:
+        if not tensor.is_meta and not _torch.tensors.wraps_others(tensor) and tensor.layout == torch.strided:
+            value = splitter.from_first_rank(tensor)
+            if value.device != tensor.device:
+                tensor.data = value
+            elif not torch.equal(value, tensor):
+                tensor.copy_(value)
+
+
+def _after_forward(module: nn.Module, args: Any, output: Any) -> None:
+    # Where Dynamo traces this, the end of the compiled call stands in for it.
+    if not torch.compiler.is_dynamo_compiling():
+        _end_forward(module)
+
+
+_torch.dynamo.skip_code(_after_forward.__code__)
+
+
+@torch.compiler.disable
+def _end_forward(module: nn.Module) -> None:
+    if (mark := registry.mark_of(module)) and (runtime := mark.sharding.runtime) and runtime.outermost == id(module):
+        runtime.end_forward()
 
 
 def _cast_inputs(dtype: torch.dtype, module: nn.Module, args: Any, kwargs: Any) -> Any:

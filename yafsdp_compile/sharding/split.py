@@ -11,6 +11,8 @@ from torch.distributed.tensor import DTensor, Placement, Replicate, Shard
 from yafsdp_compile import _torch
 from yafsdp_compile.runtime.groups import Groups
 from yafsdp_compile.schedule.layout import own_rows
+from yafsdp_compile.sharding import world
+from yafsdp_compile.sharding.tensor import adopt
 
 
 class Splitter:
@@ -20,6 +22,7 @@ class Splitter:
         self.groups, self.mesh, self.inner = groups, mesh, inner
         # Parameters outside tensor parallelism go on the joint mesh too, or stock clipping cannot add norms.
         self.joint = mesh if inner is None else _torch.distributed.join_meshes(mesh, inner)
+        world.meshes[id(self.joint)] = self.joint
 
     def from_first_rank(self, tensor: Tensor) -> Tensor:
         """The first data-parallel rank's value. A buffer may differ across tensor-parallel ranks on purpose."""
@@ -41,7 +44,7 @@ class Splitter:
             groups.append(self.inner.get_group())
         local = own_shard(self._broadcast(tensor, groups), self.groups).clone(memory_format=torch.contiguous_format)
         stride = torch.empty(tensor.shape, device="meta").stride()
-        return DTensor.from_local(local, self.joint, self._placements(tensor), shape=tensor.shape, stride=stride)
+        return adopt(DTensor.from_local(local, self.joint, self._placements(tensor), shape=tensor.shape, stride=stride))
 
     def _placements(self, tensor: Tensor) -> tuple[Placement, ...]:
         inner: tuple[Placement, ...] = ()

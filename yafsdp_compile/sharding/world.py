@@ -5,6 +5,7 @@ from __future__ import annotations
 import atexit
 import logging
 import os
+import weakref
 from collections.abc import Sequence
 
 import torch
@@ -17,10 +18,13 @@ from yafsdp_compile import _torch
 from yafsdp_compile.errors import ShardingError
 from yafsdp_compile.runtime.groups import ORDERED_LAUNCHES, Groups
 from yafsdp_compile.runtime.runtime import Runtime
+from yafsdp_compile.sharding import registry
 
 log = logging.getLogger("yafsdp_compile")
 
 runtimes: dict[tuple[object, ...], Runtime] = {}
+# The meshes that shards are on, by id. A tensor from a file has a copy, with the place of the rank that saved it.
+meshes: weakref.WeakValueDictionary[int, DeviceMesh] = weakref.WeakValueDictionary()
 
 
 def has_other_ranks() -> bool:
@@ -116,5 +120,5 @@ def runtime_for(mesh: DeviceMesh, secondary_ranks: int | None) -> Runtime:
     secondary_ranks = None if secondary_ranks == ranks else secondary_ranks
     key = (*mesh.get_all_groups(), mesh.device_type, secondary_ranks)
     if key not in runtimes:
-        runtimes[key] = Runtime(Groups(mesh, secondary_ranks))
+        runtimes[key] = Runtime(Groups(mesh, secondary_ranks), lambda names: registry.find(runtimes[key], names))
     return runtimes[key]

@@ -1,0 +1,118 @@
+"""Keeps what is not sharded equal on all ranks, as DDP does: replicated parameters, and buffers on request."""
+
+from __future__ import annotations
+
+import weakref
+from collections.abc import Callable, Sequence
+from typing import TYPE_CHECKING, Any
+
+import torch
+import torch.distributed as dist
+from torch import Tensor, nn
+from torch.distributed.tensor import DTensor
+
+from yafsdp_compile import _torch
+from yafsdp_compile.runtime.agreement import agree, digest, from_each
+from yafsdp_compile.schedule.turns import Aim
+
+if TYPE_CHECKING:
+    from yafsdp_compile.runtime.runtime import Runtime
+
+# A model's number, and a parameter's name.
+Key = tuple[int, str]
+
+
+class _Hook:
+    def __init__(self, replication: Replication, key: Key) -> None:
+        self._replication, self._key = replication, key
+
+    @_torch.dynamo.never_traced
+    def __call__(self, parameter: Tensor) -> None:
+        self._replication.touch(self._key, parameter)
+
+
+def is_replicated(parameter: Tensor) -> bool:
+    return any(isinstance(hook, _Hook) for hook in _torch.tensors.accumulation_hooks(parameter))
+
+
+class Replication:
+    def __init__(self, runtime: Runtime) -> None:
+        self._runtime, self._groups = runtime, runtime.groups
+        self._parameters: weakref.WeakValueDictionary[Key, Tensor] = weakref.WeakValueDictionary()
+        self._touched: dict[int, tuple[Key, Tensor]] = {}
+        self._has_parameters = False
+        # The models whose buffers are broadcast, and those of them that have trained since the last time.
+        self.roots: weakref.WeakValueDictionary[int, nn.Module] = weakref.WeakValueDictionary()
+        self._broadcast: set[int] = set()
+
+    def add(self, key: Key, parameter: Tensor) -> None:
+        if is_replicated(parameter) or not (parameter.is_floating_point() or parameter.is_complex()):
+            return
+        self._parameters[key], trains = parameter, parameter.requires_grad
+        # A copy of a model may exist on some ranks only, and so counts only once it trains.
+        self._has_parameters |= key[0] >= 0
+        parameter.requires_grad_(True).register_post_accumulate_grad_hook(_Hook(self, key))
+        parameter.requires_grad_(trains)
+
+    def touch(self, key: Key, parameter: Tensor) -> None:
+        self._touched[id(parameter)] = key, parameter
+        self._runtime.backward_pass()
+
+    def after_backward(self) -> None:
+        """Averages every gradient that any rank has added to. What earlier backwards left in it is equal already."""
+        self._broadcast.clear()
+        if not self._has_parameters and not self._touched:
+            return
+        touched = sorted((one for one in self._touched.values() if one[1].grad is not None), key=lambda one: one[0])
+        self._touched = {}
+        keys, parameters = [key for key, _ in touched], [parameter for _, parameter in touched]
+        intent = {"about to run": "the average of replicated gradients"}
+        each = self._from_each_unless_equal(keys, lambda votes: self._runtime.halt(Aim.OTHER, intent, votes))
+        if each is not None:
+            parameters = [dict(touched).get(key, self._parameters[key]) for key in sorted(set().union(*each))]
+        for parameter in parameters:
+            if parameter.grad is None or parameter.grad.is_sparse:
+                parameter.grad = torch.zeros_like(parameter) if parameter.grad is None else parameter.grad.to_dense()
+
+        def average(flat: Tensor, group: dist.ProcessGroup) -> None:
+            dist.all_reduce(flat.div_(group.size()), group=group)
+
+        self._in_flat_buffers([parameter.grad for parameter in parameters], average)
+
+    def broadcast_buffers(self, model: int) -> None:
+        """Before a model's first forward after a backward."""
+        if model in self._broadcast or (root := self.roots.get(model)) is None:
+            return
+        self._broadcast.add(model)
+        buffers = {
+            (name, tuple(buffer.shape), str(buffer.dtype)): buffer
+            for name, buffer in root.named_buffers()
+            if type(buffer) is Tensor and buffer.layout == torch.strided and buffer.device == self._groups.device
+        }
+        intent, remedy = {"about to run": "a broadcast of buffers"}, "Pass every rank the same broadcast_buffers."
+        each = self._from_each_unless_equal(
+            list(buffers), lambda votes: agree(self._groups.side, digest(intent), intent.copy, remedy, votes)
+        )
+        # A cache that each rank sizes for its own batches stays its own.
+        common = buffers if each is None else sorted(set(buffers).intersection(*each))
+
+        def broadcast(flat: Tensor, group: dist.ProcessGroup) -> None:
+            dist.broadcast(flat.view(torch.uint8), group=group, group_src=0)
+
+        with torch.inference_mode():
+            # Through `.data`, since an earlier forward may have saved them for a backward that is still to come.
+            self._in_flat_buffers([buffers[key].data for key in common], broadcast)
+
+    def _from_each_unless_equal(self, items: list[Any], meet: Callable[[list[int]], Any]) -> list[list[Any]] | None:
+        highest, negated_lowest = meet([own := digest(items), -own])
+        return None if highest == -negated_lowest else from_each(self._groups.side, items)
+
+    def _in_flat_buffers(self, tensors: Sequence[Any], collective: Callable[[Tensor, dist.ProcessGroup], None]) -> None:
+        tensors = [_torch.distributed.local_tensor(one) if isinstance(one, DTensor) else one for one in tensors]
+        for dtype in dict.fromkeys(one.dtype for one in tensors if one.numel()):
+            alike = [one for one in tensors if one.dtype == dtype]
+            flat = torch.cat([one.reshape(-1) for one in alike]).to(self._groups.device)
+            for group in self._groups.mesh.get_all_groups():
+                collective(flat, group)
+            for one, value in zip(alike, flat.split([one.numel() for one in alike])):
+                one.copy_(value.view(one.shape))

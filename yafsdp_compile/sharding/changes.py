@@ -1,0 +1,87 @@
+"""Takes back into shards whatever the user has made of the whole parameters that `unsharded` gave out."""
+
+from __future__ import annotations
+
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from torch.distributed.tensor import DTensor
+
+from yafsdp_compile import _torch
+from yafsdp_compile.runtime.gathers import as_integers
+from yafsdp_compile.runtime.records import Record, Writes
+from yafsdp_compile.sharding import registry
+from yafsdp_compile.sharding.reads import install_reads
+from yafsdp_compile.sharding.retire import repoint_optimizers
+from yafsdp_compile.sharding.shard import shard_anew
+from yafsdp_compile.sharding.split import own_shard
+
+Shards = dict[nn.Module, dict[str, DTensor]]
+
+
+def successors(
+    model: nn.Module, modules: Shards, paths: dict[str, Any], wholes: dict[int, nn.Parameter]
+) -> list[tuple[Tensor, Tensor]]:
+    """Pairs of a shard, and a plain parameter that now stands for it: the whole one, or else what took its place."""
+    now = dict(model.named_parameters(remove_duplicate=False))
+    present = {id(value) for module in (*modules, *model.modules()) for value in module.parameters(recurse=False)}
+    pairs = [(shard, whole) for shard in paths.values() if id(whole := wholes[id(shard)]) in present]
+    for module, shards in modules.items():
+        pairs += [(shard, _torch.tensors.own_parameters(module).get(name)) for name, shard in shards.items()]  # type: ignore[misc]
+    pairs += [(shard, now.get(name)) for name, shard in paths.items()]  # type: ignore[misc]
+    first: dict[int, tuple[Tensor, Tensor]] = {}
+    for shard, new in pairs:
+        if new is not None and not registry.is_known(new):
+            first.setdefault(id(new), (shard, new))
+    return list(first.values())
+
+
+def take_back(
+    model: nn.Module, modules: Shards, marks: dict[nn.Module, registry.Mark], pairs: list[tuple[Tensor, Tensor]]
+) -> None:
+    kept: dict[int, Tensor] = {}
+    others: dict[int, Tensor] = {}
+    taken: set[int] = set()
+    for shard, new in pairs:
+        if id(shard) not in taken and (new.shape, new.dtype) == (shard.shape, shard.dtype):
+            _keep_changes(shard, new)
+            kept[id(new)] = shard
+        else:
+            others[id(new)] = shard
+        taken.add(id(shard))
+    for module in (*modules, *model.modules()):
+        own = _torch.tensors.own_parameters(module)
+        if back := {name: kept[id(value)] for name, value in own.items() if id(value) in kept}:
+            own.update(back)
+            if added := back.keys() - modules.get(module, {}).keys():
+                dtype = _record(back[min(added)]).precision.param_dtype
+                install_reads(module, dtype, dict.fromkeys(sorted(added)))
+    fresh: dict[str, Tensor] = {name: value for name, value in model.named_parameters() if id(value) in others}
+    if marks and (
+        fresh or any(registry.mark_of(module) is None for module in model.modules() if _holds_shards(module))
+    ):
+        olds = {name: others[id(value)] for name, value in fresh.items()}
+        shard_anew(model, next(iter(marks.values())).sharding, fresh)
+        news, alive = dict(model.named_parameters()), {id(shard) for shard in kept.values()}
+        repoint_optimizers({id(old): news[name] for name, old in olds.items() if id(old) not in alive}, None)
+
+
+def _holds_shards(module: nn.Module) -> bool:
+    return any(isinstance(value, DTensor) for value in module.parameters(recurse=False))
+
+
+def _record(shard: Tensor) -> Record:
+    record = registry.record_of(shard)
+    assert record is not None
+    return record
+
+
+def _keep_changes(shard: Tensor, whole: Tensor) -> None:
+    record = _record(shard)
+    local = _torch.distributed.local_tensor(whole) if isinstance(whole, DTensor) else whole
+    rows = own_shard(local, record.runtime.groups).to(record.shard)
+    if not torch.equal(*as_integers(rows, record.shard)):
+        record.shard.copy_(rows)
+    shard.requires_grad_(whole.requires_grad)
+    Writes.count += 1

@@ -1,0 +1,88 @@
+"""The methods of `nn.Module` that must go another way in a module that holds shards."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from yafsdp_compile import _torch
+from yafsdp_compile.errors import ShardingError
+from yafsdp_compile.runtime.records import Writes
+from yafsdp_compile.sharding import registry, wholes
+from yafsdp_compile.sharding.tensor import adopt
+
+
+def overrides(base: Any) -> dict[str, Any]:
+    def __setstate__(self: nn.Module, state: dict[str, Any]) -> None:
+        base.__setstate__(self, state)
+        registry.mark_copy(self)
+        claim_parameters(self)
+
+    def register_parameter(self: nn.Module, name: str, param: nn.Parameter | None) -> None:
+        base.register_parameter(self, name, param)
+        claim_parameters(self)
+
+    def _load_from_state_dict(self: nn.Module, state: dict[str, Any], prefix: str, *args: Any, **kwargs: Any) -> None:
+        wholes.refuse_other_ranks_shards((shard, state.get(prefix + name)) for name, shard in registry.own_shards(self))
+        base._load_from_state_dict(self, state, prefix, *args, **kwargs)
+
+    def _apply(self: nn.Module, fn: Callable[[Tensor], Tensor], *args: Any, **kwargs: Any) -> nn.Module:
+        """torch would swap each shard for a new one, which fails once a graph has referred to it."""
+        own, shards = _torch.tensors.own_parameters(self), dict(registry.own_shards(self))
+        for shard in shards.values():
+            _convert(shard, fn)
+        own.update(dict.fromkeys(shards))
+        try:
+            return base._apply(self, fn, *args, **kwargs)
+        finally:
+            own.update(shards)
+            if isinstance(self, nn.RNNBase):
+                _torch.tensors.refresh_rnn(self)
+            claim_parameters(self)
+
+    def save_pretrained(self: nn.Module, *args: Any, **kwargs: Any) -> Any:
+        if kwargs.get("state_dict") is None and any(dict(registry.own_shards(one)) for one in self.modules()):
+            raise ShardingError(
+                "save_pretrained would see only this rank's shards. Call yafsdp_compile.export(model, folder) on "
+                "every rank, or call save_pretrained inside `with yafsdp_compile.unsharded(model):`."
+            )
+        return base.save_pretrained(self, *args, **kwargs)
+
+    methods = [__setstate__, register_parameter, _load_from_state_dict, _apply]
+    found: dict[str, Any] = {one.__name__: one for one in methods + [save_pretrained] * saves_itself(base)}
+    if issubclass(base, nn.RNNBase):
+        # On CUDA it would move each gathered weight into one buffer, which counts as a write to it.
+        found["flatten_parameters"] = lambda self: None
+    return found
+
+
+def saves_itself(kind: type) -> bool:
+    return hasattr(kind, "save_pretrained")
+
+
+def claim_parameters(module: nn.Module) -> None:
+    """Treats whatever has taken a parameter's place as that parameter was treated."""
+    if (mark := registry.mark_of(module)) is None or (runtime := mark.sharding.runtime) is None:
+        return
+    for _, shard in registry.own_shards(module):
+        adopt(shard)
+    for name in mark.replicated:
+        if (parameter := _torch.tensors.own_parameters(module).get(name)) is not None:
+            runtime.replication.add((mark.model, mark.name(name)), parameter)
+
+
+@torch.no_grad()
+def _convert(shard: Tensor, fn: Callable[[Tensor], Tensor]) -> None:
+    gradient = shard.grad
+    if (new := adopt(fn(shard))) is shard:
+        return
+    Writes.count += 1
+    shard.grad = None
+    if _torch.tensors.can_set_data(shard, new):
+        _torch.distributed.set_data(shard, new)
+    else:
+        _torch.tensors.become(shard, new.detach().requires_grad_(shard.requires_grad))
+    shard.grad = None if gradient is None else fn(gradient)
