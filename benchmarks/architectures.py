@@ -103,8 +103,6 @@ def train(architecture: Architecture, inductor: bool, with_recipe: bool) -> Tria
     optimizers = [torch.optim.SGD(one.parameters(), lr=0.02, momentum=0.9) for one in (model, reference)]
     if with_recipe and architecture.recipe is not None:
         architecture.recipe.apply(model)
-        if architecture.recipe.changes_model:
-            architecture.recipe.apply(reference)
     compiled = torch.compile(model, backend="yafsdp", options={"inductor": inductor})
 
     found = {}

@@ -18,14 +18,10 @@ VOCABULARY, WIDTH, CLASSES = 97, 32, 5
 
 @dataclass(frozen=True)
 class Recipe:
-    """What a user adds before `torch.compile` when the one-liner stops.
-
-    If it changes what the model computes, the unsharded model gets it too.
-    """
+    """What a user adds before `torch.compile` when the one-liner stops."""
 
     text: str
     apply: Callable[[Any], object]
-    changes_model: bool = False
 
 
 @dataclass(frozen=True)
@@ -123,15 +119,7 @@ def masked_speech_loss(model: nn.Module) -> Tensor:
     return F.mse_loss(frames, torch.randn_like(frames))
 
 
-def _set_layerdrop_to_zero(model: Any) -> None:
-    model.config.layerdrop = 0.0
-
-
 SHARD_FIRST = Recipe("yafsdp_compile.shard(model)", yafsdp_compile.shard)
-NO_LAYERDROP = Recipe("model.config.layerdrop = 0.0", _set_layerdrop_to_zero, changes_model=True)
-GROUPED_EXPERTS = Recipe(
-    'model.set_experts_implementation("grouped_mm")', lambda model: model.set_experts_implementation("grouped_mm")
-)
 
 _BLOCKS = {"hidden_size": WIDTH, "intermediate_size": 48, "num_hidden_layers": 2, "num_attention_heads": 4}
 _WORDS = {"vocab_size": VOCABULARY, "pad_token_id": 0, "bos_token_id": 1, "eos_token_id": 2}
@@ -180,7 +168,6 @@ ARCHITECTURES = {
         "mixture of experts, eager loop",
         hugging_face("MixtralForCausalLM", **_EXPERTS, experts_implementation="eager"),
         routed_loss,
-        GROUPED_EXPERTS,
     ),
     "mamba": Architecture(
         "state space",
@@ -226,7 +213,6 @@ ARCHITECTURES = {
             layerdrop=0.5,
         ),
         masked_speech_loss,
-        NO_LAYERDROP,
     ),
     "transformer": Architecture(
         "nn.Transformer",

@@ -1,4 +1,4 @@
-"""What the CUDA path relies on. Each case also runs on CPU, among the slow tests, which keeps it from rotting."""
+"""What the CUDA path relies on. Each case also runs on CPU, which keeps it from rotting."""
 
 import contextlib
 import copy
@@ -37,7 +37,7 @@ def gpus(ranks, cards=1):
 
 
 def cpus(count):
-    return pytest.param("cpu", count, marks=pytest.mark.slow)
+    return pytest.param("cpu", count)
 
 
 def run(cases, device, ranks):

@@ -273,7 +273,7 @@ GROUPS = {
 
 @pytest.mark.parametrize("group", GROUPS)
 def test_habit(group):
-    run_cases(2, *GROUPS[group], timeout=60)
+    run_cases(2, *GROUPS[group])
 
 
 @pytest.mark.inductor

@@ -10,7 +10,7 @@ import torch.distributed as dist
 
 import yafsdp_compile as yafsdp
 from benchmarks.architectures import deviations
-from tests.harness import assert_same_weights, make_hostile, reference_step, sgd, whole
+from tests.harness import assert_same_weights, make_hostile, reference_step, sgd, start_collectives_on_time, whole
 from tests.scripts import DISTILGPT2, require_distilgpt2, torchrun
 from yafsdp_compile.llama import Llama, LlamaShape
 from yafsdp_compile.testing import run_ranks
@@ -176,10 +176,10 @@ def generation_ends_unevenly(in_place):
         torch.testing.assert_close(actual.logits, expected.logits)
     assert_same_weights(model, reference)
 
-    if not in_place:
-        with pytest.raises(yafsdp.RankMismatchError, match=r"unsharded\(model\)"):
-            model.generate(prompt, **how)
-            language_step(model, rank, 0)
+    # Outside `unsharded`, the rank that ends first serves the other from its next forward.
+    start_collectives_on_time()
+    assert model.generate(prompt, **how).sequences.tolist() == expected.sequences.tolist()
+    torch.testing.assert_close(language_step(model, rank, 0), reference_step(reference, language_step, 0))
 
 
 @pytest.mark.extras

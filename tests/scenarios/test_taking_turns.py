@@ -247,7 +247,7 @@ GROUPS = {
 
 @pytest.mark.parametrize("group", GROUPS)
 def test_matches_one_process(group):
-    run_cases(2, *GROUPS[group], setup=start_collectives_on_time, timeout=40)
+    run_cases(2, *GROUPS[group], setup=start_collectives_on_time)
 
 
 @pytest.mark.slow
@@ -264,4 +264,4 @@ def test_on_four_ranks():
 
 @needs_all_to_all
 def test_on_the_paths_of_a_gpu():
-    run_cases(2, a_missing_tower_by_surprise, setup=as_on_a_gpu, timeout=60)
+    run_cases(2, a_missing_tower_by_surprise, setup=as_on_a_gpu)

@@ -85,4 +85,4 @@ def an_exception_keeps_the_old_weights():
 
 
 def test_changes():
-    run_cases(2, replacements_last, an_old_optimizer_goes_on_training, an_exception_keeps_the_old_weights, timeout=90)
+    run_cases(2, replacements_last, an_old_optimizer_goes_on_training, an_exception_keeps_the_old_weights)

@@ -122,9 +122,9 @@ def buffers_follow_ddp():
 
 def test_replicated_parameters():
     cases = with_accumulation_and_other_routes, when_nothing_else_trains, from_rank_0_and_after_a_replacement_or_a_copy
-    run_cases(2, *cases, a_weight_that_forward_writes_to, with_mixed_precision, buffers_follow_ddp, timeout=60)
+    run_cases(2, *cases, a_weight_that_forward_writes_to, with_mixed_precision, buffers_follow_ddp)
 
 
 @needs_operators
 def test_optimizers_take_whole_parameters_beside_shards():
-    run_cases(2, with_any_optimizer, ignoring_what_trains_is_warned_of, timeout=60)
+    run_cases(2, with_any_optimizer, ignoring_what_trains_is_warned_of)

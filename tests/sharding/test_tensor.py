@@ -241,7 +241,7 @@ def test_on_any_torch():
 @pytest.mark.parametrize("ranks", [2, pytest.param(3, marks=pytest.mark.slow)])
 def test_operators(ranks):
     cases = writes_match, reset_parameters_draws_the_whole_weight, reads_match, penalties_over_parameters
-    run_cases(ranks, *cases, a_norm_on_one_rank, timeout=60)
+    run_cases(ranks, *cases, a_norm_on_one_rank)
 
 
 @needs_operators

@@ -44,7 +44,7 @@ def overrides(base: Any) -> dict[str, Any]:
             claim_parameters(self)
 
     def save_pretrained(self: nn.Module, *args: Any, **kwargs: Any) -> Any:
-        if kwargs.get("state_dict") is None and any(dict(registry.own_shards(one)) for one in self.modules()):
+        if kwargs.get("state_dict") is None and _would_save_shards(self):
             raise ShardingError(
                 "save_pretrained would see only this rank's shards. Call yafsdp_compile.export(model, folder) on "
                 "every rank, or call save_pretrained inside `with yafsdp_compile.unsharded(model):`."
@@ -72,6 +72,13 @@ def claim_parameters(module: nn.Module) -> None:
     for name in mark.replicated:
         if (parameter := _torch.tensors.own_parameters(module).get(name)) is not None:
             runtime.replication.add((mark.model, mark.name(name)), parameter)
+
+
+def _would_save_shards(model: nn.Module) -> bool:
+    """PEFT saves only its adapters, which may have been left whole."""
+    adapters = set(getattr(model, "peft_config", ()))
+    paths = (f"{path}.{name}" for path, module in model.named_modules() for name, _ in registry.own_shards(module))
+    return any(not adapters or adapters.intersection(path.split(".")) for path in paths)
 
 
 @torch.no_grad()

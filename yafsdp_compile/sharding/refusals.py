@@ -9,7 +9,6 @@ from torch import Tensor, nn
 from torch.distributed.device_mesh import DeviceMesh
 from torch.distributed.tensor import DTensor
 
-from yafsdp_compile import _torch
 from yafsdp_compile.errors import ShardingError
 from yafsdp_compile.runtime.records import Precision
 
@@ -32,20 +31,14 @@ def refuse_wrappers(modules: Iterable[nn.Module]) -> None:
                 )
 
 
-def refuse_wrapping() -> None:
-    """For an operator that has failed on shards, in case a wrapper's constructor called it."""
-    callers = (frame.f_locals.get("self") for frame in _torch.stack.frames() if frame.f_code.co_name == "__init__")
-    refuse_wrappers(caller for caller in callers if isinstance(caller, nn.Module))
-
-
 def mixed_tensors(operation: object) -> ShardingError:
     """The error for an operator that gets both shards and plain tensors."""
     return ShardingError(
         f"{operation} got a sharded parameter or gradient (a DTensor) together with a plain tensor. To compute with a "
         f"weight, read `module.weight` inside any module's forward, where it is whole. To keep a copy of the model, "
-        f"as for an average, call yafsdp_compile.shard(model) before copying it. Otherwise use tensor.full_tensor() "
-        f"on every rank, work inside `with yafsdp_compile.unsharded(model):`, or keep the parameter whole with "
-        f"shard(model, replicate=[...])."
+        f"as for an average, call yafsdp_compile.shard(model) before copying it. Add adapters before sharding. "
+        f"Otherwise use tensor.full_tensor() on every rank, work inside `with yafsdp_compile.unsharded(model):`, or "
+        f"keep the parameter whole with shard(model, replicate=[...])."
     )
 
 

@@ -32,6 +32,13 @@ _checked: weakref.WeakKeyDictionary[Optimizer, int] = weakref.WeakKeyDictionary(
 def install() -> None:
     register_optimizer_step_pre_hook(_before_step)
     register_optimizer_step_post_hook(_after_step)
+    nn.modules.module.register_module_module_registration_hook(_before_wrapping)
+
+
+def _before_wrapping(parent: nn.Module, name: str, child: nn.Module | None) -> None:
+    """DDP takes its model under this name, before it touches a parameter."""
+    if name == "module" and child is not None and any(map(_is_ours, child.modules())):
+        refusals.refuse_wrappers([parent])
 
 
 @torch.compiler.disable

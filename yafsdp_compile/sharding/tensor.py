@@ -156,7 +156,6 @@ def _run(
     try:
         result = func(*args, **kwargs)
     except Exception as error:
-        refusals.refuse_wrapping()
         if func.is_view and not all(placement.is_replicate() for placement in first.placements):
             # DTensor refuses some views across ranks, such as of each row.
             return func(wholes.replicated(first), *args[1:], **kwargs)
