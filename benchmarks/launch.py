@@ -30,16 +30,16 @@ def torchrun(hosts: Sequence[Host], index: int, ranks_per_host: int, port: int =
     ]
 
 
-def launch(race: Race, hosts: Sequence[Host], ranks_per_host: int, timeout: float, cold: bool = False) -> dict:
-    """Runs `race` in new processes. With `cold`, every compiler cache starts empty."""
+def launch(race: Race, hosts: Sequence[Host], ranks_per_host: int, timeout: float, caches: str | None = None) -> dict:
+    """Runs `race` in new processes. With `caches`, every compiler cache is in that folder."""
     # By default SIGTERM would skip the clean-up, here and of the hosts.
     signal.signal(signal.SIGTERM, lambda *_: sys.exit(143))
     with tempfile.TemporaryDirectory() as folder:
         Path(folder, "race.pickle").write_bytes(pickle.dumps(race))
         env = {"OMP_NUM_THREADS": "1", "TORCH_CPP_LOG_LEVEL": "ERROR", **os.environ}
-        if cold:
+        if caches is not None:
             # Precompiled headers follow TMPDIR, wherever the rest of Inductor's cache is.
-            env |= dict.fromkeys(("TMPDIR", "TORCHINDUCTOR_CACHE_DIR", "TRITON_CACHE_DIR"), folder)
+            env |= dict.fromkeys(("TMPDIR", "TORCHINDUCTOR_CACHE_DIR", "TRITON_CACHE_DIR"), caches)
         program = ["-m", "benchmarks.launch", folder]
         options = {"env": env, "cwd": Path(__file__).parents[1], "stdout": sys.stderr}
         agents = [

@@ -10,6 +10,7 @@ import argparse
 import contextlib
 import os
 import sys
+import tempfile
 from dataclasses import replace
 
 from benchmarks import network, report, settings
@@ -28,7 +29,9 @@ def main(argv: list[str] | None = None) -> None:
         "--device", choices=("auto", "cpu", "cuda"), default="auto", help="auto: GPUs if each rank has one"
     )
     parser.add_argument(
-        "--cold", action="store_true", help="also time each first step in new processes with empty caches"
+        "--cold",
+        action="store_true",
+        help="also time each first step in new processes, with empty caches and then with the ones that it left",
     )
     arguments = parser.parse_args(argv)
     race = replace(settings.from_arguments(arguments), device=arguments.device)
@@ -61,11 +64,13 @@ def _run_here(race: Race, ranks: int, timeout: int, cold: bool) -> dict:
             race = _without_limits(race, "NCCL bypasses the loopback; --device cpu races on gloo")
 
         results = launch(race, hosts, ranks, timeout)
-        if cold:
-            results["cold_first_step_seconds"] = times = {}
-            for name in race.contenders:
-                alone = launch(replace(race, contenders=[name], links=()), hosts, ranks, timeout, cold=True)
-                times[name] = max(rank["first_step_seconds"] for rank in alone["samples"][name])
+        for name in race.contenders if cold else ():
+            with tempfile.TemporaryDirectory() as caches:
+                for key in ("cold_first_step_seconds", "warm_first_step_seconds"):
+                    alone = launch(replace(race, contenders=[name], links=()), hosts, ranks, timeout, caches)
+                    results.setdefault(key, {})[name] = max(
+                        rank["first_step_seconds"] for rank in alone["samples"][name]
+                    )
         return results
 
 

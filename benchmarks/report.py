@@ -52,6 +52,7 @@ def _row(name: str, ranks: list[dict], link: dict, results: dict) -> dict:
         "page_faults": statistics.median(max(sample["page_faults"] for sample in step) for step in steps),
         "first_step_seconds": max(rank["first_step_seconds"] for rank in ranks),
         "cold_first_step_seconds": results.get("cold_first_step_seconds", {}).get(name),
+        "warm_first_step_seconds": results.get("warm_first_step_seconds", {}).get(name),
     }
 
 
@@ -98,6 +99,7 @@ COLUMNS: list[Column] = [
     ("Page faults", figure("page_faults", "{:.0f}")),
     ("First step, s", figure("first_step_seconds", "{:.1f}")),
     ("Cold first step, s", figure("cold_first_step_seconds", "{:.1f}")),
+    ("Warm first step, s", figure("warm_first_step_seconds", "{:.1f}")),
 ]
 
 

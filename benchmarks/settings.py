@@ -6,7 +6,7 @@ import argparse
 import re
 from dataclasses import dataclass
 
-WORKLOADS = ("reference", "hf-llama", "deep-narrow", "lora", "microbatches", "llama-1b", "tiny")
+WORKLOADS = ("reference", "hf-llama", "deep-narrow", "hf-deep-narrow", "lora", "microbatches", "llama-1b", "tiny")
 FSDP = ("fsdp1", "fsdp2", "fsdp2-blocks")
 PEERS = (*FSDP, "simplefsdp", "ddp", "compute")
 # Each ablation's arguments to the `schedule` pass.

@@ -94,6 +94,7 @@ _WORKLOADS = {
     "reference": Workload(LlamaShape()),
     "hf-llama": Workload(LlamaShape(), hugging_face=True),
     "deep-narrow": Workload(LlamaShape(width=256, layers=32, heads=4, mlp=704)),
+    "hf-deep-narrow": Workload(LlamaShape(width=256, layers=32, heads=4, mlp=704), hugging_face=True),
     "lora": Workload(LlamaShape(), lora=True),
     "microbatches": Workload(LlamaShape(), microbatches=4),
     # For GPUs.

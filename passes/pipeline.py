@@ -33,6 +33,10 @@ def pass_name(step: Pass) -> str:
     return getattr(function, "__name__", type(function).__name__)
 
 
+def is_built_in(step: Pass) -> bool:
+    return getattr(step, "func", step) in default_passes()
+
+
 def run_passes(graphs: Graphs, passes: Sequence[Pass], observe: Callable[[str, Graphs], None] | None = None) -> None:
     """Runs `passes` in order, calling `observe(name, graphs)` after each, then verifies the result."""
     trained = {

@@ -225,7 +225,8 @@ def make_hostile():
     drop, reduce = Executor.drop, RealEffects.reduce
 
     def poison(effects, part):
-        effects.arena.memory[part.start : part.end] = 0xFF
+        if isinstance(effects, RealEffects):
+            effects.arena.memory[part.start : part.end] = 0xFF
 
     def poisoning_drop(self, parts):
         for part in list(parts):

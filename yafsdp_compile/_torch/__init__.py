@@ -1,7 +1,7 @@
 """Every private torch API that this package uses, by subject, so that a new torch breaks one folder."""
 
-from yafsdp_compile._torch import autograd, distributed, dry_runs, dynamo, inductor, stack, tensors
+from yafsdp_compile._torch import autograd, caches, distributed, dry_runs, dynamo, graphs, inductor, stack, tensors
 
-__all__ = ["autograd", "distributed", "dry_runs", "dynamo", "inductor", "stack", "tensors"]
+__all__ = ["autograd", "caches", "distributed", "dry_runs", "dynamo", "graphs", "inductor", "stack", "tensors"]
 
 SLOW_IMPORTS = ("torch._dynamo", "torch._inductor.compile_fx", "torch.distributed.tensor")

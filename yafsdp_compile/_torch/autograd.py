@@ -2,9 +2,10 @@
 
 from __future__ import annotations
 
+import contextlib
 import functools
 import sys
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from typing import Any
 
 import torch
@@ -100,6 +101,19 @@ def is_transformed() -> bool:
     """Whether `torch.func`, forward-mode differentiation or TorchScript's tracer is in effect."""
     dual = torch.autograd.forward_ad._current_level >= 0
     return dual or torch._C._are_functorch_transforms_active() or torch.jit.is_tracing()
+
+
+def current_modes(device: torch.device) -> Callable[[], Any]:
+    """Gives a context with the present modes of gradients and of autocast."""
+    grad, kind = torch.is_grad_enabled(), device.type
+    cast = kind, torch.get_autocast_dtype(kind), torch.is_autocast_enabled(kind)
+
+    @contextlib.contextmanager
+    def modes() -> Iterator[None]:
+        with torch.set_grad_enabled(grad), torch.autocast(*cast):
+            yield
+
+    return modes
 
 
 def after_backward(callback: Callable[[], None]) -> None:

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import functools
 from collections.abc import Callable, Iterator
 from typing import Any, NoReturn, TypeVar
 
@@ -10,11 +11,11 @@ import torch
 import torch._dynamo
 from torch import Tensor
 from torch._dynamo.eval_frame import set_code_exec_strategy, skip_code
-from torch._dynamo.exc import TensorifyScalarRestartAnalysis
+from torch._dynamo.exc import BackendCompilerFailed, TensorifyScalarRestartAnalysis
 from torch._dynamo.symbolic_convert import InstructionTranslator
 from torch._dynamo.types import FrameAction, FrameExecStrategy
 from torch._dynamo.utils import get_current_node
-from torch._guards import CompileContext, detect_fake_mode
+from torch._guards import CompileContext, TracingContext, detect_fake_mode, tracing
 from torch._logging import trace_structured
 from torch.fx import GraphModule, Node
 from torch.utils._contextlib import context_decorator
@@ -47,6 +48,10 @@ def dynamo_is_running() -> bool:
 def dynamo_is_propagating() -> bool:
     """Whether Dynamo is calling a function on fake tensors, to learn what it returns."""
     return get_current_node() is not None
+
+
+def sizes_start_dynamic() -> bool:
+    return not torch._dynamo.config.assume_static_by_default
 
 
 def allow_fallback() -> None:
@@ -93,6 +98,35 @@ def add_dynamo_input(module: GraphModule, name: str, value: Tensor) -> Node:
     node.meta["example_value"] = value
     node._dynamo_source = None  # type: ignore[attr-defined]
     return node
+
+
+def on_tracing(start: Callable[[], None], end: Callable[[], None]) -> None:
+    """Has Dynamo call these around its work on each frame, for any backend, until `torch.compiler.reset`."""
+    handler = torch._dynamo.callback_handler
+    if not any(getattr(known, "func", None) is _if_tracing for known in handler.start_callbacks):
+        handler.register_start_callback(functools.partial(_if_tracing, start))
+        handler.register_end_callback(functools.partial(_if_tracing, end))
+
+
+def _if_tracing(callback: Callable[[], None], arguments: Any) -> None:
+    if arguments.callback_trigger.name == "DYNAMO":
+        callback()
+
+
+def side_effects_in_checkpoints() -> Any:
+    """A context in which Dynamo traces a checkpointed region that has side effects. Backward does not repeat them."""
+    return torch._dynamo.config.patch(skip_fwd_side_effects_in_bwd_under_checkpoint=True)
+
+
+def backend_failure(backend: Any, error: Exception) -> Exception:
+    """What Dynamo would raise if `backend` had raised `error`."""
+    return BackendCompilerFailed(backend, error, None)
+
+
+def later_tracing() -> Callable[[], Any]:
+    """Gives a context in which AOTAutograd can trace a graph of the present compilation again."""
+    mode = detect_fake_mode()
+    return lambda: tracing(TracingContext(mode))
 
 
 def log_artifact(name: str, text: Callable[[], str]) -> None:

@@ -12,6 +12,8 @@ import torch._dynamo
 from torch._inductor import custom_graph_pass
 from torch.fx import GraphModule, Node
 
+from yafsdp_compile._torch.caches import Cache
+
 Compiler = Callable[..., Any]
 
 
@@ -154,24 +156,23 @@ def trace_autograd(
     partition: Compiler,
     compile_graph: Compiler,
     inductor_patches: dict[str, Any] | None,
+    cache: Cache,
 ) -> Callable[..., Any]:
     """Runs AOTAutograd, with Inductor's decompositions and joint passes unless `inductor_patches` is None.
 
     `compile_graph(module, inputs, is_backward=..., is_inference=..., ...)` gets each ATen graph.
     """
     from torch._dynamo.backends.common import aot_autograd
-    from torch._functorch import config as aot_config
     from torch._inductor.compile_fx import compile_fx
 
     class Partitioner(custom_graph_pass.CustomPartitionerFn):
         def __call__(self, gm: GraphModule, joint_inputs: Sequence[object], **kwargs: Any) -> Any:
             return partition(gm, joint_inputs, **kwargs)
 
-        def uuid(self) -> None:
-            return None
+        def uuid(self) -> str | None:
+            return cache.key
 
-    # A hit in AOTAutograd's cache would skip the passes, and with them the schedule that the runtime needs.
-    with aot_config.patch(enable_autograd_cache=False, enable_remote_autograd_cache=False):
+    with cache.in_use():
         if inductor_patches is None:
             return aot_autograd(
                 fw_compiler=compile_graph,

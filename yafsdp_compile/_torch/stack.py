@@ -58,6 +58,21 @@ def compiled_callable(frame: FrameType) -> Any:
     return getattr(function, "__self__", function)
 
 
+def innermost_backend() -> tuple[Any, dict[str, Any], Any]:
+    """Of the compiled call that is running: its backend, the backend's arguments, and what was compiled."""
+    for frame in frames():
+        if (compiled := compiled_callable(frame)) is not None:
+            *_, wrapper, backend = [None, None, *_layers(frame.f_locals["self"].callback)]
+            return backend, getattr(wrapper, "kwargs", {}), compiled
+    return None, {}, None
+
+
+def _layers(backend: Any) -> Iterator[Any]:
+    while backend is not None:
+        yield backend
+        backend = getattr(backend, "_torchdynamo_orig_backend", None) or getattr(backend, "compiler_fn", None)
+
+
 def has_composable_checkpoint(module: nn.Module) -> bool:
     origins = (getattr(hook, "__module__", None) for hook in module._forward_pre_hooks.values())
     return "torch.distributed._composable.checkpoint_activation" in origins
@@ -78,6 +93,4 @@ def backend_of(module: nn.Module) -> Any:
         backend = cells["callback"].cell_contents if "callback" in cells else None
     else:
         return None
-    while inner := getattr(backend, "_torchdynamo_orig_backend", None) or getattr(backend, "compiler_fn", None):
-        backend = inner
-    return backend
+    return [None, *_layers(backend)][-1]

@@ -52,13 +52,13 @@ class Captured:
 
 def capture(module: GraphModule, inputs: Sequence[Any], describe: Callable[[Any], Layout | None]) -> Captured | None:
     """Edits `module` in place. `describe` gives the weight of an input that is a sharded parameter."""
-    graph = _torch.dynamo.detach_dynamo_graph(module)
+    graph = module.graph
     position = {node: index for index, node in enumerate(graph.find_nodes(op="placeholder"))}
     sharded = {node: weight for node, index in position.items() if (weight := describe(inputs[index]))}
     readers = [node for node in graph.nodes if node.target is full_weight or _has_subgraph(node)]
     order = list(dict.fromkeys(arg for node in readers for arg in node.all_input_nodes if arg in sharded))
     _refuse_mixing(graph, sharded)
-    _refuse_writes_to_casts(module)
+    _inline_casts(module)
     if not order:
         return None
     weights = tuple(sharded[node] for node in order)
@@ -143,10 +143,16 @@ def _refuse_mixing(graph: torch.fx.Graph, parameters: Collection[Node]) -> None:
                 raise mixed_tensors("A term over `parameters()` in compiled code")
 
 
-def _refuse_writes_to_casts(module: GraphModule) -> None:
+def _inline_casts(module: GraphModule) -> None:
     for node in _nodes(module):
-        if node.target is cast_weight and _torch.tensors.was_written(node.meta["example_value"]):
-            raise ShardingError(lost_write_message(node.all_input_nodes[0].name))
+        if node.target is cast_weight:
+            if _torch.tensors.was_written(node.meta["example_value"]):
+                raise ShardingError(lost_write_message(node.all_input_nodes[0].name))
+            with node.graph.inserting_before(node):
+                cast = node.graph.call_method("to", node.args)
+            cast.meta = node.meta
+            _replace(node, cast)
+            cast.graph.owning_module.recompile()  # type: ignore[union-attr]
 
 
 def _redirect(parameter: Node, weight: Node) -> None:

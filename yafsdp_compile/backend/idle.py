@@ -9,6 +9,7 @@ from __future__ import annotations
 import functools
 import operator
 from collections.abc import Callable, Sequence
+from dataclasses import dataclass
 from typing import Any
 
 import torch
@@ -23,40 +24,47 @@ from yafsdp_compile.passes.nodes import arguments
 _ALWAYS = 1
 
 
-class IdleGradients:
-    def __init__(self) -> None:
-        self._tangents = 0
-        # For each weight, and each output of the backward graph, the mask of the tangents that it depends on.
-        self._weights: dict[int, int] = {}
-        self._outputs: list[int] = []
-        self._positions: list[int] | None = None
-        self._is_flat = False
-        self._dead = 0
+@dataclass(frozen=True)
+class Reach:
+    """For each weight of a backward graph, and each of its outputs, a mask of the tangents that it depends on."""
 
-    def study(self, backward: Graph) -> None:
-        masks: dict[Node, int] = {}
-        self._tangents = 0
+    tangents: int
+    weights: dict[int, int]
+    outputs: list[int]
+
+    @classmethod
+    def of(cls, backward: Graph) -> Reach:
+        masks, weights, tangents = dict[Node, int](), dict[int, int](), 0
         for node in backward.nodes:
             inputs = [masks[arg] for arg in node.all_input_nodes]
             if node.op == "placeholder" and node.name.startswith("tangents"):
-                self._tangents += 1
-                inputs = [1 << self._tangents]
+                tangents += 1
+                inputs = [1 << tangents]
             elif node.target is torch.ops.aten.add.Tensor and any(inputs) and not all(inputs):
                 # A custom function may return a gradient of its own, as for an auxiliary loss.
                 inputs.append(_ALWAYS)
             masks[node] = functools.reduce(operator.or_, inputs, 0)
             if node.target is ops.reduce_grad:
-                self._weights[arguments(node)[2]] = self._weights.get(arguments(node)[2], 0) | masks[node] or _ALWAYS
+                index = arguments(node)[2]
+                weights[index] = weights.get(index, 0) | (masks[node] or _ALWAYS)
         outputs = _torch.tensors.tree_leaves(backward.output_node().args)
-        self._outputs = [masks.get(output) or _ALWAYS for output in outputs]
+        return cls(tangents, weights, [masks.get(output) or _ALWAYS for output in outputs])
+
+
+class IdleGradients:
+    def __init__(self) -> None:
+        self.reach = Reach(0, {}, [])
+        self._positions: list[int] | None = None
+        self._is_flat = False
+        self._dead = 0
 
     def watch(self, outputs: Sequence[Any], first: int) -> Any:
         """Returns the node of the call that made `outputs`, if it has one. Its number is from `first` on."""
-        if not self._tangents or (node := _torch.autograd.compiled_node(outputs, first)) is None:
+        if not self.reach.tangents or (node := _torch.autograd.compiled_node(outputs, first)) is None:
             return None
         if self._positions is None:
             self._positions = _torch.autograd.tangent_positions(node)
-            self._is_flat = len(self._positions) == self._tangents and not _torch.autograd.has_subclasses(node)
+            self._is_flat = len(self._positions) == self.reach.tangents and not _torch.autograd.has_subclasses(node)
         node.register_prehook(self._note)
         return node
 
@@ -65,8 +73,8 @@ class IdleGradients:
         dead, self._dead = self._dead, 0
         if not dead:
             return 0, ()
-        weights = sum(1 << index for index, mask in self._weights.items() if not mask & ~dead)
-        return weights, [place for place, mask in enumerate(self._outputs) if self._is_flat and not mask & ~dead]
+        weights = sum(1 << index for index, mask in self.reach.weights.items() if not mask & ~dead)
+        return weights, [place for place, mask in enumerate(self.reach.outputs) if self._is_flat and not mask & ~dead]
 
     def around(self, backward: Callable[[list[Any]], Any]) -> Callable[[list[Any]], Any]:
         """For a backward graph that has no weights."""
@@ -81,7 +89,7 @@ class IdleGradients:
     def _note(self, gradients: Sequence[Tensor | None]) -> None:
         self._dead, missing = 0, [gradients[position] is None for position in self._positions or ()]
         if True in missing:
-            flags = missing if self._is_flat else [all(missing)] * self._tangents
+            flags = missing if self._is_flat else [all(missing)] * self.reach.tangents
             self._dead = sum(flag << bit for bit, flag in enumerate(flags, 1))
 
 

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Sequence
+from dataclasses import replace
 from typing import Any, NamedTuple
 
 import torch
@@ -10,9 +11,11 @@ from torch.fx import GraphModule
 
 from yafsdp_compile import _torch
 from yafsdp_compile.backend import kernel_order
+from yafsdp_compile.backend.caching import Interface, cache_key
 from yafsdp_compile.backend.capture import Captured
-from yafsdp_compile.backend.idle import IdleGradients
+from yafsdp_compile.backend.idle import IdleGradients, Reach
 from yafsdp_compile.backend.options import Options
+from yafsdp_compile.backend.watching import watching_names
 from yafsdp_compile.passes import ops, verify
 from yafsdp_compile.passes.graphs import Graphs, copy_module
 from yafsdp_compile.passes.nodes import fake_mode
@@ -24,8 +27,8 @@ from yafsdp_compile.schedule.layout import ALIGNMENT
 
 # Takes a list of arguments, which it may empty.
 Boxed = Callable[[list[Any]], Any]
-# Gets the finished graphs, whether it is asked for the backward one, and a function that compiles that one.
-Finish = Callable[[Graphs, bool, Callable[[], Boxed]], Boxed]
+# Gives compiled code what it needs to run.
+Connect = Callable[[Interface, Boxed], Boxed]
 Observer = Callable[[str, Graphs], None]
 
 
@@ -42,29 +45,37 @@ def lower(
     captured: Captured,
     target: Target,
     options: Options,
-    finish: Finish,
+    connect: Connect,
     observe: Observer | None = None,
+    is_piece: bool = False,
+    dry: bool = False,
 ) -> Callable[..., Any]:
-    """`observe` sees the graphs as "traced", and again after each pass."""
+    """`observe` sees the graphs as "traced", and again after each pass, unless the cache has the result.
+
+    If it is `dry`, no code is generated.
+    """
     backward: GraphModule | None = None
     graphs: Graphs | None = None
+    reach: Reach | None = None
+    is_part = 2 * sum(weight.numel for weight in captured.weights) <= target.model_numel
 
     def partition(joint: GraphModule, inputs: Any, **kwargs: Any) -> tuple[GraphModule, GraphModule]:
-        nonlocal backward
+        nonlocal backward, reach
         recompute_weights(joint, kwargs["num_fwd_outputs"])
         forward, backward = _torch.inductor.min_cut_partition(joint, inputs, **kwargs)
+        reach = Reach.of(backward.graph)
         return forward, backward
 
     def rewrite(forward: GraphModule, is_inference: bool) -> Graphs:
         # AOTAutograd goes on using its own graphs, which must not gain the arena as an input.
         pair = copy_module(forward), None if is_inference or backward is None else copy_module(backward)
         new = Graphs(*pair, captured.weights, captured.device, target.topology, target.hardware, options.memory_budget)
-        new.part = 2 * sum(weight.numel for weight in captured.weights) <= target.model_numel
+        new.part = is_part
         for part in new.modules.values() if options.inductor else ():
             # Inductor would do this later, and a copy that vanishes then lengthens a weight's life.
             _torch.inductor.remove_noops(part)
         after_pass("traced", new)
-        run_passes(new, options.passes, after_pass)
+        run_passes(new, list(map(watching_names, options.passes)) if is_piece else options.passes, after_pass)
         return new
 
     def after_pass(name: str, current: Graphs) -> None:
@@ -79,41 +90,45 @@ def lower(
         if not is_backward:
             graphs = rewrite(original, kwargs.get("is_inference", False))
         assert graphs is not None
-        done = graphs
-        rewritten = done.modules["backward" if is_backward else "forward"]
+        rewritten = graphs.modules["backward" if is_backward else "forward"]
+        interface = Interface.of(graphs, reach if is_backward else None)
+        if options.inductor and not dry:
+            return cache.hold(interface, _generate(rewritten, original, inputs, graphs, options, kwargs))
+        return _torch.inductor.boxed(connect(interface, lambda args: torch.fx.Interpreter(rewritten).boxed_run(args)))
 
-        def generate() -> Boxed:
-            if not options.inductor:
-                return lambda args: torch.fx.Interpreter(rewritten).boxed_run(args)
-            return _generate(rewritten, original, inputs, done, options, kwargs)
-
-        return _torch.inductor.boxed(finish(done, is_backward, generate))
-
+    layouts = [replace(weight, name="") for weight in captured.weights]
+    facts = layouts, captured.device.type, target.topology, target.hardware, options.memory_budget, is_part
+    cache = _torch.caches.Cache(None if dry else cache_key(list(options.passes), *facts), connect)
     patches = options.inductor_patches if options.inductor else None
-    return _torch.inductor.trace_autograd(module, captured.inputs, partition, compile_graph, patches)
+    return _torch.inductor.trace_autograd(module, captured.inputs, partition, compile_graph, patches, cache)
 
 
 def lower_plain(module: GraphModule, inputs: Sequence[Any], options: Options) -> Callable[..., Any]:
     """A graph that reads no sharded parameter."""
-    idle, patches = IdleGradients(), dict(options.inductor_config)
+    idle, reaches, patches = IdleGradients(), list[Reach](), dict(options.inductor_config)
     if not any(isinstance(value, torch.Tensor) and value.requires_grad for value in inputs):
         return _torch.inductor.compile_with_inductor(module, inputs, patches)
 
     def partition(joint: GraphModule, inputs: Any, **kwargs: Any) -> tuple[GraphModule, GraphModule]:
         forward, backward = _torch.inductor.min_cut_partition(joint, inputs, **kwargs)
-        idle.study(backward.graph)
+        reaches.append(Reach.of(backward.graph))
         return forward, backward
 
     def compile_graph(graph: GraphModule, inputs: Sequence[Any], **kwargs: Any) -> Boxed:
         code = _torch.inductor.generate_code(graph, inputs, patches, **kwargs)
-        return _torch.inductor.boxed(idle.around(code) if kwargs.get("is_backward") else lambda args: code(args))
+        return cache.hold(reaches[-1] if kwargs.get("is_backward") else None, code)
+
+    def connect(reach: Reach | None, code: Boxed) -> Boxed:
+        idle.reach = reach or idle.reach
+        return idle.around(code) if reach else code
 
     def run(*args: Any) -> Any:
         first = _torch.autograd.next_node_number()
         idle.watch(outputs := compiled(*args), first)
         return outputs
 
-    compiled = _torch.inductor.trace_autograd(module, inputs, partition, compile_graph, patches)
+    cache = _torch.caches.Cache(cache_key([]), connect)
+    compiled = _torch.inductor.trace_autograd(module, inputs, partition, compile_graph, patches, cache)
     return run
 
 

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 from collections.abc import Sequence
 from typing import Any
 
@@ -18,22 +19,34 @@ from yafsdp_compile.sharding.shard import shard, unsharded_parameters
 _SHARD_FIRST = "Call yafsdp_compile.shard(model) on the whole model first."
 
 
-def shard_if_needed(inputs: Sequence[Any]) -> None:
-    """Returns if the graph with these `inputs` can be compiled. Else shards and has Dynamo trace again."""
+def shard_if_needed() -> bool:
+    """Returns whether it has sharded the compiled module that is being called."""
     root, callers = _find_modules()
     refuse_wrappers([*callers, *(root.modules() if root is not None else ())])
-    _refuse_composable_checkpoint()
-    fresh = {} if root is None else unsharded_parameters(root)
-    if root is not None and fresh:
+    if root is None:
+        return False
+    if fresh := unsharded_parameters(root):
         if world.has_other_ranks():
             _refuse_if_unsafe(root, callers, fresh)
         with _torch.dynamo.real_tensors():
             shard(root)
-        _torch.dynamo.restart_tracing()
-    if root is not None:
-        for module in root.modules():
-            if (mark := registry.mark_of(module)) is not None:
-                registry.set_mark(module, mark)
+    for module in root.modules():
+        if (mark := registry.mark_of(module)) is not None:
+            registry.set_mark(module, mark)
+    return bool(fresh)
+
+
+def tracing_context(model: object) -> contextlib.AbstractContextManager[Any]:
+    """transformers sets and resets a context variable in each layer, which would keep checkpointed ones uncompiled."""
+    modules = model.modules() if isinstance(model, nn.Module) else ()
+    if any(vars(module).get("gradient_checkpointing") is True for module in modules):
+        return _torch.dynamo.side_effects_in_checkpoints()
+    return contextlib.nullcontext()
+
+
+def check_inputs(inputs: Sequence[Any]) -> None:
+    """Returns if the graph with these `inputs` can be compiled."""
+    _refuse_composable_checkpoint()
     trained = [value for value in inputs if isinstance(value, nn.Parameter) and value.requires_grad]
     missed = [value for value in trained if not registry.record_of(value) and not registry.is_left_whole(value)]
     if missed and world.has_other_ranks():

@@ -17,7 +17,7 @@ from yafsdp_compile.runtime.bindings import Settings
 from yafsdp_compile.schedule.hardware import Hardware, find_hardware
 from yafsdp_compile.sharding.shard import shard
 
-_OURS = ("transport", "memory_budget", "hardware", "passes", "inductor", "check_ranks")
+_OURS = ("transport", "memory_budget", "hardware", "passes", "inductor", "check_ranks", "share_blocks", "progress")
 _TRANSPORTS = ("auto", "collective", "p2p")
 _UNITS = {
     "b": 1,
@@ -51,6 +51,8 @@ class Options:
     passes: Sequence[Pass] = field(default_factory=default_passes)
     inductor: bool = True
     check_ranks: bool = True
+    share_blocks: bool = True
+    progress: bool = True
     inductor_config: Mapping[str, Any] = field(default_factory=dict)
 
     def settings(self, default: Hardware) -> Settings:
@@ -77,7 +79,7 @@ def parse_options(options: Mapping[str, Any] | None = None, mode: str | None = N
         )
     if (transport := ours.get("transport", "auto")) not in _TRANSPORTS:
         raise ValueError(f"Unknown transport {transport!r}. Did you mean {nearest(transport, _TRANSPORTS)!r}?")
-    for key in ("inductor", "check_ranks"):
+    for key in ("inductor", "check_ranks", "share_blocks", "progress"):
         if not isinstance(ours.get(key, True), bool):
             raise ValueError(f"The option {key!r} must be True or False, not {ours[key]!r}.")
     if ours.get("memory_budget") is not None:

@@ -4,26 +4,29 @@ from __future__ import annotations
 
 import itertools
 import weakref
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
+from dataclasses import replace
 from typing import Any
 
 import torch
 from torch import Tensor, nn
+from torch.fx import GraphModule
 
 from yafsdp_compile import _torch
+from yafsdp_compile.backend.caching import Interface
 from yafsdp_compile.backend.capture import Captured
 from yafsdp_compile.backend.idle import IdleGradients, without
-from yafsdp_compile.backend.lowering import Boxed
+from yafsdp_compile.backend.lowering import Boxed, Target, lower
 from yafsdp_compile.backend.options import Options
 from yafsdp_compile.errors import ShardingError
 from yafsdp_compile.names import listing
-from yafsdp_compile.passes.graphs import Graphs
-from yafsdp_compile.passes.programs import program_of
+from yafsdp_compile.passes.graphs import Graphs, copy_module
 from yafsdp_compile.runtime import kernels  # noqa: F401  (importing registers them)
 from yafsdp_compile.runtime.bindings import Bound, Settings
 from yafsdp_compile.runtime.conductor import Conductor
 from yafsdp_compile.runtime.gradients import make_anchor
 from yafsdp_compile.runtime.records import Record, refuse_changed, versions
+from yafsdp_compile.runtime.runtime import Runtime
 from yafsdp_compile.sharding import registry
 from yafsdp_compile.sharding.reads import no_storage_message
 
@@ -38,16 +41,15 @@ class Region:
     Autograd saves a call's token, which is how backward learns its binding.
     """
 
-    def __init__(self, captured: Captured, options: Options, settings: Settings) -> None:
+    def __init__(self, captured: Captured, options: Options, settings: Settings, runtime: Runtime) -> None:
         self.sources, self.kept, self.trained = captured.sources, captured.kept, captured.trained
         self.escapes, self.weights, self.device = captured.escapes, captured.weights, captured.device
-        self.options, self.settings = options, settings
+        self.options, self.settings, self.runtime = options, settings, runtime
         # The graphs before the first pass and after the last, and when each binding last ran.
-        self.traced: Graphs | None = None
-        self.rewritten: Graphs | None = None
+        self._graphs: dict[str, Graphs] = {}
         self.last_run: dict[int, int] = {}
-        # The reason and the place of the graph break that ends this graph, if one does.
-        self.graph_break = "", ""
+        # The reason and the place of the graph break that ends this graph, if one does, and a word for reports.
+        self.graph_break, self.note = ("", ""), ""
         regions.add(self)
         self.bindings: list[tuple[Record, ...]] = []
         self._numbers: dict[tuple[Record | None, ...], int] = {}
@@ -56,7 +58,26 @@ class Region:
         self._borrowed: set[int] = set()
         self._idle = IdleGradients()
 
-    def run(self, compiled: Callable[..., Any], args: Sequence[Any]) -> Any:
+    def compile(self, module: GraphModule, captured: Captured, target: Target, is_piece: bool) -> None:
+        tracing, source = _torch.dynamo.later_tracing(), copy_module(module)
+        examples = [node.meta["example_value"] for node in module.graph.find_nodes(op="placeholder")]
+        facts, modes = replace(captured, inputs=[]), _torch.autograd.current_modes(self.device)
+
+        def trace_again() -> None:
+            with tracing(), modes():
+                again = replace(facts, inputs=list(map(_torch.graphs.new_example, examples)))
+                lower(source, again, target, self.options, lambda _, code: code, self._observe, dry=True)
+
+        self._compiled = lower(module, captured, target, self.options, self._connect, self._observe, is_piece)
+        self._trace_again = None if self._graphs else trace_again
+
+    def graphs(self) -> tuple[Graphs, Graphs]:
+        """As traced, and as rewritten. The cache holds neither, so after a hit they are made when they are wanted."""
+        if not self._graphs and self._trace_again is not None:
+            self._trace_again()
+        return self._graphs["traced"], self._graphs["rewritten"]
+
+    def run(self, *args: Any) -> Any:
         parameters = [args[position] for position in self.sources]
         found = registry.records_of(parameters)
         number = self._numbers[found] if found in self._numbers else self._bind(parameters)
@@ -67,7 +88,7 @@ class Region:
         token = torch.tensor([number, deferring, *versions(records)], device="cpu")
         anchor = make_anchor(trained) if trained else torch.empty((), dtype=torch.float32, device=self.device)
         first = _torch.autograd.next_node_number()
-        outputs = compiled(token, anchor, *[args[position] for position in self.kept])
+        outputs = self._compiled(token, anchor, *[args[position] for position in self.kept])
         if (node := self._idle.watch(outputs, first)) is not None and number in self._borrowed:
             node.metadata["parameters"] = parameters
         for place, index in self.escapes.items():
@@ -106,24 +127,19 @@ class Region:
                 for is_backward in (False, True):
                     self._bounds.pop((number, is_backward), None)
 
-    def observe(self, name: str, graphs: Graphs) -> None:
+    def _observe(self, name: str, graphs: Graphs) -> None:
+        self._graphs["rewritten"] = graphs
         if name == "traced":
-            self.traced = graphs.copy()
-            if graphs.backward is not None:
-                self._idle.study(graphs.backward.graph)
+            self._graphs[name] = graphs.copy()
 
-    def finish(self, graphs: Graphs, is_backward: bool, generate: Callable[[], Boxed]) -> Boxed:
-        self.rewritten = graphs
-        graph = graphs.modules["backward" if is_backward else "forward"].graph
-        program = program_of(graphs, is_backward)
-        compiled = generate()
-        if not program.starts:
+    def _connect(self, interface: Interface, compiled: Boxed) -> Boxed:
+        program, token_position, dtypes, trains = interface.program, interface.token, interface.dtypes, interface.trains
+        is_backward = interface.reach is not None
+        self._idle.reach = interface.reach or self._idle.reach
+        if not program.starts or token_position is None:
             return self._idle.around(compiled) if is_backward else lambda args: compiled(args)
-        inputs = graph.find_nodes(op="placeholder")
-        token_position = next(i for i, node in enumerate(inputs) if node.meta.get("yafsdp_token"))
-        dtypes = [node.meta["val"].dtype for node in inputs if node.meta.get("yafsdp_arena")]
         gathered = program.members("gather_start")
-        bounds, trains = self._bounds, graphs.backward is not None and not is_backward
+        bounds = self._bounds
 
         def run(args: list[Any]) -> Any:
             def body(conductor: Conductor) -> Any:

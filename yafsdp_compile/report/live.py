@@ -28,14 +28,15 @@ def latest_step(model: nn.Module) -> Trace:
     endings: list[tuple[str, str]] = []
     covered: set[tuple[object, object]] = set()
     for _, region, binding in sorted(calls, key=lambda call: -call[0]):
-        assert region.traced is not None and region.rewritten is not None
-        reads = {(binding[index], place) for index, place in _reads(region.traced)}
+        traced, rewritten = region.graphs()
+        reads = {(binding[index], place) for index, place in _reads(traced)}
         if reads & covered:
             # The same line read the same parameter later, so this and all before it are from an older step.
             break
         covered |= reads
-        whole = Region(region.rewritten, region.traced, region.options.passes)
+        whole = Region(rewritten, traced, region.options.passes)
         trace.regions.insert(0, whole.on([record.layout for record in binding]))
+        trace.notes += [region.note] * bool(region.note and region.note not in trace.notes)
         endings.insert(0, region.graph_break)
     if not trace.regions:
         raise ShardingError(

@@ -14,9 +14,12 @@ from torch.distributed.tensor import DTensor
 from torch.fx import Graph, GraphModule, Interpreter
 
 from yafsdp_compile import _torch
+from yafsdp_compile.backend.caching import Interface
 from yafsdp_compile.backend.capture import TOKEN_HEADER, Captured, capture
 from yafsdp_compile.backend.lowering import Boxed, Target, lower
+from yafsdp_compile.backend.one_liner import tracing_context
 from yafsdp_compile.backend.options import Options
+from yafsdp_compile.backend.sharing import compile_sharing
 from yafsdp_compile.errors import ShardingError
 from yafsdp_compile.passes import ops
 from yafsdp_compile.passes.graphs import Graphs
@@ -100,7 +103,7 @@ class _Tracer:
         devices = [] if self.mode or setup.device.type == "cpu" else [setup.device]
         python_state = random.getstate()
         try:
-            with _torch.dry_runs.scratch_dynamo() as breaks, torch.random.fork_rng(devices):
+            with _torch.dry_runs.scratch_dynamo() as breaks, torch.random.fork_rng(devices), tracing_context(model):
                 compiled = stand_in.compiled(self.backend)
                 with self.mode or contextlib.nullcontext():
                     compiled(*args, **kwargs)
@@ -117,8 +120,22 @@ class _Tracer:
 
     def backend(self, module: GraphModule, inputs: Sequence[Any]) -> Callable[..., Any]:
         ends_at = _torch.dry_runs.break_place(module)
+        compiled, note = compile_sharing(module, inputs, self.describe, self.setup.options, self.compile_one)
+        self.trace.notes += [note] * bool(note and note not in self.trace.notes)
+
+        def run(*args: Any) -> Any:
+            outputs = compiled(*args)
+            self.followers.setdefault(ends_at, []).append(len(self.trace.regions))
+            return outputs
+
+        return run
+
+    def describe(self, value: Any) -> Layout | None:
+        return self.weights.get(id(value))
+
+    def compile_one(self, module: GraphModule, inputs: list[Any], like: Sequence[object]) -> Callable[..., Any]:
         options = self.setup.options
-        captured = capture(module, inputs, lambda value: self.weights.get(id(value)))
+        captured = capture(module, inputs, self.describe)
         if captured is None:
             # It moves no weight, but its compute belongs on the timeline.
             captured = Captured((), (), (), tuple(range(len(inputs))), {}, list(inputs), self.setup.device)
@@ -127,23 +144,22 @@ class _Tracer:
         parameters: list[Tensor] = []
 
         def observe(name: str, graphs: Graphs) -> None:
+            stages["final"] = graphs
             if name == "traced":
                 stages[name] = graphs.copy()
 
-        def finish(graphs: Graphs, is_backward: bool, generate: Callable[[], Boxed]) -> Boxed:
-            stages["final"] = graphs
+        def connect(interface: Interface, code: Boxed) -> Boxed:
             forward = stages["traced"].forward
             if self.mode is None:
                 return lambda args: _WithWeights(forward, parameters).boxed_run(args)
             return lambda args: _empty_outputs(forward.graph)
 
-        compiled = lower(module, captured, self.setup.target, options, finish, observe)
+        compiled = lower(module, captured, self.setup.target, options, connect, observe, bool(like), dry=True)
 
         def run(*args: Any) -> Any:
             parameters[:] = [args[position] for position in captured.sources]
             region = Region(stages["final"], stages["traced"], options.passes)
             self.trace.regions.append(region.on([self.weights[id(value)] for value in parameters]))
-            self.followers.setdefault(ends_at, []).append(len(self.trace.regions))
             if not parameters:
                 return compiled(*args)
             token = torch.zeros(TOKEN_HEADER + len(parameters), dtype=torch.int64, device="cpu")

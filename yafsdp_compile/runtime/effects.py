@@ -22,6 +22,8 @@ class RealEffects:
         self.groups, self.transport, self._backward = groups, transport, backward
         self.arena = Arena(0, groups)
         self._bound: dict[tuple[object, ...], Any] = {}
+        # How often the user's code has run before a forward call.
+        self.interludes = 0
         # The void reduces since the last meeting.
         self.undecided: list[Reducing] = []
 
@@ -41,7 +43,7 @@ class RealEffects:
     def gather(self, part: Range, from_kept: bool, keep: bool) -> Gathering:
         if (key := (part, from_kept, keep)) not in self._bound:
             self._bind(key, BoundGather)
-        return Gathering(self._bound[key])
+        return Gathering(self._bound[key], self.interludes)
 
     def reduce(self, part: Range, call: Call, void: bool) -> Reducing:
         if (key := (part,)) not in self._bound:

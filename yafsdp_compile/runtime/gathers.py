@@ -76,8 +76,8 @@ class BoundGather:
 
 
 class Gathering:
-    def __init__(self, bound: BoundGather) -> None:
-        self.bound, self.versions = bound, versions(bound.records)
+    def __init__(self, bound: BoundGather, interludes: int) -> None:
+        self.bound, self.versions, self.interludes = bound, versions(bound.records), interludes
         self._task = labelled("gather_start", bound.records, lambda: bound.groups.runner.run(bound.job()))
 
     def wait(self) -> None:

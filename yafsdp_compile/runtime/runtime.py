@@ -2,8 +2,9 @@
 
 from __future__ import annotations
 
+import contextlib
 import weakref
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any, TypeVar
 
 import torch
@@ -51,6 +52,8 @@ class Runtime:
         # The id of the module whose return ends the forward, unless a compiled call's does.
         self.outermost: int | None = None
         self._in_forward = False
+        # Among the pieces of one graph: whether one has run already. Elsewhere it is `None`.
+        self._follows_piece: bool | None = None
         self._scope: object = None
         self._backward_has_begun = False
         self._passes: weakref.WeakValueDictionary[int, BackwardPass] = weakref.WeakValueDictionary()
@@ -105,6 +108,15 @@ class Runtime:
                 conductor.executor.drain()
                 conductor.effects.allocate(0)
 
+    @contextlib.contextmanager
+    def without_interludes(self) -> Iterator[None]:
+        """Says that none of the user's code runs between the calls in this context, so no shard changes."""
+        before, self._follows_piece = self._follows_piece, False
+        try:
+            yield
+        finally:
+            self._follows_piece = before
+
     def end_epoch(self) -> None:
         """Says that shards may change now, even if a module call is still on the stack."""
         self._scope = None
@@ -154,7 +166,10 @@ class Runtime:
         return current
 
     def _enter_forward(self, conductor: Conductor, bound: Bound, deferring: bool, trains: bool, nested: bool) -> None:
-        scope = self._scope if nested else outermost_call()
+        if nested or not self._follows_piece:
+            self.conductor.effects.interludes += 1
+        scope = self._scope if nested or self._follows_piece else outermost_call()
+        self._follows_piece = None if self._follows_piece is None else True
         call, epoch = Call(bound, False, scope is not self._scope, trains=trains), None
         if call.opens:
             # Whatever is still in flight was mispredicted, or belongs to a step that raised.

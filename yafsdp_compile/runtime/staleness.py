@@ -15,7 +15,10 @@ def find_stale(
 ) -> list[Range]:
     """If only the device knows, and the host may not wait, a change becomes an error before the optimizer steps."""
     stale, flags = [], {}
+    interludes = call.binding.keys[0].runtime.conductor.effects.interludes
     for part in filter(weights.__contains__, parts):
+        if weights[part].interludes == interludes and not call.in_backward:
+            continue
         if weights[part].is_outdated():
             stale.append(part)
         elif call.in_backward or (differs := weights[part].bound.differs()) is False:

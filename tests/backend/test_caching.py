@@ -1,0 +1,120 @@
+"""A warm start takes everything but Dynamo's tracing from the cache, and never an entry that does not fit."""
+
+import contextlib
+import functools
+import os
+import shutil
+from pathlib import Path
+from unittest import mock
+
+import pytest
+import torch
+import torch.distributed as dist
+from torch._dynamo.utils import counters
+from torch._inductor.runtime.cache_dir_utils import cache_dir
+
+import yafsdp_compile as yafsdp
+from tests.harness import Stack, assert_matches, batch, compiled, new_mesh, plain_step
+from tests.scenarios.test_habits import decaying, first_output_only_after_step_1
+from tests.scenarios.test_taking_turns import TwoHeads
+from yafsdp_compile import _torch
+from yafsdp_compile.backend import caching, lowering
+from yafsdp_compile.passes import default_passes, schedule
+from yafsdp_compile.testing import run_ranks
+
+pytestmark = pytest.mark.inductor
+BUILD = functools.partial(Stack, 3)
+
+
+def misses(build=BUILD, step=plain_step, settings=None, **options):
+    """Trains against one process, and counts the graphs that were partitioned or planned."""
+    torch.compiler.reset()
+    dist.barrier()
+
+    def prepare(model):
+        return compiled(yafsdp.shard(model, **settings or {}), True, {"passes": default_passes(), **options})
+
+    partition = mock.patch.object(_torch.inductor, "min_cut_partition", wraps=_torch.inductor.min_cut_partition)
+    with partition as partitioned, mock.patch.object(lowering, "run_passes", wraps=lowering.run_passes) as planned:
+        misses.model = assert_matches(build, step, prepare, decaying, rtol=0.05, atol=0.02)
+    assert partitioned.call_count == planned.call_count
+    # A rank may find what another has just stored.
+    dist.all_reduce(count := torch.tensor(planned.call_count), dist.ReduceOp.MAX)
+    return int(count)
+
+
+def entries():
+    return [file for file in Path(cache_dir(), "aotautograd").rglob("*") if file.is_file()]
+
+
+@contextlib.contextmanager
+def on_rank_0():
+    dist.barrier()
+    yield dist.get_rank() == 0
+    dist.barrier()
+
+
+def warm_starts():
+    assert misses() and not misses()
+    report = yafsdp.explain(misses.model)
+    assert len(report.regions) == 5 and "apply_plan" in report.regions[2].history
+    content, _ = torch.compiler.save_cache_artifacts()
+    with on_rank_0() as acts:
+        for folder in ("aotautograd", "fxgraph") * acts:
+            shutil.rmtree(Path(cache_dir(), folder), ignore_errors=True)
+    torch.compiler.load_cache_artifacts(content)
+    assert not misses()
+    for damage in (lambda data: data[: len(data) // 2], lambda data: data.replace(b"gather_start", b"reduce_start")):
+        with on_rank_0() as acts:
+            for file in entries() * acts:
+                file.write_bytes(damage(file.read_bytes()))
+        assert misses()
+
+    def twice(model, rank, number):
+        loss = model(batch(rank, number)).square().mean()
+        loss.backward(retain_graph=True)
+        loss.backward()
+        return loss
+
+    assert not misses(step=twice)
+
+
+def other_settings():
+    one = functools.partial(misses, functools.partial(Stack, 0))
+    assert one() and not one() and not one(settings={"mesh": new_mesh()})
+    unpooled = [functools.partial(schedule, pool=False) if step is schedule else step for step in default_passes()]
+    for options in ({"memory_budget": "1MiB"}, {"hardware": "a100-80gb"}, {"passes": unpooled}):
+        assert one(**options) and not one(**options)
+    for settings in ({"secondary_ranks": 1}, {"reduce_dtype": torch.bfloat16}):
+        assert one(settings=settings)
+    with mock.patch.object(caching, "_source_digest", lambda: "another version"):
+        assert one()
+    for _ in range(2):
+        assert one(passes=[lambda graphs: None, *default_passes()])
+    for expected in (True, False):
+        assert bool(misses(TwoHeads, first_output_only_after_step_1)) == expected
+    assert not counters["aot_autograd"]["autograd_cache_bypass"]
+
+
+def is_cold():
+    return misses(functools.partial(Stack, 0))
+
+
+@pytest.fixture
+def empty_cache(tmp_path):
+    """Generated C++ stays where it is, since it takes long to build and is stored by its text."""
+    shared = Path(cache_dir())
+    for folder in shared.glob("??"):
+        (tmp_path / folder.name).symlink_to(folder)
+    with mock.patch.dict(os.environ, TORCHINDUCTOR_CACHE_DIR=str(tmp_path)):
+        yield
+
+
+def test_warm_starts(empty_cache):
+    run_ranks(warm_starts, 2, timeout=500)
+
+
+@pytest.mark.slow
+def test_other_settings_and_ranks(empty_cache):
+    run_ranks(other_settings, 2, timeout=500)
+    assert run_ranks(is_cold, 3, timeout=200) == [1] * 3

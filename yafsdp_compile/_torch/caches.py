@@ -1,0 +1,84 @@
+"""AOTAutograd's cache, with a value of ours stored beside each graph's code."""
+
+from __future__ import annotations
+
+import contextlib
+import copy
+import functools
+import hashlib
+import pickle
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass
+from typing import Any
+
+Boxed = Callable[[list[Any]], Any]
+_open: list[Cache] = []
+
+
+@dataclass
+class Cache:
+    """Without a `key`, nothing is stored or loaded. `connect(value, code)` makes what AOTAutograd calls."""
+
+    key: str | None
+    connect: Callable[[Any, Boxed], Boxed]
+
+    def hold(self, value: Any, code: Any) -> Boxed:
+        return _held_type()(value, code, self.connect(value, code))
+
+    @contextlib.contextmanager
+    def in_use(self) -> Iterator[None]:
+        from torch._functorch import config
+
+        # Only a bundled entry can hold more than Inductor's key, and it is written once backward is compiled. A
+        # backward that is compiled before it runs cannot know of `retain_graph`, so it must not reuse saved tensors.
+        settings = {"bundled_autograd_cache": True, "force_non_lazy_backward_lowering": True, "donated_buffer": False}
+        if self.key is None:
+            settings.update(enable_autograd_cache=False, enable_remote_autograd_cache=False)
+        _open.append(self)
+        try:
+            with config.patch(settings):
+                yield
+        finally:
+            _open.pop()
+
+
+def _load(digest: bytes, content: bytes) -> Any:
+    """torch counts an entry that fails to unpickle as a miss."""
+    if hashlib.sha256(content).digest() != digest:
+        raise pickle.UnpicklingError("The entry is damaged.")
+    return _held_type()(*pickle.loads(content), None)
+
+
+@functools.cache
+def _held_type() -> Any:
+    from torch._functorch._aot_autograd.aot_autograd_result import BundledOutputCodeLoadable
+    from torch._inductor.output_code import OutputCode
+
+    class Held(OutputCode):
+        def __init__(self, value: Any, code: Any, run: Any) -> None:
+            self.value, self.code, self.run = value, code, run
+            self._boxed_call = True
+
+        def __call__(self, inputs: Any) -> Any:
+            return self.run(inputs)
+
+        def __copy__(self) -> Held:
+            return Held(self.value, self.code, self.run)
+
+        def prepare_for_serialization(self) -> None:
+            self.code = copy.copy(self.code)
+            self.code.prepare_for_serialization()
+
+        def __reduce__(self) -> Any:
+            content = pickle.dumps((self.value, self.code))
+            return _load, (hashlib.sha256(content).digest(), content)
+
+        def post_compile(self, example_inputs: Any, constants: Any, graph_kwargs: Any) -> None:
+            loadable = BundledOutputCodeLoadable(self.code)
+            self.code = loadable.post_compile(loadable.load(example_inputs), graph_kwargs)
+            self.run = _open[-1].connect(self.value, self.code)
+
+        def set_triton_bundle(self, triton_bundle: Any) -> None:
+            self.code.set_triton_bundle(triton_bundle)
+
+    return Held

@@ -1,0 +1,75 @@
+"""The nodes of Dynamo's graphs, and their example values."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from typing import Any
+
+import torch
+import torch._dynamo
+from torch import Tensor
+from torch._guards import detect_fake_mode
+from torch._subclasses.fake_tensor import FakeTensor
+from torch.fx import GraphModule, Node
+from torch.fx.experimental.symbolic_shapes import free_unbacked_symbols, guard_float, statically_known_true
+from torch.fx.node import map_arg
+
+enter_autocast, exit_autocast = torch.amp.autocast_mode._enter_autocast, torch.amp.autocast_mode._exit_autocast
+KNOWN_STATE_CHANGES = enter_autocast, exit_autocast, torch._C._set_grad_enabled, torch._C._log_api_usage_once
+
+
+def keywords(node: Node) -> dict[str, Any]:
+    """A node's keyword arguments. A Triton kernel's constants are among them as a place in a table."""
+    if "constant_args_idx" not in node.kwargs:
+        return dict(node.kwargs)
+    from torch._higher_order_ops.triton_kernel_wrap import kernel_side_table
+
+    return {**node.kwargs, "constant_args_idx": kernel_side_table.get_constant_args(node.kwargs["constant_args_idx"])}  # type: ignore[arg-type]
+
+
+def can_be_input(value: Any) -> bool:
+    return isinstance(value, (Tensor, torch.SymInt, int)) and not free_unbacked_symbols(value)
+
+
+def is_surely_contiguous(value: Tensor) -> bool:
+    """It adds no guard."""
+    if value.layout != torch.strided or type(value) is not FakeTensor:
+        return False
+    expected: Any = 1
+    for size, stride in zip(value.shape[::-1], value.stride()[::-1]):
+        if not statically_known_true(size == 1) and not statically_known_true(stride == expected):
+            return False
+        expected = expected * size
+    return True
+
+
+def new_example(value: Any) -> Any:
+    """For a value inside Dynamo's graph, one that a backend can take as an input."""
+    if not isinstance(value, Tensor):
+        return value
+    mode = detect_fake_mode()
+    assert mode is not None
+    if type(value) is not FakeTensor or value.layout != torch.strided:
+        return mode.from_tensor(value)
+    with mode, torch.enable_grad():
+        new = torch.empty_strided(value.shape, value.stride(), dtype=value.dtype, device=value.device)
+        # Autograd forbids writing to a leaf.
+        return _Computed.apply(new, new.new_empty((), requires_grad=True)) if value.requires_grad else new
+
+
+class _Computed(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, value: Tensor, leaf: Tensor) -> Tensor:
+        ctx.mark_dirty(value)
+        return value
+
+
+def fix_floats(module: GraphModule, wanted: Callable[[Node], bool]) -> None:
+    """Makes constants of these floats among the graph's inputs, which `dynamic=True` has made symbols of."""
+    for node in module.graph.find_nodes(op="call_method", target="item"):
+        value = node.meta.get("example_value")
+        if isinstance(value, torch.SymFloat) and value.node.hint is not None and wanted(node):
+            number = guard_float(value)
+            for user in list(node.users):
+                user.args, user.kwargs = map_arg((user.args, user.kwargs), lambda arg: number if arg is node else arg)  # noqa: B023
+            module.graph.erase_node(node)

@@ -1,0 +1,60 @@
+"""What a compiled graph needs at run time beside its code, and the key under which AOTAutograd stores both."""
+
+from __future__ import annotations
+
+import functools
+import hashlib
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import torch
+
+import yafsdp_compile
+from yafsdp_compile.backend.idle import Reach
+from yafsdp_compile.passes.graphs import Graphs, Pass
+from yafsdp_compile.passes.pipeline import is_built_in
+from yafsdp_compile.passes.programs import program_of
+from yafsdp_compile.schedule.program import Program
+
+
+@dataclass(frozen=True)
+class Interface:
+    """The code takes its token at `token`, and after its other inputs the arena in each of `dtypes`.
+
+    A forward `trains` if it has a backward, and a backward has the `reach` of its gradients.
+    """
+
+    program: Program
+    token: int | None
+    dtypes: tuple[torch.dtype, ...]
+    trains: bool
+    reach: Reach | None
+
+    @classmethod
+    def of(cls, graphs: Graphs, reach: Reach | None) -> Interface:
+        inputs = graphs.modules["backward" if reach else "forward"].graph.find_nodes(op="placeholder")
+        token = next((i for i, node in enumerate(inputs) if node.meta.get("yafsdp_token")), None)
+        dtypes = tuple(node.meta["val"].dtype for node in inputs if node.meta.get("yafsdp_arena"))
+        return cls(
+            program_of(graphs, reach is not None), token, dtypes, graphs.backward is not None and not reach, reach
+        )
+
+
+def cache_key(passes: list[Pass], *facts: Any) -> str | None:
+    """torch adds the graph and its own settings. A user's pass may depend on anything, so with one there is no key."""
+    described = []
+    for step in passes:
+        function, arguments = getattr(step, "func", step), (getattr(step, "args", ()), getattr(step, "keywords", {}))
+        if not is_built_in(step):
+            return None
+        described.append((function.__qualname__, arguments))
+    return hashlib.sha256(repr((_source_digest(), described, facts)).encode()).hexdigest()
+
+
+@functools.cache
+def _source_digest() -> str:
+    root = Path(yafsdp_compile.__file__).parent
+    # `passes` may be a link, which `rglob` does not follow.
+    files = sorted({*root.rglob("*.py"), *(root / "passes").glob("*.py")})
+    return hashlib.sha256(b"".join(file.read_bytes() for file in files)).hexdigest()
