@@ -116,9 +116,8 @@ def several_forwards_and_backwards():
         (first + second).backward()
         return second
 
-    with torch._functorch.config.patch(donated_buffer=False):
-        assert_matches(step=step)
-        assert_matches(step=step, prepare=by_blocks)
+    assert_matches(step=step)
+    assert_matches(step=step, prepare=by_blocks)
 
 
 def first_call_in_inference_mode():

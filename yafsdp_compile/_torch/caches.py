@@ -29,9 +29,8 @@ class Cache:
     def in_use(self) -> Iterator[None]:
         from torch._functorch import config
 
-        # Only a bundled entry can hold more than Inductor's key, and it is written once backward is compiled. A
-        # backward that is compiled before it runs cannot know of `retain_graph`, so it must not reuse saved tensors.
-        settings = {"bundled_autograd_cache": True, "force_non_lazy_backward_lowering": True, "donated_buffer": False}
+        # Only a bundled entry can hold more than Inductor's key, and it is written once backward is compiled.
+        settings = {"bundled_autograd_cache": True, "force_non_lazy_backward_lowering": True}
         if self.key is None:
             settings.update(enable_autograd_cache=False, enable_remote_autograd_cache=False)
         _open.append(self)

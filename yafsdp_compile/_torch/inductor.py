@@ -9,6 +9,7 @@ from typing import Any
 
 import torch
 import torch._dynamo
+from torch._guards import TracingContext
 from torch._inductor import custom_graph_pass
 from torch.fx import GraphModule, Node
 
@@ -172,14 +173,27 @@ def trace_autograd(
         def uuid(self) -> str | None:
             return cache.key
 
+        def __reduce__(self) -> Any:
+            # Inductor's settings are pickled to make the key, and copied to be kept.
+            return str, (cache.key,)
+
+        def __deepcopy__(self, memo: object) -> Partitioner:
+            return self
+
+    def compile_keeping_saved(*args: Any, **kwargs: Any) -> Any:
+        # A backward that is compiled before it runs cannot know of `retain_graph`, so it must not reuse saved tensors.
+        if (facts := TracingContext.get().fw_metadata) is not None and facts.bw_donated_idxs:
+            facts.bw_donated_idxs.clear()
+        return compile_graph(*args, **kwargs)
+
     with cache.in_use():
         if inductor_patches is None:
             return aot_autograd(
-                fw_compiler=compile_graph,
+                fw_compiler=compile_keeping_saved,
                 bw_compiler=lambda *args: compile_graph(*args, is_backward=True),
                 inference_compiler=lambda *args: compile_graph(*args, is_inference=True),
                 partition_fn=partition,
                 keep_inference_input_mutations=True,
             )(module, inputs)
         with inductor_config().patch({**inductor_patches, "custom_partitioner_fn": Partitioner()}):
-            return compile_fx(module, inputs, inner_compile=compile_graph)  # type: ignore[return-value]
+            return compile_fx(module, inputs, inner_compile=compile_keeping_saved)  # type: ignore[return-value]
