@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import functools
+import gc
 from collections.abc import Callable, Iterator
 from typing import Any, NoReturn, TypeVar
 
@@ -116,6 +117,19 @@ def _if_tracing(callback: Callable[[], None], arguments: Any) -> None:
 def side_effects_in_checkpoints() -> Any:
     """A context in which Dynamo traces a checkpointed region that has side effects. Backward does not repeat them."""
     return torch._dynamo.config.patch(skip_fwd_side_effects_in_bwd_under_checkpoint=True)
+
+
+@contextlib.contextmanager
+def quick_tracing() -> Iterator[None]:
+    """Tracing makes millions of objects that stay alive, and each full collection would walk them all."""
+    usual = gc.get_threshold()
+    gc.set_threshold(usual[0] and 1_000_000, *usual[1:])
+    try:
+        # Guards in Python are parsed and printed again, one for each use of a shared object, such as the mesh.
+        with torch._dynamo.config.patch(use_lamba_guard_for_object_aliasing=False):
+            yield
+    finally:
+        gc.set_threshold(*usual)
 
 
 def backend_failure(backend: Any, error: Exception) -> Exception:

@@ -9,6 +9,7 @@ from typing import Any
 
 import torch
 from torch import Tensor, nn
+from torch.compiler import is_dynamo_compiling
 from torch.distributed.device_mesh import DeviceMesh
 from torch.distributed.tensor import DTensor, Placement
 
@@ -97,6 +98,9 @@ def _parameter_property(name: str, dtype: torch.dtype | None, split: TensorParal
     mesh, placements, shape = (split.mesh, split.placements, split.shape) if split else (None, None, None)
 
     def get(module: nn.Module) -> Any:
+        # Dynamo traces this for every read, so the usual one is short.
+        if mesh is None and is_dynamo_compiling() and isinstance(shard := module._parameters.get(name), DTensor):
+            return full_weight(shard, dtype, None)
         if name not in module._parameters:
             # Pruning and reparametrization put something else under a parameter's name.
             return module.__dict__[name] if name in module.__dict__ else module.__getattr__(name)
@@ -105,7 +109,7 @@ def _parameter_property(name: str, dtype: torch.dtype | None, split: TensorParal
             return None
         # Inside `unsharded`, a weight that tensor parallelism splits is on that one mesh dimension.
         is_shard = isinstance(parameter, DTensor) and (mesh is None or parameter.device_mesh.ndim > 1)
-        if not torch.compiler.is_dynamo_compiling():
+        if not is_dynamo_compiling():
             weight = _read_eagerly(module, name, is_shard, dtype, shape)
         elif dry or is_shard:
             weight = full_weight(parameter, dtype, shape)
