@@ -11,7 +11,10 @@ import torch
 from torch.distributed import fsdp
 from torch.distributed.tensor import DTensor
 
+import yafsdp_compile
 from benchmarks.model_zoo import ARCHITECTURES
+from yafsdp_compile import passes, testing
+from yafsdp_compile.backend.options import _OURS
 from yafsdp_compile.testing import run_ranks
 
 ROOT = Path(__file__).parents[1]
@@ -74,8 +77,19 @@ def test_the_models_page_lists_the_sweep():
         assert architecture.recipe is None or architecture.recipe.text in page("models.md")
 
 
-@pytest.mark.parametrize("name", ["migrating.md", "models.md"])
-def test_links_lead_somewhere(name):
-    for target, anchor in re.findall(r"\]\((?!https:)([^)#]*)#?([^)]*)\)", FENCE.sub("", page(name))):
-        headings = re.findall(r"^#+ (.*)$", page(target or name), re.MULTILINE)
-        assert anchor in ["", *(re.sub(r"[^\w -]", "", text).lower().replace(" ", "-") for text in headings)]
+def test_the_api_page_lists_every_name_and_option():
+    listed = set(re.findall(r"`(\w+)[`(]", page("api.md")))
+    assert not {*yafsdp_compile.__all__, *passes.__all__, *testing.__all__, *_OURS} - listed
+
+
+@pytest.mark.parametrize("path", [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))], ids=lambda path: path.name)
+def test_links_lead_somewhere(path):
+    def prose(file):
+        return FENCE.sub("", file.read_text("utf-8"))
+
+    for name, anchor in re.findall(r"\]\((?!https:)([^)#]*)#?([^)]*)\)", prose(path)):
+        target = path.parent / name if name else path
+        assert target.is_file()
+        if anchor:
+            headings = re.findall(r"^#+ (.*)$", prose(target), re.MULTILINE)
+            assert anchor in [re.sub(r"[^\w -]", "", text).lower().replace(" ", "-") for text in headings]
