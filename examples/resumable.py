@@ -69,7 +69,7 @@ def main() -> None:
         if dist.get_rank() == 0:
             print(f"resumed after step {done}", flush=True)
 
-    model.compile(backend="yafsdp", options={"inductor": not arguments.no_inductor})
+    model = torch.compile(model, backend="yafsdp", options={"inductor": not arguments.no_inductor})
     for step in range(done + 1, arguments.steps + 1):
         tokens = tokens_for(step).to(device)
         loss = model(tokens[:, :-1], tokens[:, 1:])
