@@ -9,6 +9,7 @@ from __future__ import annotations
 import weakref
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
+from functools import partial
 from typing import Any
 
 from torch import Tensor, nn
@@ -131,7 +132,7 @@ def _add_records() -> None:
     for module in marked_modules():
         for attribute, parameter in own_shards(module):
             if (old := _records.get(id(parameter))) is not None and old.dtype != parameter.dtype:
-                _drop_record(id(parameter))
+                _drop_record(_records, id(parameter))
             if id(parameter) not in _records:
                 _add_record(parameter, vars(module)[_MARK], attribute)
 
@@ -141,13 +142,14 @@ def _add_record(parameter: DTensor, mark: Mark, attribute: str) -> None:
     assert runtime is not None
     name, dims = mark.name(attribute), runtime.groups.mesh.ndim
     _refuse_other_cuts(name, parameter, dims)
-    reference = weakref.ref(parameter, lambda _: _drop_record(key))
+    reference = weakref.ref(parameter, partial(_drop_record, _records, key))
     facts = mark.sharding.precision, runtime, mark.model_numel, parameter.dtype
     _records[key] = Record(reference, name, mark.model, full_weight_shape(parameter, dims), *facts)
 
 
-def _drop_record(key: int) -> None:
-    if (record := _records.pop(key, None)) is not None:
+def _drop_record(records: dict[int, Record], key: int, _: object = None) -> None:
+    """It uses no global, because parameters may outlive this module at exit."""
+    if (record := records.pop(key, None)) is not None:
         record.reference, record.kept = lambda: None, None
 
 
