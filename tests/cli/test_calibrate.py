@@ -11,6 +11,7 @@ def test_it_writes_a_profile_that_can_be_read(tmp_path, monkeypatch):
     hardware = find_hardware(tmp_path / "here.json")
     assert (hardware.device, hardware.ranks_per_host) == ("cpu", 2)
     assert hardware.between_hosts == hardware.within_host
+    assert hardware.host_bandwidth == hardware.memory_bandwidth
 
 
 @pytest.mark.parametrize(

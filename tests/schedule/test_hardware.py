@@ -35,7 +35,11 @@ def test_ranks_can_tell_files_apart_by_name(tmp_path):
 @pytest.mark.parametrize(
     ("changes", "message"),
     [
-        ({"version": 2}, "version 2"),
+        ({"version": 3}, "version 3"),
+        ({"version": 1}, "'host_bandwidth' needs 'version': 2"),
+        ({"version": 1, "host_bandwidth": None, "memory_bandwidth": "fast"}, "'memory_bandwidth' must be a number"),
+        ({"version": 1, "host_bandwidth": None, "memory_bandwidth": None}, "'memory_bandwidth' is missing"),
+        ({"host_bandwidth": None}, "'host_bandwidth' is missing"),
         ({"version": None}, "not a profile"),
         ({"half_flops": None}, "'half_flops' is missing"),
         ({"half_flop": 1}, "'half_flop' is not one of"),
@@ -61,6 +65,18 @@ def test_an_unknown_name_lists_the_profiles():
 def test_a_file_of_version_1_still_opens():
     hardware = find_hardware(Path(__file__).with_name("profile-version-1.json"))
     assert (hardware.half_flops, hardware.between_hosts, hardware.ranks_per_host) == (249.6e12, Link(5e-6, 160e9), 8)
+    assert hardware.host_bandwidth == pytest.approx(A100.host_bandwidth, rel=0.05)
+
+
+@pytest.mark.parametrize(("device", "memory", "expected"), [("cpu", 8e9, 8e9), ("cuda", 6400e9, 50.4e9)])
+def test_version_1_gets_a_host_bandwidth_that_its_device_can_have(tmp_path, device, memory, expected):
+    path = stored(tmp_path, version=1, host_bandwidth=None, device=device, memory_bandwidth=memory)
+    assert find_hardware(path).host_bandwidth == pytest.approx(expected)
+
+
+def test_a_file_of_version_2_opens():
+    hardware = find_hardware(Path(__file__).with_name("profile-version-2.json"))
+    assert (hardware.host_bandwidth, hardware.memory_bandwidth) == (12e9, 1631.2e9)
 
 
 @pytest.mark.parametrize(

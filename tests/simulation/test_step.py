@@ -30,6 +30,7 @@ ROUND = Hardware(
     memory_bandwidth=1e30,
     kernel_seconds=0.0,
     memory_bytes=1,
+    host_bandwidth=SIZE,
 )
 
 

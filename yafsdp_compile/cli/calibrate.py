@@ -103,6 +103,7 @@ def measure(device: str, repeats: int) -> Hardware:
         memory_bandwidth=bench.memory_bandwidth,
         kernel_seconds=bench.kernel_seconds,
         memory_bytes=memory_bytes,
+        host_bandwidth=bench.host_bandwidth(),
     )
 
 
@@ -142,6 +143,15 @@ class _Bench:
     def _synchronize(self) -> None:
         if not self.on_cpu:
             torch.accelerator.synchronize()
+
+    def host_bandwidth(self) -> float:
+        """The slower of the two directions. GPUs that share a PCIe switch compete here too."""
+        if self.on_cpu:
+            return self.memory_bandwidth
+        here = self.random(2**26)
+        there = torch.empty(here.shape, device="cpu", pin_memory=True)
+        down = self.time(lambda: there.copy_(here, non_blocking=True))
+        return here.nbytes / max(down, self.time(lambda: here.copy_(there, non_blocking=True)))
 
     def _linear(self, width: int, dtype: torch.dtype) -> tuple[Callable[[], Any], float, int]:
         """The three products that train a linear layer, with their FLOPs and bytes."""

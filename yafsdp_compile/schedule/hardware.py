@@ -12,7 +12,7 @@ from typing import Any
 
 import torch
 
-_VERSION = 1
+_VERSION = 2
 _LARGEST_FILE = 2**16
 
 
@@ -34,7 +34,7 @@ class Hardware:
     """Rates are those that one rank sustains, per second. They are lower than a data sheet's peaks.
 
     A kernel takes `kernel_seconds`, plus its FLOPs at their rate and its bytes at `memory_bandwidth`. A CPU does
-    these in turn, and a GPU at once.
+    these in turn, and a GPU at once. `host_bandwidth` is for each direction between the device and pinned host memory.
     """
 
     name: str
@@ -50,6 +50,7 @@ class Hardware:
     memory_bandwidth: float
     kernel_seconds: float
     memory_bytes: int
+    host_bandwidth: float
 
 
 @dataclass(frozen=True)
@@ -67,15 +68,19 @@ class Topology:
     concurrent: bool = True
 
 
-def _gpu(name: str, float32: float, half: float, attention: float, memory: float, nvlink: float, gbit: int) -> Hardware:
+def _gpu(
+    name: str, float32: float, half: float, attention: float, memory: float, nvlink: float, gbit: int, pcie: int
+) -> Hardware:
     """A host of 8, with a network adapter of `gbit` for each. `memory` and `nvlink` are peaks."""
     links = Link(2e-6, 0.8 * nvlink, _NCCL_SHARE), Link(5e-6, 0.8 * gbit * 1e9, _NCCL_SHARE)
     nbytes = int(name.partition("-")[2].removesuffix("gb")) * 2**30
-    return Hardware(name, 8, *links, 30e-6, "cuda", float32, half, attention, 0.8 * memory, 3e-6, nbytes)
+    return Hardware(name, 8, *links, 30e-6, "cuda", float32, half, attention, 0.8 * memory, 3e-6, nbytes, _PCIE[pcie])
 
 
 # The peaks are NVIDIA's. docs/planning.md says which shares of them were fitted, and which are assumed.
 _NCCL_SHARE = 0.15
+# By generation. Assumed: 80% of the peak of 16 lanes, which no other GPU shares.
+_PCIE = {4: 0.8 * 31.5e9, 5: 0.8 * 63e9}
 PROFILES = {
     "cpu": Hardware(
         name="cpu",
@@ -90,11 +95,12 @@ PROFILES = {
         memory_bandwidth=8e9,
         kernel_seconds=10e-6,
         memory_bytes=16 * 2**30,
+        host_bandwidth=8e9,
     ),
-    "a100-80gb": _gpu("a100-80gb", 0.9 * 19.5e12, 0.75 * 312e12, 0.7, 2039e9, 300e9, 200),
-    "h100-80gb": _gpu("h100-80gb", 0.8 * 67e12, 0.73 * 989e12, 0.5, 3350e9, 450e9, 400),
-    "h200-141gb": _gpu("h200-141gb", 0.8 * 67e12, 0.73 * 989e12, 0.5, 4800e9, 450e9, 400),
-    "b200-180gb": _gpu("b200-180gb", 0.8 * 80e12, 0.65 * 2250e12, 0.5, 8000e9, 900e9, 400),
+    "a100-80gb": _gpu("a100-80gb", 0.9 * 19.5e12, 0.75 * 312e12, 0.7, 2039e9, 300e9, 200, 4),
+    "h100-80gb": _gpu("h100-80gb", 0.8 * 67e12, 0.73 * 989e12, 0.5, 3350e9, 450e9, 400, 5),
+    "h200-141gb": _gpu("h200-141gb", 0.8 * 67e12, 0.73 * 989e12, 0.5, 4800e9, 450e9, 400, 5),
+    "b200-180gb": _gpu("b200-180gb", 0.8 * 80e12, 0.65 * 2250e12, 0.5, 8000e9, 900e9, 400, 5),
 }
 # By the major number of the compute capability, for a GPU whose name is not a profile's.
 _GENERATIONS = {9: "h100-80gb", 10: "b200-180gb"}
@@ -150,12 +156,25 @@ def profile_text(hardware: Hardware) -> str:
 def _from_json(stored: Any) -> Hardware:
     if not isinstance(stored, dict) or "version" not in stored:
         raise ValueError("it has no 'version', so it is not a profile")
-    if (version := stored.pop("version")) != _VERSION:
-        raise ValueError(f"it has version {version!r}, and this release reads version {_VERSION}")
+    if (version := stored.pop("version")) not in (1, _VERSION):
+        raise ValueError(f"it has version {version!r}, and this release reads versions 1 to {_VERSION}")
+    if version == 1:
+        stored = _from_version_1(stored)
     hardware: Hardware = _read(Hardware, stored, "")
     # Ranks compare names, and two files of one name may hold different numbers.
     digest = hashlib.sha256(repr(replace(hardware, name="")).encode()).hexdigest()[:8]
     return replace(hardware, name=f"{hardware.name}#{digest}")
+
+
+def _from_version_1(stored: dict[str, Any]) -> dict[str, Any]:
+    """It had no `host_bandwidth`. The A100's and H100's are near a 64th of their memory's, and that ratio scales."""
+    if "host_bandwidth" in stored:
+        raise ValueError(f"'host_bandwidth' needs 'version': {_VERSION}")
+    if "memory_bandwidth" not in stored:
+        return stored
+    memory = _read_value("float", stored["memory_bandwidth"], "memory_bandwidth")
+    on_gpu = min(max(memory / 64, 1.0), max(_PCIE.values()))
+    return {**stored, "host_bandwidth": memory if stored.get("device") == "cpu" else on_gpu}
 
 
 def _read(cls: type[Hardware] | type[Link], stored: Any, prefix: str) -> Any:
