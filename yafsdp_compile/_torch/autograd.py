@@ -116,6 +116,12 @@ def current_modes(device: torch.device) -> Callable[[], Any]:
     return modes
 
 
+def may_hook_saved_tensors() -> bool:
+    """Not under `torch.func`, which forbids it, nor under other hooks, which new ones would hide."""
+    hooks: Any = torch._C._autograd
+    return hooks._saved_tensors_hooks_is_enabled() and hooks._top_saved_tensors_default_hooks(True) is None
+
+
 def after_backward(callback: Callable[[], None]) -> None:
     torch.autograd.Variable._execution_engine.queue_callback(callback)
 

@@ -28,6 +28,13 @@ def versions(tensors: Iterable[Tensor | None]) -> list[int]:
     return [-1 if tensor is None else tensor._version for tensor in tensors]
 
 
+def version_counter(tensor: Tensor) -> Tensor:
+    """An empty tensor that shares the version of `tensor`, and does not keep its memory alive."""
+    counter = tensor.detach()
+    counter.data = tensor.new_empty(0)
+    return counter
+
+
 def written_by(operator: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> list[Tensor]:
     """What an operator writes its result to, if it is in place or takes `out`."""
     if not operator._schema.is_mutable or torch.Tag.inplace_view in operator.tags:

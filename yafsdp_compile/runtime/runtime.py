@@ -12,6 +12,7 @@ from torch import Tensor
 
 from yafsdp_compile import _torch
 from yafsdp_compile.errors import RankMismatchError, ShardingError
+from yafsdp_compile.runtime import offloading
 from yafsdp_compile.runtime.agreement import Intent
 from yafsdp_compile.runtime.bindings import Bound, Settings
 from yafsdp_compile.runtime.conductor import OTHERS_LOST_WRITE, Conductor
@@ -186,6 +187,7 @@ class Runtime:
         opens, self._backward_has_begun, self._in_forward = not self._backward_has_begun, True, False
         if opens:
             self.findings.post(before_step=True)
+            offloading.begin_backward()
         unsent, merges = 0, False
         for index, record in bound.reduced if deferring or self.deferred else ():
             if deferring and backward.writes_grad(record):
