@@ -19,7 +19,8 @@ class Graphs:
     """One compiled region: its ATen graphs, and the facts that every rank shares about it.
 
     `backward` is `None` for inference. Operators name a weight by its index in `weights`. The `schedule`
-    pass sets `plan`. A `part` reads at most half of its model's weights, as a block does.
+    pass sets `plan`. A `part` reads at most half of its model's weights, as a block does. For a `lean` one,
+    `memory_budget` is only a cap. An `offloaded` one keeps its activations on the host until backward.
     """
 
     forward: GraphModule
@@ -31,6 +32,8 @@ class Graphs:
     memory_budget: int | None = None
     plan: Plan | None = None
     part: bool = False
+    lean: bool = False
+    offloaded: bool = False
 
     @property
     def modules(self) -> dict[str, GraphModule]:

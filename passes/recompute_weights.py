@@ -9,7 +9,7 @@ from torch.fx import GraphModule, Node
 from torch.utils.checkpoint import CheckpointPolicy
 
 from yafsdp_compile.passes import ops
-from yafsdp_compile.passes.nodes import viewed
+from yafsdp_compile.passes.nodes import arguments, viewed
 
 aten = torch.ops.aten
 
@@ -21,10 +21,10 @@ _COPIES = (
     torch.ops.prims.convert_element_type.default,
     operator.getitem,
 )
-_RECOMPUTED = (CheckpointPolicy.MUST_RECOMPUTE, CheckpointPolicy.PREFER_RECOMPUTE)
+RECOMPUTED = (CheckpointPolicy.MUST_RECOMPUTE, CheckpointPolicy.PREFER_RECOMPUTE)
 
 
-def recompute_weights(joint: GraphModule, forward_outputs: int) -> None:
+def recompute_weights(joint: GraphModule, forward_outputs: int) -> dict[Node, set[int]]:
     """Tags the joint graph, before it is cut into forward and backward.
 
         w = unshard(0)      MUST_RECOMPUTE
@@ -33,27 +33,35 @@ def recompute_weights(joint: GraphModule, forward_outputs: int) -> None:
 
     The last tag only forbids recomputing `y`. The partitioner would decide that by batch shapes, and ranks
     with different batches would then gather different weights in backward.
-    """
-    outputs = joint.graph.output_node().args[0]
-    assert isinstance(outputs, (list, tuple))
-    in_forward = {node for node in outputs[:forward_outputs] if isinstance(node, Node)}
-    for node in reversed(joint.graph.nodes):
-        if node in in_forward:
-            in_forward.update(node.all_input_nodes)
 
-    derived: set[Node] = set()
+    Returns each node that it has tagged so, with the weights that it reads.
+    """
+    in_forward = forward_nodes(joint, forward_outputs)
+    derived: dict[Node, set[int]] = {}
+    readers: dict[Node, set[int]] = {}
     for node in joint.graph.nodes:
-        inputs = [arg in derived for arg in node.all_input_nodes if not _is_number(arg)]
+        inputs = [derived.get(arg, set()) for arg in node.all_input_nodes if not is_number(arg)]
         if node.target is ops.unshard or (inputs and all(inputs) and _is_cheap(node)):
-            derived.add(node)
+            derived[node] = {arguments(node)[2]} if node.target is ops.unshard else set().union(*inputs)
             node.meta["recompute"] = CheckpointPolicy.MUST_RECOMPUTE
             # The partitioner saves whatever passes from one checkpointed region to the next.
             node.meta["ac_graph_id"] = 1 << 30
-        elif any(inputs) and node in in_forward and node.meta.get("recompute") not in _RECOMPUTED:
+        elif any(inputs) and node in in_forward and node.meta.get("recompute") not in RECOMPUTED:
+            if node.meta.get("recompute") is None:
+                readers[node] = set().union(*inputs)
             node.meta["recompute"] = CheckpointPolicy.MUST_SAVE
+    return readers
 
 
-def _is_number(node: Node) -> bool:
+def forward_nodes(joint: GraphModule, forward_outputs: int) -> set[Node]:
+    found = {node for node in arguments(joint.graph.output_node())[0][:forward_outputs] if isinstance(node, Node)}
+    for node in reversed(joint.graph.nodes):
+        if node in found:
+            found.update(node.all_input_nodes)
+    return found
+
+
+def is_number(node: Node) -> bool:
     return isinstance(node.meta.get("val"), (torch.SymInt, torch.SymFloat, torch.SymBool))
 
 

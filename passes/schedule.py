@@ -2,10 +2,15 @@
 
 from __future__ import annotations
 
+import bisect
+from collections.abc import Mapping, Sequence
+from dataclasses import replace
+
 import torch
 from torch.fx import Node
 
-from yafsdp_compile.passes import ops
+from yafsdp_compile.passes import loss_ops, ops
+from yafsdp_compile.passes.allow_recomputing import HELD, OPTIONAL
 from yafsdp_compile.passes.graphs import Graphs
 from yafsdp_compile.passes.nodes import arguments, reads_data, view_chain
 from yafsdp_compile.schedule.costs import Costs
@@ -58,31 +63,63 @@ def schedule(
         keep=keep,
         pool=pool,
         part=graphs.part,
+        lean=graphs.lean,
     )
 
 
 def find_accesses(graphs: Graphs) -> list[Access]:
     accesses = []
     looked_up = set()
+    reads = graphs.forward.graph.find_nodes(op="call_function", target=ops.unshard)
+    held = {arguments(node)[2]: node.meta[HELD] for node in reads if HELD in node.meta}
+    fused = graphs.forward.graph.find_nodes(op="call_function", target=loss_ops.reading)
+    heads = {index for node in fused for index in _weights_read(node)}
     for name, module in graphs.modules.items():
         position = {node: index for index, node in enumerate(module.graph.nodes)}
         completes: dict[Node, list[int]] = {}
         for marker in module.graph.find_nodes(op="call_function", target=ops.reduce_grad):
             _, gradient, weight = arguments(marker)
             completes.setdefault(gradient, []).append(weight)
+        found = []
         for node in module.graph.nodes:
-            sources = [view_chain(arg)[0] for arg in node.all_input_nodes] if reads_data(node) else []
-            markers = [source for source in sources if source.target is ops.unshard]
-            reads = sorted({arguments(marker)[2] for marker in markers})
-            gradients = sorted(completes.get(node, []))
-            if not reads and not gradients:
+            markers, gradients = _weights_read(node), sorted(completes.get(node, []))
+            if not markers and not gradients:
                 continue
             if node.target in _LOOKUPS:
-                looked_up.update(reads)
-            work: float = sum(graphs.weights[index].nbytes for index in (*reads, *gradients))
+                looked_up.update(markers)
+            # How often a fused head is read depends on its mode, so one read stands for all.
+            counted = markers.keys() if node.target is loss_ops.reading else markers.keys() - heads
+            work: float = sum(graphs.weights[index].nbytes for index in (*counted, *gradients))
             if node.target in _LOOKUPS or looked_up.intersection(gradients):
                 work *= _LOOKUP_WORK
-            first = min(position[part] for part in (node, *markers))
-            access = Access(name == "backward", tuple(reads), tuple(gradients), work, first, position[node])
-            accesses.append(access)
+            first = min(position[part] for part in (node, *(one for each in markers.values() for one in each)))
+            access = Access(name == "backward", tuple(sorted(markers)), tuple(gradients), work, first, position[node])
+            found.append((access, OPTIONAL in node.meta and not gradients))
+        accesses += _hide_recomputing(found, held) if name == "backward" else [access for access, _ in found]
+    return accesses
+
+
+def _weights_read(node: Node) -> dict[int, list[Node]]:
+    found: dict[int, list[Node]] = {}
+    for source in (view_chain(arg)[0] for arg in node.all_input_nodes) if reads_data(node) else ():
+        if source.target is ops.unshard:
+            found.setdefault(arguments(source)[2], []).append(source)
+    return found
+
+
+def _hide_recomputing(found: Sequence[tuple[Access, bool]], held: Mapping[int, frozenset[int]]) -> list[Access]:
+    """Gives the same accesses whichever of the optional ones are there. Each joins a neighbour that holds its weights."""
+    accesses: list[Access] = []
+    for access in (access for access, is_optional in found if not is_optional):
+        lingering = set(access.gradients).intersection(accesses[-1].reads if accesses else ())
+        reads = set(access.reads).union(*(held.get(index, ()) for index in (*access.reads, *lingering)))
+        accesses.append(replace(access, reads=tuple(sorted(reads))))
+    for optional in (access for access, is_optional in found if is_optional):
+        place = bisect.bisect(accesses, optional.last, key=lambda access: access.last)
+        if place < len(accesses) and set(optional.reads) <= set(accesses[place].reads):
+            accesses[place] = replace(accesses[place], first=min(accesses[place].first, optional.first))
+        elif place and set(optional.reads) <= set(accesses[place - 1].reads):
+            accesses[place - 1] = replace(accesses[place - 1], last=optional.last)
+        else:
+            accesses.insert(place, optional)
     return accesses

@@ -18,3 +18,10 @@ def bucket_label(names: Sequence[str]) -> str:
 
 def nearest(word: object, choices: Iterable[str]) -> str:
     return difflib.get_close_matches(str(word), list(choices), n=1, cutoff=0)[0]
+
+
+def size(nbytes: float) -> str:
+    for unit, scale in (("TiB", 2**40), ("GiB", 2**30), ("MiB", 2**20), ("KiB", 2**10)):
+        if nbytes >= scale:
+            return f"{nbytes / scale:.1f} {unit}"
+    return f"{nbytes:.0f} B"

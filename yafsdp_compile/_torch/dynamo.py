@@ -66,6 +66,11 @@ def restart_tracing() -> NoReturn:
     raise TensorifyScalarRestartAnalysis
 
 
+def allow_another_recompile() -> None:
+    """At its limit, Dynamo runs the model eagerly."""
+    torch._dynamo.config.recompile_limit += 1
+
+
 def forget_graphs() -> None:
     """Has every frame traced again. Unlike `torch.compiler.reset`, it keeps what is known to have dynamic shapes."""
     from torch._dynamo import convert_frame, eval_frame

@@ -13,6 +13,7 @@ from torch._subclasses.fake_tensor import FakeTensor
 from torch.fx import GraphModule, Node
 from torch.fx.experimental.symbolic_shapes import free_unbacked_symbols, guard_float, statically_known_true
 from torch.fx.node import map_arg
+from torch.utils._pytree import tree_leaves
 
 enter_autocast, exit_autocast = torch.amp.autocast_mode._enter_autocast, torch.amp.autocast_mode._exit_autocast
 KNOWN_STATE_CHANGES = enter_autocast, exit_autocast, torch._C._set_grad_enabled, torch._C._log_api_usage_once
@@ -62,6 +63,23 @@ class _Computed(torch.autograd.Function):
     def forward(ctx: Any, value: Tensor, leaf: Tensor) -> Tensor:
         ctx.mark_dirty(value)
         return value
+
+
+def fixed_number(value: Any) -> int | float | None:
+    """A number that `dynamic=True` has made a symbol of is guarded on."""
+    if isinstance(value, (torch.SymInt, torch.SymFloat)) and value.node.hint is not None:
+        return int(value) if isinstance(value, torch.SymInt) else guard_float(value)
+    return value if type(value) in (int, float) else None
+
+
+def free_sizes(module: GraphModule) -> list[torch.SymInt]:
+    """The symbols among the graph's inputs that the size of any tensor depends on."""
+    values = tree_leaves([node.meta.get("example_value") for node in module.graph.nodes])
+    sizes = (size for value in values if isinstance(value, Tensor) for size in value.shape)
+    symbols = {symbol for size in sizes if isinstance(size, torch.SymInt) for symbol in size.node.expr.free_symbols}
+    given = (node.meta.get("example_value") for node in module.graph.find_nodes(op="placeholder"))
+    found = {value.node.expr: value for value in given if isinstance(value, torch.SymInt) and value.node.hint}
+    return [value for symbol, value in found.items() if symbol in symbols]
 
 
 def fix_floats(module: GraphModule, wanted: Callable[[Node], bool]) -> None:

@@ -93,10 +93,22 @@ def _owners(buffers: Iterable[Any]) -> dict[str, str]:
     return owners
 
 
-def min_cut_partition(joint: GraphModule, inputs: Any, **kwargs: Any) -> tuple[GraphModule, GraphModule]:
+def activation_budget() -> float:
+    """The share of the usual activations that the user lets torch save."""
+    from torch._functorch import config
+
+    return config.activation_memory_budget
+
+
+def min_cut_partition(
+    joint: GraphModule, inputs: Any, budget: float | None = None, **kwargs: Any
+) -> tuple[GraphModule, GraphModule]:
+    from torch._functorch import config
     from torch._functorch.partitioners import min_cut_rematerialization_partition
 
-    return min_cut_rematerialization_partition(joint, inputs, **kwargs)
+    # At exactly 0 torch ignores all tags, and would draw random numbers anew.
+    with config.patch({} if budget is None else {"activation_memory_budget": max(budget, 1e-6)}):
+        return min_cut_rematerialization_partition(joint, inputs, **kwargs)
 
 
 def remove_noops(module: GraphModule) -> None:

@@ -84,6 +84,13 @@ def has_aliases(tensor: Tensor) -> bool:
     return storage_users(tensor) > 2
 
 
+no_torch_function: Any = torch._C._disabled_torch_function_impl
+
+
+def without_storage(cls: Any, shape: Any, dtype: torch.dtype, device: torch.device) -> Any:
+    return Tensor._make_wrapper_subclass(cls, shape, dtype=dtype, device=device)
+
+
 def plain_tensor_methods() -> Any:
     return torch._C.DisableTorchFunctionSubclass()
 

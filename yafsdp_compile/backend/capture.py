@@ -49,6 +49,10 @@ class Captured:
     inputs: list[Any]
     device: torch.device
 
+    @classmethod
+    def without_weights(cls, inputs: Sequence[Any], device: torch.device) -> Captured:
+        return cls((), (), (), tuple(range(len(inputs))), {}, list(inputs), device)
+
 
 def capture(module: GraphModule, inputs: Sequence[Any], describe: Callable[[Any], Layout | None]) -> Captured | None:
     """Edits `module` in place. `describe` gives the weight of an input that is a sharded parameter."""

@@ -3,24 +3,29 @@
 from __future__ import annotations
 
 import contextlib
+import warnings
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
+import torch
 from torch import Tensor, nn
 from torch.fx import GraphModule
 
 from yafsdp_compile import _torch
 from yafsdp_compile.backend.capture import capture
-from yafsdp_compile.backend.lowering import Target, lower_plain
+from yafsdp_compile.backend.fitting import Surroundings, TooLittleMemory
+from yafsdp_compile.backend.heads import Logits
+from yafsdp_compile.backend.holdings import live_holdings
+from yafsdp_compile.backend.lowering import Target, Way, lower_plain
 from yafsdp_compile.backend.one_liner import check_inputs, shard_if_needed, tracing_context
 from yafsdp_compile.backend.options import Options, parse_options
-from yafsdp_compile.backend.pieces import Piece
 from yafsdp_compile.backend.progress import Progress
 from yafsdp_compile.backend.region import Region
 from yafsdp_compile.backend.sharing import compile_sharing
-from yafsdp_compile.runtime.runtime import Runtime
+from yafsdp_compile.runtime.logits import lazy_logits
+from yafsdp_compile.runtime.records import Record
 from yafsdp_compile.schedule.layout import Layout
-from yafsdp_compile.sharding import registry, safety_net
+from yafsdp_compile.sharding import registry, safety_net, world
 
 # What lasts while Dynamo works on one frame.
 _tracing = contextlib.ExitStack()
@@ -39,48 +44,76 @@ def yafsdp(
         # `torch.compiler.reset` has kept us from doing this before the tracing.
         _torch.dynamo.restart_tracing()
     check_inputs(inputs)
-    regions: list[Region] = []
-
-    def compile_one(graph: GraphModule, examples: list[Any], like: Sequence[Piece]) -> Callable[..., Any]:
-        captured = capture(graph, examples, _describe)
-        if captured is None:
-            return lower_plain(graph, examples, parsed) if parsed.inductor else graph
-        first = registry.record_of(examples[captured.sources[0]])
-        assert first is not None
-        for progress in _progress:
-            what = (
-                f"one {like[0].name} for {len(like)}"
-                if len(like) > 1 and like[0].name
-                else f"the part with {first.name}"
-            )
-            progress.show(f"compiling {what}", 1 - 1 / (len(regions) + 1.5))
-        groups = first.runtime.groups
-        regions.append(region := Region(captured, parsed, parsed.settings(groups.hardware), first.runtime))
-        region.compile(
-            graph, captured, Target(groups.topology, region.settings.hardware, first.model_numel), bool(like)
-        )
-        return region.run
-
-    compiled, note = compile_sharing(module, inputs, _describe, parsed, compile_one)
-    if not regions:
-        return compiled
+    compiler = _Compiler(parsed)
+    try:
+        compiled = compile_sharing(module, inputs, compiler)
+    except TooLittleMemory as error:
+        # Other ranks may have smaller batches, and would wait for this one.
+        next(filter(None, map(_record, inputs))).runtime.conductor.fail(str(error))
+        raise
+    if not compiler.regions:
+        if parsed.peak_memory is not None and not world.has_other_ranks():
+            warnings.warn("peak_memory has no effect in a single process, where nothing is sharded.", stacklevel=1)
+        return compiled.run
     _torch.dynamo.allow_fallback()
-    regions[-1].graph_break = _torch.dry_runs.break_reason(module), _torch.dry_runs.break_place(module)
-    regions[-1].note = note
-    return _as_one_call(compiled, regions[0].runtime) if isinstance(compiled, GraphModule) else lambda *a: compiled(*a)
+    last, runtime = compiler.regions[-1], compiler.regions[0].runtime
+    last.graph_break = _torch.dry_runs.break_reason(module), _torch.dry_runs.break_place(module)
+    last.notes, last.memory_plan = compiled.notes, compiled.plan
+    if compiled.plan is not None:
+        runtime.conductor.plans.add(compiled.plan)
 
-
-def _as_one_call(pieces: GraphModule, runtime: Runtime) -> Callable[..., Any]:
     def run(*args: Any) -> Any:
-        with runtime.without_interludes():
-            return pieces.forward(*args)
+        with runtime.without_interludes() if compiled.is_cut else contextlib.nullcontext():
+            outputs = compiled.run(*args)
+        return _with_logits(outputs, args, compiled.logits) if compiled.logits else outputs
 
     return run
 
 
-def _describe(value: Any) -> Layout | None:
-    record = registry.record_of(value) if isinstance(value, Tensor) else None
-    return None if record is None else record.layout
+class _Compiler:
+    def __init__(self, options: Options) -> None:
+        self.options, self.regions = options, list[Region]()
+
+    def describe(self, value: Any) -> Layout | None:
+        return (record := _record(value)) and record.layout
+
+    def surroundings(self, parameter: Any) -> Surroundings:
+        self._show("planning memory")
+        record = _record(parameter)
+        assert record is not None
+        return Surroundings(self._target(record), live_holdings(record.runtime), record.runtime.groups.device)
+
+    def compile(self, module: GraphModule, inputs: list[Any], way: Way, label: str) -> Callable[..., Any]:
+        options, captured = self.options, capture(module, inputs, self.describe)
+        if captured is None:
+            return lower_plain(module, inputs, options) if options.inductor else module.forward
+        first = _record(inputs[captured.sources[0]])
+        assert first is not None
+        self._show(f"compiling {label or f'the part with {first.name}'}")
+        self.regions.append(Region(captured, options, options.settings(first.runtime.groups.hardware), first.runtime))
+        self.regions[-1].compile(module, captured, self._target(first), way)
+        return self.regions[-1].run
+
+    def _target(self, record: Record) -> Target:
+        groups = record.runtime.groups
+        return Target(groups.topology, self.options.hardware or groups.hardware, record.model_numel)
+
+    def _show(self, what: str) -> None:
+        for progress in _progress:
+            progress.show(what, 1 - 1 / (len(self.regions) + 1.5))
+
+
+def _record(value: Any) -> Record | None:
+    return registry.record_of(value) if isinstance(value, Tensor) else None
+
+
+def _with_logits(outputs: Sequence[Any], args: Sequence[Any], deferred: Sequence[Logits]) -> list[Any]:
+    outputs = list(outputs)
+    for logits in deferred:
+        records: Any = registry.records_of([args[position] for position in logits.sources])
+        with torch.set_grad_enabled(logits.trains):
+            outputs[logits.place] = lazy_logits(outputs[logits.place], records, logits.recipe, logits.dtype)
+    return outputs
 
 
 def _before_tracing() -> None:

@@ -17,6 +17,7 @@ from yafsdp_compile.backend.idle import IdleGradients, Reach
 from yafsdp_compile.backend.options import Options
 from yafsdp_compile.backend.watching import watching_names
 from yafsdp_compile.passes import ops, verify
+from yafsdp_compile.passes.allow_recomputing import OPTIONAL, allow_recomputing
 from yafsdp_compile.passes.graphs import Graphs, copy_module
 from yafsdp_compile.passes.nodes import fake_mode
 from yafsdp_compile.passes.pipeline import run_passes
@@ -40,14 +41,62 @@ class Target(NamedTuple):
     model_numel: int
 
 
+class Way(NamedTuple):
+    """A graph may save this `share` of its usual activations, or by default what torch's setting allows.
+
+    With a share, its program is the same for every share.
+    """
+
+    share: float | None = None
+    is_piece: bool = False
+
+
+class _Rewriter:
+    def __init__(
+        self, captured: Captured, target: Target, options: Options, way: Way, observe: Observer | None = None
+    ) -> None:
+        self.captured, self.target, self.options, self.observe = captured, target, options, observe
+        self.is_part = 2 * sum(weight.numel for weight in captured.weights) <= target.model_numel
+        self.is_piece, self.share = way.is_piece, way.share
+        if (allowed := _torch.inductor.activation_budget()) < 1:
+            self.share = allowed if way.share is None else min(allowed, way.share)
+
+    def partition(self, joint: GraphModule, inputs: Any, **kwargs: Any) -> tuple[GraphModule, GraphModule]:
+        outputs = kwargs["num_fwd_outputs"]
+        readers = recompute_weights(joint, outputs)
+        if self.share is None or not allow_recomputing(joint, outputs, readers, self.is_part or self.is_piece):
+            return _torch.inductor.min_cut_partition(joint, inputs, 1.0, **kwargs)
+        return _torch.inductor.min_cut_partition(joint, inputs, self.share, **kwargs)
+
+    def rewrite(self, forward: GraphModule, backward: GraphModule | None) -> Graphs:
+        captured, target, options = self.captured, self.target, self.options
+        # AOTAutograd goes on using its own graphs, which must not gain the arena as an input.
+        pair = copy_module(forward), backward and copy_module(backward)
+        new = Graphs(*pair, captured.weights, captured.device, target.topology, target.hardware, options.memory_budget)
+        new.part, new.lean = self.is_part, options.peak_memory is not None
+        for part in new.modules.values() if options.inductor else ():
+            # Inductor would do this later, and a copy that vanishes then lengthens a weight's life.
+            _torch.inductor.remove_noops(part)
+        self._after_pass("traced", new)
+        passes = list(map(watching_names, options.passes)) if self.is_piece else options.passes
+        run_passes(new, passes if captured.weights else [], self._after_pass)
+        return new
+
+    def _after_pass(self, name: str, current: Graphs) -> None:
+        for direction, part in current.modules.items():
+            _torch.dynamo.log_artifact(f"yafsdp_{name}_{direction}", lambda part=part: _text(part))  # type: ignore[misc]
+        if self.observe is not None:
+            self.observe(name, current)
+
+
 def lower(
     module: GraphModule,
     captured: Captured,
     target: Target,
     options: Options,
     connect: Connect,
-    observe: Observer | None = None,
-    is_piece: bool = False,
+    observe: Observer | None,
+    way: Way,
     dry: bool = False,
 ) -> Callable[..., Any]:
     """`observe` sees the graphs as "traced", and again after each pass, unless the cache has the result.
@@ -57,38 +106,19 @@ def lower(
     backward: GraphModule | None = None
     graphs: Graphs | None = None
     reach: Reach | None = None
-    is_part = 2 * sum(weight.numel for weight in captured.weights) <= target.model_numel
+    rewriter = _Rewriter(captured, target, options, way, observe)
 
     def partition(joint: GraphModule, inputs: Any, **kwargs: Any) -> tuple[GraphModule, GraphModule]:
         nonlocal backward, reach
-        recompute_weights(joint, kwargs["num_fwd_outputs"])
-        forward, backward = _torch.inductor.min_cut_partition(joint, inputs, **kwargs)
+        forward, backward = rewriter.partition(joint, inputs, **kwargs)
         reach = Reach.of(backward.graph)
         return forward, backward
-
-    def rewrite(forward: GraphModule, is_inference: bool) -> Graphs:
-        # AOTAutograd goes on using its own graphs, which must not gain the arena as an input.
-        pair = copy_module(forward), None if is_inference or backward is None else copy_module(backward)
-        new = Graphs(*pair, captured.weights, captured.device, target.topology, target.hardware, options.memory_budget)
-        new.part = is_part
-        for part in new.modules.values() if options.inductor else ():
-            # Inductor would do this later, and a copy that vanishes then lengthens a weight's life.
-            _torch.inductor.remove_noops(part)
-        after_pass("traced", new)
-        run_passes(new, list(map(watching_names, options.passes)) if is_piece else options.passes, after_pass)
-        return new
-
-    def after_pass(name: str, current: Graphs) -> None:
-        for direction, part in current.modules.items():
-            _torch.dynamo.log_artifact(f"yafsdp_{name}_{direction}", lambda part=part: _text(part))  # type: ignore[misc]
-        if observe is not None:
-            observe(name, current)
 
     def compile_graph(original: GraphModule, inputs: Sequence[Any], **kwargs: Any) -> Boxed:
         nonlocal graphs
         is_backward = kwargs.get("is_backward", False)
         if not is_backward:
-            graphs = rewrite(original, kwargs.get("is_inference", False))
+            graphs = rewriter.rewrite(original, None if kwargs.get("is_inference", False) else backward)
         assert graphs is not None
         rewritten = graphs.modules["backward" if is_backward else "forward"]
         interface = Interface.of(graphs, reach if is_backward else None)
@@ -97,10 +127,40 @@ def lower(
         return _torch.inductor.boxed(connect(interface, lambda args: torch.fx.Interpreter(rewritten).boxed_run(args)))
 
     layouts = [replace(weight, name="") for weight in captured.weights]
-    facts = layouts, captured.device.type, target.topology, target.hardware, options.memory_budget, is_part
-    cache = _torch.caches.Cache(None if dry else cache_key(list(options.passes), *facts), connect)
+    facts = layouts, captured.device.type, target.topology, target.hardware, options.memory_budget, rewriter.is_part
+    key = cache_key(list(options.passes), *facts, way, options.peak_memory is None)
+    cache = _torch.caches.Cache(None if dry else key, connect)
     patches = options.inductor_patches if options.inductor else None
     return _torch.inductor.trace_autograd(module, captured.inputs, partition, compile_graph, patches, cache)
+
+
+def survey(
+    module: GraphModule, captured: Captured, target: Target, options: Options, ways: Sequence[Way]
+) -> dict[Way, Graphs]:
+    """What `lower` would make of the graph in each of these ways, from one trace. The first must save the most."""
+    found: dict[Way, Graphs] = {}
+
+    def partition(joint: GraphModule, inputs: Any, **kwargs: Any) -> tuple[GraphModule, GraphModule]:
+        seen = set()
+        for way in ways:
+            rewriter, copy = _Rewriter(captured, target, options, way), copy_module(joint)
+            pair = rewriter.partition(copy, inputs, **kwargs)
+            if (saved := frozenset(node.name for node in pair[1].graph.find_nodes(op="placeholder"))) not in seen:
+                seen.add(saved)
+                found[way] = rewriter.rewrite(*pair)
+            if not any(OPTIONAL in node.meta for node in copy.graph.nodes):
+                break
+        return pair
+
+    def compile_graph(original: GraphModule, inputs: Sequence[Any], **kwargs: Any) -> Boxed:
+        if kwargs.get("is_inference", False):
+            found[ways[0]] = _Rewriter(captured, target, options, ways[0]).rewrite(original, None)
+        return _torch.inductor.boxed(lambda args: None)
+
+    patches = options.inductor_patches if options.inductor else None
+    cache = _torch.caches.Cache(None, lambda _, code: code)
+    _torch.inductor.trace_autograd(module, captured.inputs, partition, compile_graph, patches, cache)
+    return found
 
 
 def lower_plain(module: GraphModule, inputs: Sequence[Any], options: Options) -> Callable[..., Any]:

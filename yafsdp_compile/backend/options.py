@@ -5,8 +5,8 @@ from __future__ import annotations
 import inspect
 import re
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass, field
-from typing import Any
+from dataclasses import dataclass, field, fields
+from typing import Any, Literal
 
 from yafsdp_compile import _torch
 from yafsdp_compile.errors import ShardingError
@@ -17,7 +17,6 @@ from yafsdp_compile.runtime.bindings import Settings
 from yafsdp_compile.schedule.hardware import Hardware, find_hardware
 from yafsdp_compile.sharding.shard import shard
 
-_OURS = ("transport", "memory_budget", "hardware", "passes", "inductor", "check_ranks", "share_blocks", "progress")
 _TRANSPORTS = ("auto", "collective", "p2p")
 _UNITS = {
     "b": 1,
@@ -47,6 +46,8 @@ class MisplacedOption(ShardingError, ValueError):
 class Options:
     transport: str = "auto"
     memory_budget: int | None = None
+    peak_memory: int | Literal["auto"] | None = None
+    chunk_loss: bool = True
     hardware: Hardware | None = None
     passes: Sequence[Pass] = field(default_factory=default_passes)
     inductor: bool = True
@@ -60,13 +61,18 @@ class Options:
             f"transport={self.transport}, memory_budget={self.memory_budget}, "
             f"hardware={self.hardware and self.hardware.name}, passes={','.join(map(pass_name, self.passes))}"
         )
-        return Settings(self.hardware or default, self.transport, self.check_ranks, self.memory_budget, summary)
+        fits = self.peak_memory is not None
+        summary += f", peak_memory={self.peak_memory}, chunk_loss={self.chunk_loss}" if fits else ""
+        return Settings(self.hardware or default, self.transport, self.check_ranks, self.memory_budget, summary, fits)
 
     @property
     def inductor_patches(self) -> dict[str, Any]:
         off = {key: None if key == "custom_partitioner_fn" else False for key in _FORBIDDEN}
         # Inductor decides by timing whether to pad a product, and ranks that decide apart may plan apart.
         return {"shape_padding": False, **self.inductor_config, **off}
+
+
+_OURS = tuple(each.name for each in fields(Options) if each.name != "inductor_config")
 
 
 def parse_options(options: Mapping[str, Any] | None = None, mode: str | None = None) -> Options:
@@ -79,11 +85,13 @@ def parse_options(options: Mapping[str, Any] | None = None, mode: str | None = N
         )
     if (transport := ours.get("transport", "auto")) not in _TRANSPORTS:
         raise ValueError(f"Unknown transport {transport!r}. Did you mean {nearest(transport, _TRANSPORTS)!r}?")
-    for key in ("inductor", "check_ranks", "share_blocks", "progress"):
+    for key in ("inductor", "check_ranks", "share_blocks", "progress", "chunk_loss"):
         if not isinstance(ours.get(key, True), bool):
             raise ValueError(f"The option {key!r} must be True or False, not {ours[key]!r}.")
     if ours.get("memory_budget") is not None:
         ours["memory_budget"] = parse_bytes(ours["memory_budget"])
+    if ours.get("peak_memory") not in (None, "auto"):
+        ours["peak_memory"] = parse_bytes(ours["peak_memory"], "peak_memory")
     if ours.get("hardware") is not None and not isinstance(ours["hardware"], Hardware):
         ours["hardware"] = find_hardware(ours["hardware"])
     if "passes" in ours and not (isinstance(ours["passes"], (list, tuple)) and all(map(callable, ours["passes"]))):
@@ -93,14 +101,15 @@ def parse_options(options: Mapping[str, Any] | None = None, mode: str | None = N
     return Options(**ours, inductor_config={**_mode_options(mode), **theirs})
 
 
-def parse_bytes(value: object) -> int:
+def parse_bytes(value: object, name: str = "memory_budget") -> int:
     """Reads a positive size such as 1048576, "512MiB" or "1.5 GB"."""
     match = re.fullmatch(r"\s*(\d+\.?\d*(?:e\+?\d{1,2})?)\s*([a-z]*)\s*", str(value).lower())
     if match and match[2] and match[2] not in _UNITS:
         unit = nearest(match[2], _UNITS).upper().replace("I", "i")
-        raise ValueError(f"memory_budget {value!r} has an unknown unit. Did you mean '{match[1]}{unit}'?")
+        raise ValueError(f"{name} {value!r} has an unknown unit. Did you mean '{match[1]}{unit}'?")
     if match is None or (size := int(float(match[1]) * _UNITS[match[2] or "b"])) <= 0:
-        raise ValueError(f"memory_budget must be a positive number of bytes or a size such as '2GiB', not {value!r}.")
+        other = "'auto', " if name == "peak_memory" else ""
+        raise ValueError(f"{name} must be {other}a positive number of bytes or a size such as '2GiB', not {value!r}.")
     return size
 
 

@@ -13,9 +13,10 @@ save nothing, the graph stays whole.
 from __future__ import annotations
 
 import contextlib
+import functools
 import itertools
 import operator
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from functools import cached_property
 from typing import Any
@@ -96,9 +97,9 @@ class Piece:
             and node.op != "get_attr"
         }
 
-
-# Compiles a graph for these inputs. It is told of the pieces that will share it.
-Compile = Callable[[GraphModule, list[Any], Sequence[Piece]], Callable[..., Any]]
+    @cached_property
+    def shared_results(self) -> list[int]:
+        return sorted(set().union(*(piece.results for piece in self.like)))
 
 
 def cut(module: GraphModule, weights: Mapping[Node, Layout]) -> list[Piece | Node]:
@@ -139,30 +140,34 @@ def cut(module: GraphModule, weights: Mapping[Node, Layout]) -> list[Piece | Nod
     return steps
 
 
-def compile_pieces(
-    module: GraphModule, inputs: Sequence[Any], steps: Sequence[Piece | Node], compile_one: Compile
+def join_pieces(
+    module: GraphModule, steps: Sequence[Piece | Node], runs: Mapping[Piece, Callable[..., Any]]
 ) -> GraphModule:
-    """`module` stays as it is."""
-    graph, compiled = Graph(), dict[Piece, Callable[..., Any]]()
-    given = dict(zip(module.graph.find_nodes(op="placeholder"), inputs))
+    """A graph that does what `module` does, by calling what `runs` each piece."""
+    graph, named = Graph(), functools.cache(_named)
+    given = module.graph.find_nodes(op="placeholder")
     values = {node: graph.placeholder(f"input_{position}") for position, node in enumerate(given)}
     for step in steps:
         if isinstance(step, Node):
             values[step] = graph.node_copy(step, values.__getitem__)
             continue
-        first, results = step.like[0], sorted(set().union(*(piece.results for piece in step.like)))
-        if step is first:
-            examples = [
-                given[node] if node in given else _torch.graphs.new_example(_value(node)) for node in step.inputs
-            ]
-            with _state_of(step):
-                compiled[step] = _named(compile_one(_extract(module, step, results), examples, step.like))
-        call = graph.call_function(compiled[first], tuple(values[node] for node in step.inputs))
-        for place, position in enumerate(results):
+        call = graph.call_function(named(runs[step]), tuple(values[node] for node in step.inputs))
+        for place, position in enumerate(step.like[0].shared_results):
             if position in step.results:
                 values[step.body[position]] = graph.call_function(operator.getitem, (call, place))
     graph.node_copy(module.graph.output_node(), values.__getitem__)
     return GraphModule({}, graph)
+
+
+@contextlib.contextmanager
+def prepared(module: GraphModule, inputs: Sequence[Any], piece: Piece) -> Iterator[tuple[GraphModule, list[Any]]]:
+    """A graph for all pieces like this one and inputs for it, in the modes in which it runs."""
+    given = dict(zip(module.graph.find_nodes(op="placeholder"), inputs))
+    examples = [given[node] if node in given else _torch.graphs.new_example(_value(node)) for node in piece.inputs]
+    with contextlib.ExitStack() as stack, torch.set_grad_enabled(piece.grad_mode):
+        for node in piece.contexts:
+            stack.enter_context(torch.autocast(*node.args))  # type: ignore[arg-type]
+        yield _extract(module, piece, piece.like[0].shared_results), examples
 
 
 def _extract(module: GraphModule, piece: Piece, results: Sequence[int]) -> GraphModule:
@@ -192,14 +197,6 @@ def _named(function: Callable[..., Any]) -> Callable[..., Any]:
         return function(*args)
 
     return piece
-
-
-@contextlib.contextmanager
-def _state_of(piece: Piece) -> Any:
-    with contextlib.ExitStack() as stack, torch.set_grad_enabled(piece.grad_mode):
-        for node in piece.contexts:
-            stack.enter_context(torch.autocast(*node.args))  # type: ignore[arg-type]
-        yield
 
 
 def _spanning_contexts(runs: Sequence[Sequence[Node]], block_of: Mapping[Node, object]) -> set[Node]:

@@ -16,17 +16,18 @@ from yafsdp_compile import _torch
 from yafsdp_compile.backend.caching import Interface
 from yafsdp_compile.backend.capture import Captured
 from yafsdp_compile.backend.idle import IdleGradients, without
-from yafsdp_compile.backend.lowering import Boxed, Target, lower
+from yafsdp_compile.backend.lowering import Boxed, Target, Way, lower
 from yafsdp_compile.backend.options import Options
 from yafsdp_compile.errors import ShardingError
 from yafsdp_compile.names import listing
 from yafsdp_compile.passes.graphs import Graphs, copy_module
-from yafsdp_compile.runtime import kernels  # noqa: F401  (importing registers them)
+from yafsdp_compile.runtime import kernels, loss_kernels  # noqa: F401  (importing registers them)
 from yafsdp_compile.runtime.bindings import Bound, Settings
 from yafsdp_compile.runtime.conductor import Conductor
 from yafsdp_compile.runtime.gradients import make_anchor
 from yafsdp_compile.runtime.records import Record, refuse_changed, versions
 from yafsdp_compile.runtime.runtime import Runtime
+from yafsdp_compile.schedule.memory_plan import MemoryPlan
 from yafsdp_compile.sharding import registry
 from yafsdp_compile.sharding.reads import no_storage_message
 
@@ -48,8 +49,9 @@ class Region:
         # The graphs before the first pass and after the last, and when each binding last ran.
         self._graphs: dict[str, Graphs] = {}
         self.last_run: dict[int, int] = {}
-        # The reason and the place of the graph break that ends this graph, if one does, and a word for reports.
-        self.graph_break, self.note = ("", ""), ""
+        # The reason and the place of the graph break that ends this graph, if one does, and more for reports.
+        self.graph_break, self.notes = ("", ""), list[str]()
+        self.memory_plan: MemoryPlan | None = None
         regions.add(self)
         self.bindings: list[tuple[Record, ...]] = []
         self._numbers: dict[tuple[Record | None, ...], int] = {}
@@ -58,7 +60,7 @@ class Region:
         self._borrowed: set[int] = set()
         self._idle = IdleGradients()
 
-    def compile(self, module: GraphModule, captured: Captured, target: Target, is_piece: bool) -> None:
+    def compile(self, module: GraphModule, captured: Captured, target: Target, way: Way) -> None:
         tracing, source = _torch.dynamo.later_tracing(), copy_module(module)
         examples = [node.meta["example_value"] for node in module.graph.find_nodes(op="placeholder")]
         facts, modes = replace(captured, inputs=[]), _torch.autograd.current_modes(self.device)
@@ -66,9 +68,9 @@ class Region:
         def trace_again() -> None:
             with tracing(), modes():
                 again = replace(facts, inputs=list(map(_torch.graphs.new_example, examples)))
-                lower(source, again, target, self.options, lambda _, code: code, self._observe, dry=True)
+                lower(source, again, target, self.options, lambda _, code: code, self._observe, way, dry=True)
 
-        self._compiled = lower(module, captured, target, self.options, self._connect, self._observe, is_piece)
+        self._compiled = lower(module, captured, target, self.options, self._connect, self._observe, way)
         self._trace_again = None if self._graphs else trace_again
 
     def graphs(self) -> tuple[Graphs, Graphs]:

@@ -12,12 +12,10 @@ from yafsdp_compile import _torch
 from yafsdp_compile.cli.models import Model
 from yafsdp_compile.cli.parts import prepare
 from yafsdp_compile.report import Report, explain
-from yafsdp_compile.schedule.hardware import Hardware
+from yafsdp_compile.schedule.hardware import USABLE_SHARE, Hardware
 from yafsdp_compile.schedule.layout import Layout
 
 DTYPES = {"bf16": torch.bfloat16, "fp16": torch.float16, "fp32": torch.float32}
-# The rest is left to the driver, NCCL's buffers and the allocator's gaps.
-USABLE_SHARE = 0.9
 _HARMLESS_GROWTH = 1.25
 
 

@@ -9,12 +9,13 @@ from pathlib import Path
 
 from yafsdp_compile.backend.options import parse_bytes
 from yafsdp_compile.cli.console import check_writable, progress, write_file
-from yafsdp_compile.cli.jobs import USABLE_SHARE, Job, explain_job, unpadded, usable_bytes
+from yafsdp_compile.cli.jobs import Job, explain_job, unpadded, usable_bytes
 from yafsdp_compile.cli.models import Model, find_model
 from yafsdp_compile.cli.remedies import Outcome, find_remedies
+from yafsdp_compile.names import size
 from yafsdp_compile.report import Report
-from yafsdp_compile.report.text import seconds, size
-from yafsdp_compile.schedule.hardware import Hardware, find_hardware
+from yafsdp_compile.report.text import seconds
+from yafsdp_compile.schedule.hardware import USABLE_SHARE, Hardware, find_hardware
 
 _MOST_TOKENS = 2**24
 

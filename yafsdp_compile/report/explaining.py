@@ -12,6 +12,7 @@ from torch import nn
 from torch.distributed.tensor import DTensor
 
 from yafsdp_compile import _torch
+from yafsdp_compile.backend.holdings import Holdings, Share
 from yafsdp_compile.backend.lowering import Target
 from yafsdp_compile.backend.options import parse_options
 from yafsdp_compile.errors import ShardingError
@@ -21,7 +22,6 @@ from yafsdp_compile.report.summary import Report
 from yafsdp_compile.report.tracing import Setup, trace_model
 from yafsdp_compile.runtime.records import Precision
 from yafsdp_compile.schedule.hardware import Topology, default_hardware
-from yafsdp_compile.schedule.layout import Layout
 from yafsdp_compile.sharding import refusals, registry
 
 _DEFAULT_WORLD_SIZE = 8
@@ -72,27 +72,37 @@ def explain(
         trace = latest_step(model)
 
     ranks = trace.regions[0].graphs.topology.shard_ranks
-    parameters, ignored = list(model.parameters()), ignored_parameters(model)
-    largest = max(parameters, key=lambda parameter: parameter.numel() * parameter.requires_grad)
+    shares = _shares(model, ranks, precision)
     return Report(
         trace.regions,
         title=type(_torch.stack.unwrap(model)).__name__,
-        parameters=sum(parameter.numel() for parameter in parameters),
-        resident_bytes=sum(_resident_bytes(parameter, ranks, id(parameter) in ignored) for parameter in parameters),
-        shard_dtype=largest.dtype,
+        parameters=sum(parameter.numel() for parameter in model.parameters()),
+        resident_bytes=sum(one.nbytes * (1 + one.trained * one.states) for one in shares if one.on_device),
+        shard_dtype=_shard_dtype(model),
         breaks=trace.breaks,
         notes=trace.notes,
+        plans=trace.plans,
     )
 
 
-def _resident_bytes(parameter: nn.Parameter, ranks: int, is_ignored: bool) -> int:
-    """A shard, and for a trained one the two moments of AdamW."""
-    numel = Layout(tuple(parameter.shape), parameter.dtype, parameter.dtype, ranks).piece_numel
-    if isinstance(parameter, DTensor) and parameter.device_mesh.size() > ranks:
-        numel = _torch.distributed.local_tensor(parameter).numel()
-    elif is_ignored:
-        numel = parameter.numel()
-    return numel * parameter.dtype.itemsize * (3 if parameter.requires_grad else 1)
+def _shares(model: nn.Module, ranks: int, precision: Precision) -> tuple[Share, ...]:
+    """Trained parameters are taken to be for a fused AdamW."""
+    shares, ignored = [], ignored_parameters(model)
+    for parameter in model.parameters():
+        layout, is_whole = (
+            precision.layout(tuple(parameter.shape), parameter.dtype, ranks, ""),
+            id(parameter) in ignored,
+        )
+        numel = parameter.numel() if is_whole else layout.piece_numel
+        if isinstance(parameter, DTensor) and parameter.device_mesh.size() > ranks:
+            numel = _torch.distributed.local_tensor(parameter).numel()
+        shares.append(Share(numel * parameter.dtype.itemsize, parameter.requires_grad, None if is_whole else layout))
+    return tuple(shares)
+
+
+def _shard_dtype(model: nn.Module) -> torch.dtype:
+    largest = max(model.parameters(), key=lambda one: one.numel() * one.requires_grad, default=None)
+    return torch.float32 if largest is None else largest.dtype
 
 
 def find_setup(
@@ -149,7 +159,11 @@ def find_setup(
         spans_hosts = hosts > 1 and not rest and hardware.ranks_per_host > 1
         topology = replace(topology, host_ranks=hardware.ranks_per_host if spans_hosts else None)
     numel = sum(parameter.numel() for parameter in model.parameters())
-    return Setup(parsed, Target(topology, hardware, numel), precision, traced)
+    buffers = sum(buffer.numel() * buffer.itemsize for buffer in model.buffers())
+    shares, memory = _shares(model, topology.shard_ranks, precision), hardware.memory_bytes
+    # A host is taken to have as much to spare for each device as that device has.
+    holdings = Holdings(shares, buffers, _shard_dtype(model), memory, memory)
+    return Setup(parsed, Target(topology, hardware, numel), precision, traced, holdings)
 
 
 def _topology(world_size: int, replicas: int, secondary_ranks: int | None) -> Topology:

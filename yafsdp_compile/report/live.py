@@ -36,7 +36,7 @@ def latest_step(model: nn.Module) -> Trace:
         covered |= reads
         whole = Region(rewritten, traced, region.options.passes)
         trace.regions.insert(0, whole.on([record.layout for record in binding]))
-        trace.notes += [region.note] * bool(region.note and region.note not in trace.notes)
+        trace.add(region.notes, region.memory_plan)
         endings.insert(0, region.graph_break)
     if not trace.regions:
         raise ShardingError(

@@ -6,7 +6,7 @@ import html
 import json
 import os
 from collections.abc import Sequence
-from dataclasses import asdict, dataclass
+from dataclasses import asdict, dataclass, replace
 from functools import cached_property
 from pathlib import Path
 
@@ -21,6 +21,7 @@ from yafsdp_compile.report import page, perfetto, text
 from yafsdp_compile.report.buckets import BucketUse, bucket_uses
 from yafsdp_compile.report.region import Region
 from yafsdp_compile.report.tracing import GraphBreak
+from yafsdp_compile.schedule.memory_plan import MemoryPlan
 from yafsdp_compile.simulation import Timeline, simulate
 
 File = str | os.PathLike[str] | None
@@ -40,6 +41,7 @@ class Report:
     shard_dtype: torch.dtype = torch.float32
     breaks: Sequence[GraphBreak] = ()
     notes: Sequence[str] = ()
+    plans: Sequence[MemoryPlan] = ()
 
     @classmethod
     def from_graphs(
@@ -65,7 +67,10 @@ class Report:
 
     @cached_property
     def timeline(self) -> Timeline:
-        return self._simulate([region.graphs for region in self.regions])
+        away = {one.first_weight for plan in self.plans for one in plan.treatments if one.offloaded}
+        regions = [region.graphs for region in self.regions]
+        regions = [replace(one, offloaded=any(weight.name in away for weight in one.weights)) for one in regions]
+        return self._simulate(regions, min((plan.room for plan in self.plans), default=None))
 
     @cached_property
     def baseline(self) -> Timeline:
@@ -76,8 +81,8 @@ class Report:
                 made[id(region.graphs.forward)] = region.unoptimized()
         return self._simulate([made[id(region.graphs.forward)] for region in self.regions])
 
-    def _simulate(self, graphs: Sequence[Graphs]) -> Timeline:
-        return simulate(graphs, resident_bytes=self.resident_bytes, shard_dtype=self.shard_dtype)
+    def _simulate(self, graphs: Sequence[Graphs], room: int | None = None) -> Timeline:
+        return simulate(graphs, resident_bytes=self.resident_bytes, shard_dtype=self.shard_dtype, room=room)
 
     @property
     def step_seconds(self) -> float:
@@ -150,6 +155,7 @@ class Report:
                 for each in self.breaks
             ],
             "eager_wait_seconds": self.eager_seconds,
+            "memory_plans": [{**asdict(plan), "peak": plan.peak} for plan in self.plans],
             "notes": list(self.notes),
         }
         return _write(json.dumps(facts, indent=2), file)

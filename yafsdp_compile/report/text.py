@@ -7,7 +7,7 @@ import re
 from collections.abc import Sequence
 from typing import TYPE_CHECKING
 
-from yafsdp_compile.names import listing
+from yafsdp_compile.names import listing, size
 from yafsdp_compile.report.buckets import BucketUse
 from yafsdp_compile.simulation import Timeline
 
@@ -140,13 +140,6 @@ def _clip(line: str, width: int, keep_end: bool = False) -> str:
 
 def _count(number: int, noun: str) -> str:
     return f"{number} {noun}{'s' * (number != 1)}"
-
-
-def size(nbytes: float) -> str:
-    for unit, scale in (("TiB", 2**40), ("GiB", 2**30), ("MiB", 2**20), ("KiB", 2**10)):
-        if nbytes >= scale:
-            return f"{nbytes / scale:.1f} {unit}"
-    return f"{nbytes:.0f} B"
 
 
 def seconds(value: float) -> str:

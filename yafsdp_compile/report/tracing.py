@@ -16,7 +16,9 @@ from torch.fx import Graph, GraphModule, Interpreter
 from yafsdp_compile import _torch
 from yafsdp_compile.backend.caching import Interface
 from yafsdp_compile.backend.capture import TOKEN_HEADER, Captured, capture
-from yafsdp_compile.backend.lowering import Boxed, Target, lower
+from yafsdp_compile.backend.fitting import Surroundings
+from yafsdp_compile.backend.holdings import Holdings
+from yafsdp_compile.backend.lowering import Boxed, Target, Way, lower
 from yafsdp_compile.backend.one_liner import tracing_context
 from yafsdp_compile.backend.options import Options
 from yafsdp_compile.backend.sharing import compile_sharing
@@ -29,6 +31,7 @@ from yafsdp_compile.report.region import Region
 from yafsdp_compile.report.stand_in import StandIn
 from yafsdp_compile.runtime.records import Precision
 from yafsdp_compile.schedule.layout import Layout
+from yafsdp_compile.schedule.memory_plan import MemoryPlan
 
 
 @dataclass(frozen=True)
@@ -37,6 +40,7 @@ class Setup:
     target: Target
     precision: Precision
     device: torch.device
+    holdings: Holdings
 
 
 @dataclass(frozen=True)
@@ -55,6 +59,11 @@ class Trace:
     regions: list[Region] = field(default_factory=list)
     breaks: list[GraphBreak] = field(default_factory=list)
     notes: list[str] = field(default_factory=list)
+    plans: list[MemoryPlan] = field(default_factory=list)
+
+    def add(self, notes: Sequence[str], plan: MemoryPlan | None) -> None:
+        self.notes += [note for note in notes if note not in self.notes]
+        self.plans += [plan] if plan is not None and plan not in self.plans else []
 
 
 def trace_model(model: nn.Module, args: Sequence[Any], kwargs: Mapping[str, Any], setup: Setup) -> Trace:
@@ -85,7 +94,7 @@ class _Tracer:
     """With a fake `mode`, nothing is computed. Without, forward runs once on the real weights."""
 
     def __init__(self, setup: Setup, mode: Any) -> None:
-        self.setup, self.mode = setup, mode
+        self.setup, self.mode, self.options = setup, mode, setup.options
         self.trace = Trace()
         self.followers: dict[str, list[int]] = {}
         self.eager: dict[tuple[Layout, bool], Region] = {}
@@ -120,11 +129,14 @@ class _Tracer:
 
     def backend(self, module: GraphModule, inputs: Sequence[Any]) -> Callable[..., Any]:
         ends_at = _torch.dry_runs.break_place(module)
-        compiled, note = compile_sharing(module, inputs, self.describe, self.setup.options, self.compile_one)
-        self.trace.notes += [note] * bool(note and note not in self.trace.notes)
+        compiled = compile_sharing(module, inputs, self)
+        self.trace.add(compiled.notes, compiled.plan)
 
         def run(*args: Any) -> Any:
-            outputs = compiled(*args)
+            outputs = list(compiled.run(*args))
+            for logits in compiled.logits:
+                hidden, classes = outputs[logits.place], len(args[logits.sources[0]])
+                outputs[logits.place] = hidden[..., :1].to(logits.dtype).expand(*hidden.shape[:-1], classes)
             self.followers.setdefault(ends_at, []).append(len(self.trace.regions))
             return outputs
 
@@ -133,12 +145,15 @@ class _Tracer:
     def describe(self, value: Any) -> Layout | None:
         return self.weights.get(id(value))
 
-    def compile_one(self, module: GraphModule, inputs: list[Any], like: Sequence[object]) -> Callable[..., Any]:
+    def surroundings(self, parameter: Any) -> Surroundings:
+        return Surroundings(self.setup.target, self.setup.holdings, self.setup.device)
+
+    def compile(self, module: GraphModule, inputs: list[Any], way: Way, label: str) -> Callable[..., Any]:
         options = self.setup.options
         captured = capture(module, inputs, self.describe)
         if captured is None:
             # It moves no weight, but its compute belongs on the timeline.
-            captured = Captured((), (), (), tuple(range(len(inputs))), {}, list(inputs), self.setup.device)
+            captured = Captured.without_weights(inputs, self.setup.device)
             options = replace(options, passes=[])
         stages: dict[str, Graphs] = {}
         parameters: list[Tensor] = []
@@ -154,7 +169,7 @@ class _Tracer:
                 return lambda args: _WithWeights(forward, parameters).boxed_run(args)
             return lambda args: _empty_outputs(forward.graph)
 
-        compiled = lower(module, captured, self.setup.target, options, connect, observe, bool(like), dry=True)
+        compiled = lower(module, captured, self.setup.target, options, connect, observe, way, dry=True)
 
         def run(*args: Any) -> Any:
             parameters[:] = [args[position] for position in captured.sources]

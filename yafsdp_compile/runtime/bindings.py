@@ -21,6 +21,7 @@ class Settings:
     check_ranks: bool = True
     memory_budget: int | None = None
     summary: str = "not compiled"
+    fits_peak: bool = False
 
 
 @dataclass(eq=False)

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import weakref
 from collections.abc import Callable, Sequence
 from typing import TYPE_CHECKING
 
@@ -23,6 +24,7 @@ from yafsdp_compile.schedule.costs import Costs
 from yafsdp_compile.schedule.executor import Executor
 from yafsdp_compile.schedule.joining import join
 from yafsdp_compile.schedule.layout import ALIGNMENT
+from yafsdp_compile.schedule.memory_plan import MemoryPlan
 from yafsdp_compile.schedule.turns import Aim
 
 if TYPE_CHECKING:
@@ -44,15 +46,29 @@ class Conductor:
         self.groups, self.findings, self.settings = runtime.groups, runtime.findings, Settings(runtime.groups.hardware)
         self.effects = RealEffects(self.groups, self._transport(), runtime.backward_pass)
         self.executor: Executor[Gathering] = Executor(self.effects, self.groups.topology)
-        self.contracts = Contracts(
-            lambda calls, barriers: join(calls, self.costs, self.settings.memory_budget, barriers)
-        )
+        self.contracts = Contracts(lambda calls, barriers: join(calls, self.costs, self.room, barriers))
+        # What this rank has planned for `peak_memory`, and the least room for the arena that any rank has.
+        self.plans: weakref.WeakSet[MemoryPlan] = weakref.WeakSet()
+        self._agreed_room: int | None = None
         self.serving = Serving(runtime, nested)
         self._before_epoch = runtime.replication.broadcast_buffers
 
     @property
     def costs(self) -> Costs:
         return Costs(self.settings.hardware, self.groups.topology)
+
+    @property
+    def room(self) -> int | None:
+        return (self.settings.fits_peak and self._agreed_room) or self.settings.memory_budget
+
+    def fail(self, message: str) -> None:
+        """Raises on all ranks unless all fail here, which leaves that to the caller."""
+        if self._checks:
+            intent = {"failed": message, **self._leave()}
+            try:
+                self._agree((digest("failed"),), intent.copy, lambda: None, (), (), "")
+            finally:
+                self.reset()
 
     def enter(self, call: Call, deferring: bool, epoch: tuple[object, ...] | None = None) -> None:
         """A call that begins an epoch says what else tells its contract from others."""
@@ -153,7 +169,9 @@ class Conductor:
 
         held, state = hash(tuple([part.start for part in executor.weights])) >> 2, hash(contracts.state) >> 2
         votes = [_LOST_WRITE if lost_write else _STALE if stale else _CURRENT, held, -held, state, -state]
-        if must_meet:
+        if fits := epoch is not None and self.settings.fits_peak:
+            votes += max((-plan.room for plan in self.plans), default=0), any(not one.may_defer for one in self.plans)
+        if must_meet or fits:
             facts = bound.fingerprint, *call[1:], deferring, standing.calls, standing.collectives
             votes = self._agree(
                 facts, intent, lambda: None if lost_write else self.serving.wish(request, standing), bound.keys, votes
@@ -163,10 +181,22 @@ class Conductor:
         if votes[3] != -votes[4]:
             contracts.forget()
             cue = Cue.alone(bound)
+        if epoch is not None:
+            self.may_defer = not (fits and votes[6])
+            cue = self._make_room(-votes[5] or None, call, cue) if fits else cue
         if votes[0] == _LOST_WRITE:
             raise ShardingError(lost_write or OTHERS_LOST_WRITE)
         self._commit(request, cue, votes[0] == _STALE)
         return cue
+
+    def _make_room(self, room: int | None, call: Call, cue: Cue) -> Cue:
+        """Lays the arena out anew, if the ranks have agreed on another size. Returns the cue that then holds."""
+        if room == self._agreed_room:
+            return cue
+        self._agreed_room = room
+        self.executor.forget()
+        self.contracts.join_again()
+        return self.contracts.cue(call)
 
     def _take_turn(self, parting: Parting, own: Request | None) -> tuple[Call, Cue] | Aim:
         """Returns this rank's call if it comes first. Otherwise serves what does, and returns its aim."""
@@ -196,7 +226,7 @@ class Conductor:
         if epoch is not None:
             self.executor.drain()
             # Making sure of old weights waits for the device, which only a budget for keeping them is worth.
-            self.executor.forget(but=(self.contracts.joined or cue).reusable if self.settings.memory_budget else ())
+            self.executor.forget(but=(self.contracts.joined or cue).reusable if self.room else ())
         return cue
 
     def _commit(self, request: Request, cue: Cue, was_stale: bool) -> None:
@@ -204,7 +234,7 @@ class Conductor:
         if request.epoch is not None:
             self._before_epoch(request.bound.keys[0].model)
         executor.keeps_casts = joined is not None and joined.keeps_casts
-        executor.reserve(max(cue.arena_bytes, joined.arena_bytes if joined else ALIGNMENT), self.settings.memory_budget)
+        executor.reserve(max(cue.arena_bytes, joined.arena_bytes if joined else ALIGNMENT), self.room)
         self.contracts.advance(request.call, was_stale)
 
     def _standing(self, stale: bool = False) -> Standing:

@@ -36,6 +36,11 @@ def linear(x: Tensor, records: Records) -> Tensor:
     return _Linear.apply(_anchor(records), records, torch.is_grad_enabled(), x)
 
 
+def promised_linear(x: Tensor, records: Records, promise: Callable[[], Tensor]) -> Tensor:
+    """Differentiable like `linear`, but it gathers nothing. `promise` gives a tensor that stands for the result."""
+    return _Promised.apply(_anchor(records), records, promise, x)
+
+
 def embedding(indices: Tensor, record: Record, padding: int | None) -> Tensor:
     return _Embedding.apply(_anchor((record,)), (record,), torch.is_grad_enabled(), indices, padding)
 
@@ -47,13 +52,17 @@ def _anchor(records: Records) -> Tensor | None:
     )
 
 
-def _forward(ctx: Any, anchor: Tensor | None, records: Records, trains: bool, compute: Callable[..., Tensor]) -> Tensor:
+def _remember(ctx: Any, anchor: Tensor | None, records: Records) -> None:
     ctx.set_materialize_grads(False)
     ctx.records, ctx.versions, ctx.deferring = records, versions(records), all(one.deferring for one in records)
     # They may only stand in for parameters during this forward.
     ctx.parameters = [record.reference() for record in records]
     ctx.node = None if anchor is None else anchor.grad_fn
     ctx.trained = tuple(index for index, record in enumerate(records) if record.live.requires_grad)
+
+
+def _forward(ctx: Any, anchor: Tensor | None, records: Records, trains: bool, compute: Callable[..., Tensor]) -> Tensor:
+    _remember(ctx, anchor, records)
     runtime = records[0].runtime
     return runtime.run(runtime.bind_layer(records, True), lambda by: compute(*_gathered(by)), trains=trains)
 
@@ -159,3 +168,11 @@ class _Linear(torch.autograd.Function):
         # With `create_graph`, the input's gradient must stay a function of the weight.
         anchor, result = _backward(ctx, gradient, write, read if wanted and not torch.is_grad_enabled() else None)
         return anchor, None, None, read(read_weight(ctx.records[0])) if wanted and result is None else result
+
+
+class _Promised(_Linear):
+    @staticmethod
+    def forward(ctx: Any, anchor: Tensor | None, records: Records, promise: Any, x: Tensor) -> Tensor:
+        ctx.save_for_backward(x if anchor is not None and records[0].live.requires_grad else None)
+        _remember(ctx, anchor, records)
+        return promise()

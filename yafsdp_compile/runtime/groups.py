@@ -15,6 +15,7 @@ from torch.distributed.device_mesh import DeviceMesh
 from yafsdp_compile import _torch
 from yafsdp_compile.errors import ShardingError
 from yafsdp_compile.runtime.agreement import agree, digest
+from yafsdp_compile.runtime.capacity import device_capacity, host_capacity
 from yafsdp_compile.runtime.device import Device
 from yafsdp_compile.schedule.hardware import PROFILES, Topology, default_hardware, on_hosts
 
@@ -30,7 +31,8 @@ class Groups:
     """`shard` splits a weight, `replica` joins equal shards, `secondary` regathers in backward.
 
     `side` spans the whole mesh and always runs on CPU, so ranks can compare notes without the device.
-    `hardware` is the profile that all ranks plan for unless the user names one.
+    `hardware` is the profile that all ranks plan for unless the user names one. The capacities are the least memory
+    that any rank had on its device, and on its host, when the groups were made.
     """
 
     def __init__(self, mesh: DeviceMesh, secondary_ranks: int | None) -> None:
@@ -64,10 +66,12 @@ class Groups:
             list(PROFILES.values()).index(default_hardware(self.device)),
         )
         votes = [-profile, own_host, -own_host, self.backend == "nccl" and os.environ.get(ORDERED_LAUNCHES) != "1"]
+        own = default_hardware(self.device)
+        votes += -device_capacity(self.device, own, own_host), -host_capacity(own, own_host)
         try:
             self.side = _side_group(members, timeout)
             remedy = "Pass shard() the same mesh and secondary_ranks on every rank."
-            profile, per_host, fewest, unordered = agree(self.side, digest(intent), intent.copy, remedy, votes)
+            profile, per_host, fewest, unordered, *least = agree(self.side, digest(intent), intent.copy, remedy, votes)
         except RuntimeError as error:
             if isinstance(error, ShardingError):
                 raise
@@ -79,6 +83,7 @@ class Groups:
         if unordered and self.replica is not None and dist.get_rank() == members[0]:
             log.warning("yafsdp: set %s=1 on all ranks, so that all-reduces can overlap gathers.", ORDERED_LAUNCHES)
 
+        self.capacity, self.host_capacity = -least[0], -least[1]
         neighbours = max(Counter(rank // per_host for rank in members).values())
         self.hardware = on_hosts(list(PROFILES.values())[-profile], neighbours)
         # Only groups that the whole job makes together are safe to add unasked.

@@ -78,6 +78,14 @@ class Contracts:
         if self.current is not None and self.current.joined is None:
             self.current.joined = self._join(self.current.calls, self.current.barriers)
 
+    def join_again(self) -> None:
+        """The room in the arena has changed, before this epoch's first call."""
+        for contract in self.known.values():
+            contract.joined = None
+        self._position = 0
+        if self.current is not None:
+            self.current.joined = self._join(self.current.calls, self.current.barriers)
+
     def forget(self) -> None:
         self.known.clear()
         self.current = None

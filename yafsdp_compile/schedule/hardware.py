@@ -14,6 +14,8 @@ import torch
 
 _VERSION = 2
 _LARGEST_FILE = 2**16
+# Of a device's memory, the rest is left to the driver, NCCL's buffers and the allocator's gaps.
+USABLE_SHARE = 0.9
 
 
 @dataclass(frozen=True)

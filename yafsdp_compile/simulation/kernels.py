@@ -13,11 +13,11 @@ from dataclasses import dataclass, field
 import torch
 from torch.fx import Graph, Node
 
-from yafsdp_compile.passes import ops
+from yafsdp_compile.passes import loss_ops, ops
 from yafsdp_compile.passes.nodes import reads_data, view_chain
 from yafsdp_compile.passes.programs import instruction_of
 from yafsdp_compile.schedule.hardware import Hardware
-from yafsdp_compile.simulation.sizes import at_hint, flops, is_attention, nbytes, shape_of, tensors_of
+from yafsdp_compile.simulation.sizes import at_ceiling, chunked_costs, flops, is_attention, nbytes, shape_of, tensors_of
 
 aten = torch.ops.aten
 
@@ -145,7 +145,7 @@ def find_kernels(graph: Graph, backward: bool) -> Kernels:
             else:
                 kernel.allocated += size
             dying[end].append(size)
-        kernel.freed = sum(dying[position])
+        kernel.freed += sum(dying[position])
         kernels.append(kernel)
     tangents = sum(size for node, size in inputs.items() if node.name.startswith("tangents"))
     outputs = sum(nbytes(node) for node in returned if node.op == "call_function" and not _in_arena(node))
@@ -225,7 +225,7 @@ def _inputs(graph: Graph) -> tuple[dict[Node, int], dict[Node, Node]]:
             if tensor.layout != torch.strided:
                 sizes[node] = nbytes(node)
             elif (earlier := first.setdefault(tensor.untyped_storage(), node)) is node:
-                sizes[node] = at_hint(tensor.untyped_storage().nbytes())
+                sizes[node] = at_ceiling(tensor.untyped_storage().nbytes())
             else:
                 same_storage[node] = earlier
     return sizes, same_storage
@@ -240,6 +240,11 @@ def _measure(group: list[Node], loads: dict[Node, dict[Node, int]]) -> Kernel:
     kernel.weights = [source.meta["yafsdp_weight"] for source in outside if "yafsdp_weight" in source.meta]
     if first.target in ops.GRADIENT_WRITES:
         kernel.weights += instruction_of(first).weights
+    if first.target in loss_ops.CHUNKED:
+        kernel.flops, kernel.moved, kernel.allocated = chunked_costs(first)
+        kernel.freed = kernel.allocated
+    elif first.target is loss_ops.reading:
+        kernel.moved = 0
     if kernel.flops:
         operands = [
             tensor for arg in first.all_input_nodes if not arg.meta.get("yafsdp_arena") for tensor in tensors_of(arg)

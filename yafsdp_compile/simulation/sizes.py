@@ -2,7 +2,9 @@
 
 from __future__ import annotations
 
+import contextlib
 import math
+from collections.abc import Iterator, Sequence
 from typing import Any
 
 import torch
@@ -11,10 +13,12 @@ from torch.fx import Node
 from torch.fx.node import map_aggregate, map_arg
 from torch.utils.flop_counter import flop_registry
 
-from yafsdp_compile.passes import ops
+from yafsdp_compile.passes import loss_ops, ops
+from yafsdp_compile.passes.graphs import Graphs
 
 # For a size that depends on the data and has no upper bound.
 _UNKNOWN_SIZE = 1024
+_ceilings: dict[Any, int] = {}
 
 
 def at_hint(size: Any) -> int:
@@ -27,6 +31,22 @@ def at_hint(size: Any) -> int:
     return int(upper) if upper < 2**40 else _UNKNOWN_SIZE
 
 
+@contextlib.contextmanager
+def at_most(symbols: Sequence[torch.SymInt], ceilings: Sequence[int]) -> Iterator[None]:
+    """In this context, bytes are counted for these values of the symbols."""
+    _ceilings.update(zip((symbol.node.expr for symbol in symbols), ceilings))
+    try:
+        yield
+    finally:
+        _ceilings.clear()
+
+
+def at_ceiling(size: Any) -> int:
+    if _ceilings and isinstance(size, torch.SymInt) and size.node.expr.free_symbols <= _ceilings.keys():
+        return max(int(size.node.expr.subs(_ceilings)), at_hint(size))
+    return at_hint(size)
+
+
 def shape_of(tensor: Tensor) -> torch.Size:
     return torch.Size(map(at_hint, tensor.shape))
 
@@ -37,13 +57,42 @@ def tensors_of(node: Node) -> list[Tensor]:
 
 
 def nbytes(node: Node) -> int:
-    """The bytes of the node's results. Elements that an `expand` repeats count once."""
-    total = 0
-    for tensor in tensors_of(node):
-        strides = tensor.stride() if tensor.layout == torch.strided else (1,) * tensor.ndim
-        sizes = (size if at_hint(stride) else min(size, 1) for size, stride in zip(shape_of(tensor), strides))
-        total += math.prod(sizes) * tensor.dtype.itemsize
-    return total
+    """The bytes of the node's results."""
+    return sum(map(tensor_bytes, tensors_of(node)))
+
+
+def tensor_bytes(tensor: Tensor) -> int:
+    """Elements that an `expand` repeats count once."""
+    strides = tensor.stride() if tensor.layout == torch.strided else (1,) * tensor.ndim
+    sizes = (size if at_hint(stride) else min(size, 1) for size, stride in zip(map(at_ceiling, tensor.shape), strides))
+    return math.prod(sizes) * tensor.dtype.itemsize
+
+
+def repeated_operators(graphs: Graphs) -> tuple[str, ...]:
+    """The matrix products, convolutions and attention that backward computes again."""
+    nodes = graphs.backward.graph.nodes if graphs.backward else ()
+    again = (node for node in nodes if node.meta.get("partitioner_tag") == "is_forward" and flops(node))
+    return tuple("attention" if is_attention(node) else node.target.__name__.partition(".")[0] for node in again)
+
+
+def chunked_costs(node: Node) -> tuple[float, int, int]:
+    """For an operator of a chunked loss: its FLOPs, the bytes that it moves, and those that it needs meanwhile."""
+    hidden, weight = (arg.meta["val"] for arg in node.all_input_nodes[:2])
+    rows, (classes, width) = at_ceiling(hidden.shape[0]), shape_of(weight)
+    wanted: Any = (False, False) if node.target is loss_ops.row_losses else node.args[-1]
+    own, wide, is_capped = hidden.itemsize, loss_ops.wide(hidden.dtype).itemsize, bool(node.args[5])
+    if node.target is loss_ops.row_gradients:
+        columns = min(loss_ops.chunk_columns((classes, width)), classes)
+        chunk, chunks, total = rows * columns, -(-classes // columns), rows * width * wanted[0]
+    else:
+        count = max(min(loss_ops.chunk_rows((classes, width), node.target is loss_ops.summed_loss), rows), 1)
+        chunk, chunks, total = count * classes, -(-rows // count), classes * width * wanted[1]
+    is_narrow = own < wide
+    # On a CPU, a narrow product is made before it is added to the total.
+    needs = chunk * (wide + own * is_narrow + wide * is_capped) + total * (wide + own * hidden.is_cpu) * is_narrow
+    passes = 4 if node.target is loss_ops.row_losses else 8
+    moved = rows * classes * (passes + 6 * is_capped) * wide + 2 * chunks * total * wide
+    return 2 * at_hint(hidden.shape[0]) * classes * width * (1 + sum(wanted[:2])), moved, needs
 
 
 def is_attention(node: Node) -> bool:

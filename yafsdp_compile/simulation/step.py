@@ -28,6 +28,7 @@ def simulate(
     shard_dtype: torch.dtype = torch.float32,
     hardware: Hardware | None = None,
     microbatches: int = 1,
+    room: int | None = None,
 ) -> Timeline:
     """Predicts a step that follows an optimizer update, once the first steps are over.
 
@@ -37,16 +38,51 @@ def simulate(
     shard_dtype: the dtype of the parameters, in which shards of gradients appear as they are reduced.
     hardware: what the step runs on, if that is not what it was planned for.
     microbatches: how often forward and backward run. Each reduces its gradients.
+    room: the bytes that the arena may take, in place of the regions' `memory_budget`.
     """
     if not regions:
         return Timeline((), 0.0, 0.0, 0.0, resident_bytes, 0, 0, ())
-    step = _Step(regions, SimulatedEffects(Costs(hardware or regions[0].hardware, regions[0].topology), shard_dtype))
+    room = room or max((graphs.memory_budget or 0 for graphs in regions), default=0) or None
+    effects = SimulatedEffects(Costs(hardware or regions[0].hardware, regions[0].topology), shard_dtype)
+    step = _Step(regions, effects, room)
     if step.reusable:
         step.play()
         step.update_weights()
     for _ in range(microbatches):
         step.play()
     return step.effects.timeline(resident_bytes)
+
+
+class Transfers(NamedTuple):
+    """`nbytes` are the arena, and the most that collectives hold beside it."""
+
+    nbytes: int
+    exposed_seconds: float
+
+
+class Traffic:
+    """Simulates what the collectives of a step cost, and leaves activations and the gradients' shards out."""
+
+    def __init__(self, regions: Sequence[Graphs], shard_dtype: torch.dtype) -> None:
+        self.regions, self.shard_dtype = regions, shard_dtype
+
+    def arena_bytes(self, room: int | None) -> int:
+        return self._step(room).executor.arena_bytes
+
+    def within(self, room: int) -> Transfers:
+        step = self._step(room)
+        step.play()
+        if step.reusable:
+            step.update_weights()
+            step.play()
+        exposed, shards = step.effects.timeline(0).exposed_seconds, step.effects.live
+        # A second microbatch finds all shards there, and holds each new one before it is added.
+        step.play()
+        return Transfers(step.effects.timeline(0).peak_bytes - shards, exposed)
+
+    def _step(self, room: int | None) -> _Step:
+        effects = SimulatedEffects(Costs(self.regions[0].hardware, self.regions[0].topology), self.shard_dtype)
+        return _Step(self.regions, effects, room, counts_activations=False)
 
 
 class _Graph(NamedTuple):
@@ -56,8 +92,11 @@ class _Graph(NamedTuple):
 
 
 class _Step:
-    def __init__(self, regions: Sequence[Graphs], effects: SimulatedEffects) -> None:
-        self.effects = effects
+    def __init__(
+        self, regions: Sequence[Graphs], effects: SimulatedEffects, budget: int | None, counts_activations: bool = True
+    ) -> None:
+        self.effects, self.counts_activations = effects, counts_activations
+        self.offloaded = {region for region, graphs in enumerate(regions) if graphs.offloaded}
         self.executor: Executor[Content] = Executor(effects, effects.topology)
         self.forwards, self.backwards = list[_Graph](), list[_Graph]()
         found: dict[GraphModule, Kernels] = {}
@@ -74,7 +113,6 @@ class _Step:
             for order in (self.forwards, self.backwards)
             for position, binding in enumerate(graph.binding for graph in order if graph.binding.program.starts)
         ]
-        budget = max((graphs.memory_budget or 0 for graphs in regions), default=0) or None
         planned = Costs(regions[0].hardware, regions[0].topology)
         joined = join(calls, planned, budget)
         self.cues = {call.binding: (call, cue) for call, cue in zip(calls, joined.cues)}
@@ -94,19 +132,33 @@ class _Step:
         self.executor.forget(but=self.reusable)
         saved = {graph.region: graph.kernels.input_bytes - graph.kernels.tangent_bytes for graph in self.backwards}
         # What a graph returns is charged to the graph that takes it, and the caller keeps the model's outputs.
+        away = {graph.region: graph.kernels.output_bytes for graph in self.forwards if graph.region in self.offloaded}
         for graph in self.forwards:
-            effects.live += graph.kernels.input_bytes
-            self._run(graph, backward=False)
-            effects.live += saved.get(graph.region, 0) - graph.kernels.input_bytes - graph.kernels.output_bytes
+            self._hold(graph.kernels.input_bytes)
+            self._run_beside_copy(graph, False, away.get(graph.region - 1, 0))
+            self._hold(saved.get(graph.region, 0) - graph.kernels.input_bytes - graph.kernels.output_bytes)
         outputs = max(0, graph.kernels.output_bytes - saved.get(graph.region, 0))
-        effects.live += outputs
+        self._hold(outputs)
         for graph in self.backwards:
-            effects.live += graph.kernels.tangent_bytes
-            self._run(graph, backward=True)
-            effects.live -= graph.kernels.output_bytes
+            self._hold(graph.kernels.tangent_bytes)
+            self._run_beside_copy(graph, True, away.get(graph.region - 1, 0))
+            self._hold(-graph.kernels.output_bytes)
         self.executor.drain()
         effects.close_span()
-        effects.live -= outputs
+        self._hold(-outputs)
+
+    def _hold(self, nbytes: int) -> None:
+        self.effects.live += nbytes * self.counts_activations
+
+    def _run_beside_copy(self, graph: _Graph, backward: bool, nbytes: int) -> None:
+        """So many bytes of the piece before it go to the host meanwhile, or come back."""
+        done = self.effects.now + (nbytes and nbytes / self.effects.hardware.host_bandwidth)
+        self._hold(nbytes * backward)
+        self._run(graph, backward)
+        if done > self.effects.now:
+            self.effects.work(done - self.effects.now)
+            self.effects.close_span()
+        self._hold(-nbytes * (not backward))
 
     def _run(self, graph: _Graph, backward: bool) -> None:
         effects, executor = self.effects, self.executor
@@ -128,14 +180,15 @@ class _Step:
                 executor.wait_for_gather(instruction.bucket)
             elif instruction.kind == "reduce_wait":
                 executor.wait_for_reduce(instruction.bucket)
-            effects.live -= kernel.freed
+            self._hold(-kernel.freed)
         effects.close_span()
 
     def _compute(self, kernel: Kernel, written: Range | None) -> None:
         effects = self.effects
         if written is not None:
             effects.first_write.update(dict.fromkeys(written.keys, effects.now))
-        effects.use(kernel.allocated, kernel.freed)
+        if self.counts_activations:
+            effects.use(kernel.allocated, kernel.freed)
         effects.work(kernel.seconds(effects.hardware, written.end - written.start if written else 0))
         effects.touched += kernel.weights
         for index in kernel.weights if written is None else ():

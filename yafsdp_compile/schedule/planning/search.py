@@ -21,6 +21,8 @@ _INTENSITIES = (0.5, 1.0, 2.0)
 _DISTANCES = (1, 2, 3, 4, 6, 10)
 # A layer travels whole if it is at most this many times the natural size of a bucket.
 _LAYER_LIMIT = 2
+# A weight with this share of a graph's bytes, such as a head beside a norm, counts as its only one.
+_ALONE = 0.9
 
 Grouping = tuple[Sequence[Bucket], Sequence[Stage]]
 
@@ -90,8 +92,12 @@ def best_plan(
     pool: bool = True,
     lend: bool = True,
     part: bool = False,
+    lean: bool = False,
 ) -> Plan:
-    """Searches the choices that are left as `None`. A graph that is a `part` of a model has others beside it."""
+    """Searches the choices that are left as `None`. A graph that is a `part` of a model has others beside it.
+
+    A `lean` plan takes no more of the budget than it would without one.
+    """
     natural = natural_bucket_bytes(prices)
     usual = usual_bucket_bytes(weights, natural)
     pool_bytes = usual // 2 if pool else 0
@@ -105,13 +111,17 @@ def best_plan(
     if part and bucket_bytes is None:
         # Its neighbours hide its collectives, so the fewest are best, as long as two such graphs fit.
         single = group(1 if len(weights) == 1 else None)
-        least, small = minimum_bytes(*single), sum(weight.nbytes for weight in weights) <= _LAYER_LIMIT * natural
+        sizes = [weight.nbytes for weight in weights]
+        if lend and (budget is None or lean) and len(sizes) > 1 and max(sizes) > max(_ALONE * sum(sizes), natural / 2):
+            single = single[0], lend_room(*single, 0)
+        least, small = minimum_bytes(*single), sum(sizes) <= _LAYER_LIMIT * natural
         if (small or len(weights) == 1) and (budget is None or 2 * least <= budget):
             return place(*single, least, Policy(1, 1 if reduces_in_flight is None else reduces_in_flight, keep))
 
     sizes = [bucket_bytes] if bucket_bytes else [usual // 4, usual // 2, usual, 2 * usual, 4 * usual]
-    if budget is None:
-        budget = default_budget(*group(sizes[0]), usual)
+    if budget is None or lean:
+        default = default_budget(*group(sizes[0]), usual)
+        budget = min(budget or default, default)
     limit = budget // ALIGNMENT * ALIGNMENT
     if minimum_bytes(*group(sizes[0])) > limit:
         sizes = [bucket_bytes or 1]

@@ -1,0 +1,291 @@
+"""Fits a step into `peak_memory`: surveys what each kind of piece could save, and shares the memory with the arena."""
+
+from __future__ import annotations
+
+import itertools
+import math
+from collections import Counter
+from collections.abc import Callable, Sequence
+from contextlib import AbstractContextManager
+from dataclasses import dataclass
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+from torch.fx import GraphModule
+
+from yafsdp_compile import _torch
+from yafsdp_compile.backend import heads
+from yafsdp_compile.backend.capture import Captured, capture
+from yafsdp_compile.backend.holdings import Holdings
+from yafsdp_compile.backend.lowering import Target, Way, survey
+from yafsdp_compile.backend.options import Options
+from yafsdp_compile.errors import ShardingError
+from yafsdp_compile.names import size
+from yafsdp_compile.passes import loss_ops
+from yafsdp_compile.passes.graphs import Graphs
+from yafsdp_compile.schedule.hardware import USABLE_SHARE
+from yafsdp_compile.schedule.layout import Layout
+from yafsdp_compile.schedule.memory_plan import MemoryPlan, Treatment
+from yafsdp_compile.schedule.planning.activations import Choice, Variant, choices
+from yafsdp_compile.simulation import sizes
+from yafsdp_compile.simulation.footprints import Footprint
+from yafsdp_compile.simulation.step import Traffic
+
+_SHARES = (1.0, 0.95, 0.75, 0.6, 0.45, 0.3, 0.15, 0.0)
+# A loss outside the graph holds logits, log-probabilities and a gradient, in float32.
+_LOSS_BYTES = 12
+_CURVE_POINTS = 12
+
+
+class TooLittleMemory(ShardingError):
+    def __init__(self, message: str, least: int) -> None:
+        super().__init__(message)
+        self.least = least
+
+    def __reduce__(self) -> Any:
+        return type(self), (str(self), self.least)
+
+
+class Part(NamedTuple):
+    """A piece, or a whole graph. Parts of one `kind` are alike. `prepare` gives a copy to trace, and its inputs."""
+
+    kind: object
+    name: str
+    first_weight: str
+    modes: tuple[str, ...]
+    prepare: Callable[[], AbstractContextManager[tuple[GraphModule, list[Any]]]]
+
+
+class _Option(NamedTuple):
+    share: float
+    mode: str
+    graphs: Graphs
+    offloaded: bool = False
+
+
+class _Candidate(NamedTuple):
+    seconds: float
+    parts: dict[str, int]
+    room: int
+    choice: Choice
+
+    @property
+    def peak(self) -> int:
+        return sum(self.parts.values())
+
+
+@dataclass(frozen=True)
+class Surroundings:
+    target: Target
+    holdings: Holdings
+    device: torch.device
+
+
+def fit(
+    module: GraphModule,
+    parts: Sequence[Part],
+    weights: Sequence[Layout],
+    describe: Callable[[Any], Layout | None],
+    options: Options,
+    surroundings: Surroundings,
+) -> MemoryPlan:
+    """A size that varies is planned for as if it were a round number above it, and a guard says so."""
+    surveys: dict[object, list[_Option]] = {}
+    for part in parts:
+        if part.kind not in surveys:
+            surveys[part.kind] = _survey(part, len(parts) > 1, describe, options, surroundings)
+    fitter, symbols = _Fitter(module, parts, weights, surveys, options, surroundings), _torch.graphs.free_sizes(module)
+    hints = list(map(sizes.at_hint, symbols))
+    attempts = list(dict.fromkeys(tuple(_rounded_up(hint, digits) for hint in hints) for digits in (0, 3, 64)))
+    for ceilings in attempts:
+        try:
+            with sizes.at_most(symbols, ceilings):
+                plan = fitter.plan()
+            break
+        except TooLittleMemory:
+            if ceilings == attempts[-1]:
+                raise
+    # Each comparison adds a guard.
+    if symbols and all(symbol <= ceiling for symbol, ceiling in zip(symbols, ceilings)):
+        _torch.dynamo.allow_another_recompile()
+    return plan
+
+
+def _rounded_up(number: int, digits: int) -> int:
+    """To so many binary digits after the first."""
+    unit = 1 << max((number - 1).bit_length() - digits, 0)
+    return -(-number // unit) * unit
+
+
+def _survey(
+    part: Part, is_piece: bool, describe: Callable[[Any], Layout | None], options: Options, surroundings: Surroundings
+) -> list[_Option]:
+    found = []
+    for mode in part.modes:
+        with part.prepare() as (module, examples):
+            heads.set_mode(module, mode)
+            captured = capture(module, examples, describe) or Captured.without_weights(examples, surroundings.device)
+            ways = [Way(share, is_piece) for share in _SHARES]
+            for way, graphs in survey(module, captured, surroundings.target, options, ways).items():
+                found.append(_Option(way.share or 0.0, mode, graphs))
+    return found
+
+
+class _Fitter:
+    def __init__(
+        self,
+        module: GraphModule,
+        parts: Sequence[Part],
+        weights: Sequence[Layout],
+        surveys: dict[object, list[_Option]],
+        options: Options,
+        surroundings: Surroundings,
+    ) -> None:
+        self.module, self.parts, self.weights, self.surveys = module, parts, weights, surveys
+        self.hardware, self.holdings, self.cap = (
+            surroundings.target.hardware,
+            surroundings.holdings,
+            options.memory_budget,
+        )
+        is_auto = options.peak_memory == "auto"
+        self.target = int(self.holdings.capacity * USABLE_SHARE) if is_auto else int(options.peak_memory or 0)
+        self.trains = any(option.graphs.backward for found in surveys.values() for option in found)
+        # With graph breaks, or when it is compiled by blocks, the rest of the model is taken to be like this graph.
+        counts = Counter(layout.shape for layout in self.holdings.layouts)
+        largest = max(counts, key=math.prod)
+        self.table = largest if counts[largest] <= 2 and len(largest) == 2 else None
+        own, whole = (
+            sum(one.numel for one in each if one.shape != self.table) for each in (weights, self.holdings.layouts)
+        )
+        is_much = any(len(layout.shape) > 1 and layout.shape != self.table for layout in weights)
+        self.repeats = max(1.0, whole / own) if is_much else 1.0
+
+    def plan(self) -> MemoryPlan:
+        counts = Counter(part.kind for part in self.parts)
+        kinds = {kind: self._variants(found, counts[kind]) for kind, found in self.surveys.items()}
+        self.options = [list(kinds[part.kind]) for part in self.parts]
+        self.variants = [list(kinds[part.kind].values()) for part in self.parts]
+        self.front = choices(self.variants, self.repeats)
+        self.fixed, self.loss_bytes = self._fixed(), self._loss_outside()
+        usual = self._traffic(self.front[0]).arena_bytes(None)
+        everything = usual + round(self.repeats * sum(one.nbytes + one.nbytes // one.ranks for one in self.weights))
+        rooms = {min(room, self.cap or room) for room in (1, usual, (usual + everything) // 2, everything)}
+        rows = [self._candidates(room) for room in sorted(rooms)]
+        if (best := self._best(rows)) is None:
+            raise self._refusal(min((one for row in rows for one in row), key=lambda one: one.peak))
+        # What is left over keeps more weights, but those also let more reduces run, so it may take two tries.
+        for share in (0.97, 0.6):
+            room = min(best.room + int(share * (self.target - best.peak)), everything, self.cap or everything)
+            if room > best.room:
+                rows.append(self._candidates(room))
+                if (best := self._best(rows) or best).room == room:
+                    break
+        spare = self.target - best.peak
+        room = best.room if self.trains else min(best.room + spare, self.cap or best.room + spare)
+        treatments = tuple(map(self._treatment, range(len(self.parts)), best.choice.picks))
+        may_defer = not self.trains or spare >= self.holdings.full_gradients
+        return MemoryPlan(self.target, best.parts, best.seconds, treatments, room, may_defer, _curve(rows, best))
+
+    def _variants(self, found: Sequence[_Option], count: int) -> dict[Any, Variant]:
+        variants = {}
+        for number, option in enumerate(found):
+            footprint = Footprint.of(option.graphs)
+            variants[number, False] = footprint.variant()
+            if self.hardware.device != "cpu" and count > 2 and 0 < count * footprint.held <= self.holdings.host:
+                variants[number, True] = footprint.offloaded(self.hardware)
+        return variants
+
+    def _option(self, position: int, pick: int) -> _Option:
+        number, offloaded = self.options[position][pick]
+        return self.surveys[self.parts[position].kind][number]._replace(offloaded=offloaded)
+
+    def _traffic(self, choice: Choice) -> Traffic:
+        regions = [self._option(*each).graphs for each in enumerate(choice.picks)] * round(self.repeats)
+        return Traffic(regions, self.holdings.shard_dtype)
+
+    def _candidates(self, room: int) -> list[_Candidate]:
+        """A step with more compute hides more of its traffic, so the fastest and the leanest are both simulated."""
+        first, last = self.front[0], self.front[-1]
+        fast, lean = self._traffic(first).within(room), self._traffic(last).within(room)
+        found = []
+        for choice in self.front:
+            share = (choice.seconds - first.seconds) / (last.seconds - first.seconds or 1)
+            exposed = fast.exposed_seconds + share * (lean.exposed_seconds - fast.exposed_seconds)
+            activations, scratch = choice.peak + self.loss_bytes, self.holdings.optimizer_scratch
+            parts = {**self.fixed, "the arena and its transfers": max(fast.nbytes, lean.nbytes) + self._others_arena()}
+            parts |= {"activations": activations} if activations >= scratch else {"the optimizer's step": scratch}
+            found.append(_Candidate(choice.seconds * round(self.repeats) + exposed, parts, room, choice))
+        return found
+
+    def _best(self, rows: Sequence[Sequence[_Candidate]]) -> _Candidate | None:
+        """Between equals, more room for weights wins, since it helps a second microbatch."""
+        fitting = [one for row in rows for one in row if one.peak <= self.target]
+        return min(fitting, key=lambda one: (round(one.seconds, 9), -one.room), default=None)
+
+    def _fixed(self) -> dict[str, int]:
+        graph = self.module.graph
+        given = [node for node in graph.find_nodes(op="placeholder") if not _is_parameter(_value(node))]
+        # The last step's outputs often live through this step's forward.
+        ends = _tensors([*given, *graph.output_node().all_input_nodes])
+        rest = self.holdings.others + sum(map(sizes.tensor_bytes, ends))
+        return {"shards, gradients and optimizer state": self.holdings.resident, "inputs and other tensors": rest}
+
+    def _loss_outside(self) -> int:
+        outputs = [one for one in _tensors(self.module.graph.output_node().all_input_nodes) if one.requires_grad]
+        has_loss = any(node.target is loss_ops.head_loss for node in self.module.graph.nodes)
+        if has_loss or not outputs or any(one.ndim == 0 for one in outputs):
+            return 0
+        numel = max(sizes.tensor_bytes(one) // one.itemsize for one in outputs)
+        # A graph that ends before the head is followed by one logit for each row of the largest matrix.
+        widths = {sizes.at_hint(one.shape[-1]) for one in outputs}
+        if self.table is not None and self.table[1] in widths and self.table[0] not in widths and self._is_partial():
+            return (_LOSS_BYTES + 4) * numel // self.table[1] * self.table[0]
+        return _LOSS_BYTES * numel
+
+    def _is_partial(self) -> bool:
+        return len(self.weights) < len(self.holdings.layouts)
+
+    def _others_arena(self) -> int:
+        """A larger weight than this graph's must pass through the arena too, with its gradient."""
+        own, largest = (max(one.numel for one in each) for each in (self.weights, self.holdings.layouts))
+        layout = next(one for one in self.holdings.layouts if one.numel == largest)
+        return layout.nbytes + 2 * layout.gradient_nbytes if largest > own else 0
+
+    def _treatment(self, position: int, pick: int) -> Treatment:
+        part, option, variant = self.parts[position], self._option(position, pick), self.variants[position][pick]
+        names = sizes.repeated_operators(option.graphs)
+        head = option.mode if len(part.modes) > 1 else None
+        saved = Footprint.of(option.graphs).held if option.offloaded else variant.held
+        facts = option.offloaded, saved, self.variants[position][0].held, names
+        return Treatment(part.name, part.first_weight, option.share, head, *facts)
+
+    def _refusal(self, least: _Candidate) -> TooLittleMemory:
+        shares = ", ".join(f"{size(nbytes)} for {name}" for name, nbytes in least.parts.items() if nbytes)
+        return TooLittleMemory(
+            f"peak_memory is {size(self.target)}, but this step needs at least {least.peak} bytes "
+            f"({math.ceil(least.peak / 2**20)}MiB): {shares}. Raise it, use more ranks or a smaller batch, or move "
+            f"the shards to the host with shard(model, offload=True).",
+            least.peak,
+        )
+
+
+def _curve(rows: Sequence[Sequence[_Candidate]], best: _Candidate) -> tuple[tuple[int, float], ...]:
+    front: list[_Candidate] = []
+    for one in sorted(itertools.chain(*rows), key=lambda one: (one.peak, one.seconds)):
+        if not front or one.seconds < front[-1].seconds:
+            front.append(one)
+    step = max(1, len(front) // _CURVE_POINTS)
+    return tuple(sorted({(one.peak, one.seconds) for one in (*front[::step], front[-1], best)}))
+
+
+def _value(node: Any) -> Any:
+    return node.meta.get("example_value")
+
+
+def _tensors(nodes: Sequence[Any]) -> list[Tensor]:
+    return [value for value in map(_value, nodes) if isinstance(value, Tensor)]
+
+
+def _is_parameter(value: Any) -> bool:
+    return isinstance(value, torch.nn.Parameter)
