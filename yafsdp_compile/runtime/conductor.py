@@ -48,6 +48,8 @@ class Conductor:
             lambda calls, barriers: join(calls, self.costs, self.settings.memory_budget, barriers)
         )
         self.serving = Serving(runtime, nested)
+        # Whether there is room for the full gradients of `no_sync`. Without, it reduces. Equal on all ranks.
+        self.may_defer = True
         self._before_epoch = runtime.replication.broadcast_buffers
 
     @property
