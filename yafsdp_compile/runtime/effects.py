@@ -8,6 +8,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from yafsdp_compile.runtime.accumulation import Accumulation
 from yafsdp_compile.runtime.arena import Arena
 from yafsdp_compile.runtime.gathers import BoundGather, Gathering
 from yafsdp_compile.runtime.gradients import BackwardPass
@@ -21,6 +22,7 @@ class RealEffects:
     def __init__(self, groups: Groups, transport: Transport, backward: Callable[[], BackwardPass | None]) -> None:
         self.groups, self.transport, self._backward = groups, transport, backward
         self.arena = Arena(0, groups)
+        self.accumulation = Accumulation()
         self._bound: dict[tuple[object, ...], Any] = {}
         # How often the user's code has run before a forward call.
         self.interludes = 0
@@ -48,7 +50,7 @@ class RealEffects:
     def reduce(self, part: Range, call: Call, void: bool) -> Reducing:
         if (key := (part,)) not in self._bound:
             self._bind(key, BoundReduce)
-        reducing = self._bound[key].start(call, self._backward(), void)
+        reducing = self._bound[key].start(call, self._backward(), void, self.accumulation.written)
         if void:
             self.undecided.append(reducing)
         return reducing

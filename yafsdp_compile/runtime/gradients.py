@@ -113,23 +113,23 @@ def deferred_gradient(record: Record) -> Tensor | None:
     return None
 
 
-def defer(record: Record, gradient: Tensor | None, scale: float) -> None:
-    """A rank that only served the call has no `gradient`. It holds zeros, so that all ranks' `.grad` is alike."""
+def defer(record: Record, zeroed: bool = True) -> Tensor:
+    """This rank's term of the full gradient, which is made if `.grad` is not one yet. Terms add up to the mean.
+
+    Unless a new one is `zeroed`, the caller must fill it, and `.grad` must have been `None`.
+    """
     parameter, earlier = record.live, record.live.grad
     assert isinstance(parameter, DTensor)
-    if not parameter.requires_grad:
-        return
     record.runtime.deferred[record] = None
     if (total := deferred_gradient(record)) is not None:
-        if gradient is not None:
-            total.add_(gradient, alpha=scale)
-        return
-    total = record.shard.new_zeros(record.shape) if gradient is None else gradient.to(parameter.dtype, copy=True)
+        return total
+    total = record.shard.new_zeros(record.shape) if zeroed else record.shard.new_empty(record.shape)
     dims = record.runtime.groups.mesh.ndim
     placements = (Partial(),) * dims + parameter.placements[dims:]
-    parameter.grad = _torch.distributed.wrap_as(total.mul_(scale), parameter, placements)
+    parameter.grad = _torch.distributed.wrap_as(total, parameter, placements)
     if isinstance(earlier, DTensor):
         _add_shard_to_deferred(record, _torch.distributed.local_as(earlier, parameter.placements))
+    return total
 
 
 def _add_shard_to_deferred(record: Record, shard: Tensor) -> None:

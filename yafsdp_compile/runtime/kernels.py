@@ -31,28 +31,47 @@ def gather_wait(arena: object, bucket: int) -> None:
 
 @_kernel
 def write_gradients(arena: object, weights: Indices, offsets: Indices, gradients: list[Tensor]) -> None:
-    torch._foreach_copy_(active[-1].write(weights, offsets), gradients)
+    conductor = active[-1]
+    slots, call = conductor.write(weights, offsets), conductor.executor.call
+    if not call.unsent and not call.merges:
+        torch._foreach_copy_(slots, gradients)
+        return
+    for index, slot, gradient in zip(weights, slots, gradients):
+        into = conductor.effects.accumulation.sum_for(call, index)
+        slot.copy_(gradient) if into is None else into.add(gradient)
 
 
 @_kernel
 def write_matmul(arena: object, weights: Indices, offsets: Indices, a: Tensor, b: Tensor, transposed: bool) -> None:
     if transposed:
         a, b = b.t(), a.t()
-    slot = active[-1].write(weights, offsets)[0].view(a.shape[0], b.shape[1])
-    if slot.dtype == a.dtype:
-        torch.mm(a, b, out=slot)
-    elif slot.is_cuda and slot.dtype == torch.float32 and a.itemsize == 2:
-        torch.mm(a, b, out_dtype=slot.dtype, out=slot)
+    conductor = active[-1]
+    slot, call = conductor.write(weights, offsets)[0].view(a.shape[0], b.shape[1]), conductor.executor.call
+    into = conductor.effects.accumulation.sum_for(call, weights[0]) if call.unsent or call.merges else None
+    out = slot if into is None else into.total.view(slot.shape)
+    widens = out.is_cuda and out.dtype == torch.float32 and a.itemsize == 2
+    dtypes: dict[str, Any] = {"out_dtype": out.dtype} if widens else {}
+    if into is None:
+        torch.mm(a, b, out=out, **dtypes) if widens or out.dtype == a.dtype else out.copy_(torch.mm(a, b))
+    elif widens or out.dtype == a.dtype:
+        torch.addmm(out, a, b, beta=into.beta, alpha=into.alpha, out=out, **dtypes)
     else:
-        slot.copy_(torch.mm(a, b))
+        into.add(torch.mm(a, b, out=slot if slot.dtype == a.dtype else None).view(into.total.shape))
 
 
 @_kernel
 def write_rows(
     arena: object, weights: Indices, offsets: Indices, indices: Tensor, rows: Tensor, add: bool = False
 ) -> None:
-    (slot,) = active[-1].write(weights, offsets)
-    if not add:
+    conductor = active[-1]
+    (slot,), call, into = conductor.write(weights, offsets), conductor.executor.call, None
+    if call.unsent or call.merges:
+        accumulation = conductor.effects.accumulation
+        into = accumulation.written.get(weights[0]) if add else accumulation.sum_for(call, weights[0])
+    if into is not None:
+        slot = into.prepare()
+        rows = rows if into.alpha == 1 else rows.to(torch.promote_types(rows.dtype, slot.dtype)) * into.alpha
+    elif not add:
         slot.zero_()
     if slot.itemsize >= rows.itemsize:
         slot.index_put_((indices,), rows.to(slot.dtype), accumulate=True)

@@ -9,6 +9,7 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
+from yafsdp_compile.runtime.accumulation import Sum, merged_dtype
 from yafsdp_compile.runtime.arena import Arena
 from yafsdp_compile.runtime.device import Task
 from yafsdp_compile.runtime.gradients import BackwardPass, defer, deferred_gradient
@@ -76,8 +77,11 @@ class BoundReduce:
         ]
         self._usual: dict[int, list[_Batch]] = {}
 
-    def start(self, call: Call, backward: BackwardPass | None, void: bool) -> Reducing:
-        """If it is `void`, it sends zeros. Without a `backward`, the result is lost."""
+    def start(self, call: Call, backward: BackwardPass | None, void: bool, written: dict[int, Sum]) -> Reducing:
+        """If it is `void`, it sends zeros. Without a `backward`, the result is lost.
+
+        The gradients that are `written` lie in their totals, and not in the arena.
+        """
         if void:
             torch._foreach_zero_([member.rows for member in self._members])
         if not call.unsent and not call.merges:
@@ -87,14 +91,17 @@ class BoundReduce:
         members, unsent, merged, scale = [], [], [], 1 / self.groups.mesh.size()
         for index, member in self._reached(call):
             record, layout = member.record, member.layout
+            direct = written.pop(index, None)
             if call.unsent >> index & 1:
                 unsent.append(record)
-                if not void:
-                    defer(record, member.gradient, scale)
+                if not void and direct is None and record.live.requires_grad:
+                    defer(record).add_(member.gradient, alpha=scale)
                 continue
-            if call.merges and layout.may_narrow:
-                # A sum over microbatches has more digits than the dtype that one gradient was computed in.
-                member = member._replace(rows=member.rows.to(layout.sum_dtype))
+            if direct is not None:
+                members.append(member._replace(rows=direct.total.view(member.rows.shape)))
+                continue
+            if call.merges:
+                member = member._replace(rows=member.rows.to(merged_dtype(layout)))
             merges = call.merges and backward is not None
             if merges and (earlier := deferred_gradient(record)) is not None and record.live.requires_grad:
                 member.gradient.add_(earlier, alpha=1 / scale)
@@ -155,7 +162,9 @@ class Reducing:
         if counts and (backward := self._backward and self._backward()):
             backward.served.update(record for batch in self._batches for record in batch.records)
             for record in self._unsent:
-                defer(record, None, 1)
+                # It holds zeros, so that all ranks' `.grad` is alike.
+                if record.live.requires_grad:
+                    defer(record)
         self._deliver()
 
     def _deliver(self) -> None:

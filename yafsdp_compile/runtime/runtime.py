@@ -105,6 +105,9 @@ class Runtime:
             return body(conductor)
         finally:
             active.pop()
+            if conductor.effects.accumulation.written:
+                # The call has raised.
+                conductor.effects.accumulation.written.clear()
             if nested:
                 conductor.executor.drain()
                 conductor.effects.allocate(0)
@@ -188,13 +191,13 @@ class Runtime:
         if opens:
             self.findings.post(before_step=True)
             offloading.begin_backward()
-        unsent, merges = 0, False
-        for index, record in bound.reduced if deferring or self.deferred else ():
-            if deferring and backward.writes_grad(record):
+        unsent, merges, defers = 0, False, deferring and self.conductor.may_defer
+        for index, record in bound.reduced if defers or self.deferred else ():
+            if defers and backward.writes_grad(record):
                 unsent |= 1 << index
             else:
                 merges |= backward.fills_grads and deferred_gradient(record) is not None
-        backward.has_reduced |= not deferring and bool(bound.reduced)
+        backward.has_reduced |= not defers and bool(bound.reduced)
         backward.has_ended = False
         conductor.enter(Call(bound, True, opens, unsent, merges, False, idle, opens * len(backward.anchors)), deferring)
 
