@@ -51,6 +51,8 @@ class Conductor:
         self.plans: weakref.WeakSet[MemoryPlan] = weakref.WeakSet()
         self._agreed_room: int | None = None
         self.serving = Serving(runtime, nested)
+        # Whether there is room for the full gradients of `no_sync`. Without, it reduces. Equal on all ranks.
+        self.may_defer = True
         self._before_epoch = runtime.replication.broadcast_buffers
 
     @property
