@@ -16,8 +16,8 @@ from torch.distributed.fsdp.wrap import CustomPolicy
 from torch.distributed.tensor import DTensor
 from torch.nn.parallel import DistributedDataParallel
 
-from benchmarks import simple_fsdp
-from benchmarks.settings import ABLATIONS, SCHEDULE_ABLATIONS, Entry
+from benchmarks import compiled_fsdp, simple_fsdp
+from benchmarks.settings import ABLATIONS, CHECKPOINTING, SCHEDULE_ABLATIONS, Entry
 from benchmarks.workloads import Workload
 
 
@@ -82,6 +82,8 @@ def _peer(entry: Entry, model: nn.Module, blocks: list[nn.Module], device: torch
         return DistributedDataParallel(torch.compile(model, backend=backend), gradient_as_bucket_view=True)
     if entry.system == "simplefsdp":
         return torch.compile(simple_fsdp.shard(model, _own_mesh(entry, device)), backend=backend)
+    if entry.system in CHECKPOINTING:
+        return compiled_fsdp.shard(model, _own_mesh(entry, device), entry.system.removeprefix("fsdp2-"), backend)
     if entry.system == "fsdp1":
         # A unit reduces the gradients of all its weights or of none, so adapters are units of their own.
         frozen = not all(p.requires_grad for p in model.parameters())
@@ -106,7 +108,10 @@ def _peer(entry: Entry, model: nn.Module, blocks: list[nn.Module], device: torch
 def _yafsdp(entry: Entry, model: nn.Module, blocks: list[nn.Module], device: torch.device, inductor: bool) -> nn.Module:
     options: dict[str, object] = {} if inductor else {"inductor": False}
     if entry.budget:
-        options["memory_budget"] = int(entry.budget) if entry.budget.isdecimal() else entry.budget
+        key = "peak_memory" if entry.system == "yafsdp-peak" else "memory_budget"
+        options[key] = int(entry.budget) if entry.budget.isdecimal() else entry.budget
+    if entry.system == "yafsdp-whole":
+        options["share_blocks"] = False
     if entry.system == "yafsdp-collective":
         options["transport"] = "collective"
     if entry.system in ABLATIONS:

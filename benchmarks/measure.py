@@ -8,9 +8,10 @@ import os
 import platform
 import random
 import resource
+import re
 import sys
 import time
-from dataclasses import asdict
+from dataclasses import asdict, replace
 from datetime import timedelta
 
 import torch
@@ -70,6 +71,7 @@ class _Track:
         self.control = dist.new_group(backend="gloo", timeout=_TIMEOUT)
         self.memory = memory.counters(device.type)
         self.records: dict[str, dict] = {}
+        self.least = 0
         self.started = time.monotonic()
         # cuBLAS's workspaces, for forward and for backward, should not be charged to the first contender.
         square = torch.ones(8, 8, device=device, requires_grad=True)
@@ -78,6 +80,8 @@ class _Track:
     def enter(self, entry: Entry) -> Contender:
         """Sets a contender up and warms it, while the others stand still, so all new memory is its own."""
         self._say(f"{entry.name}: setting up")
+        target = self._target(entry)
+        entry = replace(entry, budget=str(target)) if target else entry
         gc.collect()
         others, graphs = self.memory.memory_allocated(), _graphs_compiled()
         model = self.workload.build(entry.name).to(self.device)
@@ -90,6 +94,7 @@ class _Track:
             "first_step_seconds": time.perf_counter() - start,
             "gradient_norm": contender.gradient_norm(),
             "shard_bytes": contender.shard_bytes,
+            "target_bytes": target,
             "losses": [loss],
             "links": {},
         }
@@ -105,6 +110,26 @@ class _Track:
             record["peak_bytes"] = self.memory.max_memory_allocated() - others
         record["graphs"] = _graphs_compiled() - graphs
         return contender
+
+    def _target(self, entry: Entry) -> int | None:
+        if entry.measured_against is None:
+            return None
+        peak = torch.tensor(self.records[entry.measured_against]["peak_bytes"])
+        dist.all_reduce(peak, dist.ReduceOp.MAX, self.control)
+        if not entry.budget.endswith("%"):
+            return int(peak)
+        self.least = self.least or self._least(replace(entry, name="least", budget="1"))
+        return self.least + (int(peak) - self.least) * int(entry.budget[:-1]) // 100
+
+    def _least(self, entry: Entry) -> int:
+        """As a user would learn it, from the error."""
+        model = self.workload.build(entry.name).to(self.device)
+        contender = Contender(entry, self.workload, model, self.device, self.settings.inductor)
+        try:
+            contender.forward_backward(self.workload.batches(0, self.rank, self.device))
+        except torch._dynamo.exc.BackendCompilerFailed as error:
+            return int(re.search(r"at least (\d+) bytes", str(error))[1])
+        raise RuntimeError("a peak_memory of one byte was accepted")
 
     def race(self, contenders: list[Contender], link: Link) -> None:
         limit = self.rank == 0 and self.settings.network == "loopback" and link.bits_per_second

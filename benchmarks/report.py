@@ -45,6 +45,7 @@ def _row(name: str, ranks: list[dict], link: dict, results: dict) -> dict:
         "seconds": quartiles[1],
         "quartile_seconds": [quartiles[0], quartiles[2]],
         "peak_bytes": peak,
+        "target_bytes": ranks[0].get("target_bytes"),
         "above_shards_bytes": peak - ranks[0]["shard_bytes"],
         "sent_bytes_per_rank": sent / results["ranks_per_host"],
         "crossing_bytes": sent + received if results["race"]["network"] == "veth" else None,
@@ -67,7 +68,7 @@ def parity(samples: dict[str, list[dict]]) -> tuple[str | None, dict[str, float]
         for name, ranks in samples.items()
         if name != "compute"
     }
-    reference = next((name for name in ("ddp", *PEERS, *series) if name in series), None)
+    reference = next((name for name in ("ddp", *PEERS, *FSDP, *series) if name in series), None)
     return reference, {
         name: max(_gap(a, b) for a, b in zip(values, series[reference], strict=True))
         for name, values in series.items()
@@ -89,6 +90,7 @@ TIMES: list[Column] = [
     ("Quartiles", lambda row: "-".join(f"{1000 * s:.0f}" for s in row["quartile_seconds"])),
     ("Over fastest FSDP", figure("over_fastest_fsdp", "{:.2f}x")),
     ("Peak MiB", figure("peak_bytes", "{:.1f}", 1 / MIB)),
+    ("Target MiB", figure("target_bytes", "{:.1f}", 1 / MIB)),
     ("Above shards", figure("above_shards_bytes", "{:.1f}", 1 / MIB)),
 ]
 COLUMNS: list[Column] = [

@@ -6,9 +6,12 @@ import argparse
 import re
 from dataclasses import dataclass
 
-WORKLOADS = ("reference", "hf-llama", "deep-narrow", "hf-deep-narrow", "lora", "microbatches", "llama-1b", "tiny")
-FSDP = ("fsdp1", "fsdp2", "fsdp2-blocks")
-PEERS = (*FSDP, "simplefsdp", "ddp", "compute")
+WORKLOADS = ("reference", "hf-llama", "deep-narrow", "hf-deep-narrow", "long", "hf-long", "lora", "microbatches")
+WORKLOADS += ("llama-1b", "tiny")
+# With the head and the loss compiled too, and with no, selective or full checkpointing.
+CHECKPOINTING = ("fsdp2-none", "fsdp2-selective", "fsdp2-full")
+FSDP = ("fsdp1", "fsdp2", "fsdp2-blocks", *CHECKPOINTING)
+PEERS = (*FSDP[:3], "simplefsdp", "ddp", "compute")
 # Each ablation's arguments to the `schedule` pass.
 SCHEDULE_ABLATIONS: dict[str, dict[str, object]] = {
     "yafsdp-no-prefetch": {"prefetch": 0},
@@ -18,7 +21,11 @@ SCHEDULE_ABLATIONS: dict[str, dict[str, object]] = {
     "yafsdp-no-buckets": {"bucket_bytes": 1},
 }
 ABLATIONS = (*SCHEDULE_ABLATIONS, "yafsdp-no-in-place")
-SYSTEMS = ("yafsdp", "yafsdp-collective", "yafsdp-blocks", *ABLATIONS, *PEERS)
+SYSTEMS = ("yafsdp", "yafsdp-collective", "yafsdp-blocks", "yafsdp-whole", "yafsdp-peak", *ABLATIONS, *PEERS)
+SYSTEMS += CHECKPOINTING
+# The budget of yafsdp-peak is its `peak_memory`. It may also be the measured peak of an earlier contender, or a
+# percentage of the way from the least that fits to the peak of yafsdp.
+PEAKS = (*CHECKPOINTING, "yafsdp", *(f"yafsdp-peak@{n}%" for n in range(0, 101, 25)), "yafsdp-peak@fsdp2-full")
 LAYOUTS = ("flat", "hybrid", "secondary")
 
 
@@ -31,13 +38,24 @@ class Entry:
     budget: str | None
     layout: str
 
+    @property
+    def measured_against(self) -> str | None:
+        return "yafsdp" if (self.budget or "").endswith("%") else self.budget if self.budget in SYSTEMS else None
+
     @classmethod
     def parse(cls, name: str) -> Entry:
         rest, _, layout = name.partition("/")
         system, at, budget = rest.partition("@")
         if system not in SYSTEMS:
             raise ValueError(f"unknown contender {name!r}; choose from {', '.join(SYSTEMS)}")
-        if at and not (system.startswith("yafsdp") and re.fullmatch(r"\d+|\d+(\.\d+)?[KMGT]i?B", budget)):
+        if system == "yafsdp-peak" and not at:
+            raise ValueError("yafsdp-peak needs a target, as in yafsdp-peak@1GiB, @50% or @fsdp2-full")
+        is_relative = system == "yafsdp-peak" and (budget in SYSTEMS or re.fullmatch(r"\d+%", budget))
+        if (
+            at
+            and not is_relative
+            and not (system.startswith("yafsdp") and re.fullmatch(r"\d+|\d+(\.\d+)?[KMGT]i?B", budget))
+        ):
             raise ValueError(f"{name!r}: only yafsdp takes a budget, written as in yafsdp@1GiB")
         if layout and (layout not in LAYOUTS or not system.startswith(("yafsdp", "fsdp2"))):
             raise ValueError(f"{name!r}: only yafsdp and fsdp2 take a layout, one of {', '.join(LAYOUTS)}")
@@ -89,12 +107,16 @@ def link_list(text: str) -> tuple[Link, ...]:
 
 
 def contender_list(text: str) -> list[str]:
-    groups = {"ablations": ABLATIONS, "peers": PEERS}
+    groups = {"ablations": ABLATIONS, "peers": PEERS, "peaks": PEAKS}
     names = [name for word in text.split(",") for name in groups.get(word, [word])]
     try:
-        return [Entry.parse(name).name for name in dict.fromkeys(names)]
+        entries = [Entry.parse(name) for name in dict.fromkeys(names)]
     except ValueError as error:
         raise argparse.ArgumentTypeError(str(error)) from None
+    for position, entry in enumerate(entries):
+        if entry.measured_against not in (None, *(earlier.name for earlier in entries[:position])):
+            raise argparse.ArgumentTypeError(f"{entry.name} must come after {entry.measured_against}")
+    return [entry.name for entry in entries]
 
 
 def add_arguments(parser: argparse.ArgumentParser, contenders: str) -> None:
@@ -104,7 +126,7 @@ def add_arguments(parser: argparse.ArgumentParser, contenders: str) -> None:
         type=contender_list,
         default=contenders,
         help=f"SYSTEM[@BUDGET][/LAYOUT], with commas between (default: {contenders}). Systems: "
-        f"{', '.join(SYSTEMS)}, or the groups peers and ablations. Layouts: {', '.join(LAYOUTS)}",
+        f"{', '.join(SYSTEMS)}, or the groups peers, ablations and peaks. Layouts: {', '.join(LAYOUTS)}",
     )
     parser.add_argument("--workload", choices=WORKLOADS, default="reference")
     parser.add_argument("--layers", type=positive, help="instead of the workload's own depth")

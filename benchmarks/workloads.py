@@ -95,6 +95,9 @@ _WORKLOADS = {
     "hf-llama": Workload(LlamaShape(), hugging_face=True),
     "deep-narrow": Workload(LlamaShape(width=256, layers=32, heads=4, mlp=704)),
     "hf-deep-narrow": Workload(LlamaShape(width=256, layers=32, heads=4, mlp=704), hugging_face=True),
+    # Activations and logits dominate.
+    "long": Workload(LlamaShape(width=256, heads=4, mlp=704, vocabulary=16384), tokens=2048),
+    "hf-long": Workload(LlamaShape(width=256, heads=4, mlp=704, vocabulary=16384), tokens=2048, hugging_face=True),
     "lora": Workload(LlamaShape(), lora=True),
     "microbatches": Workload(LlamaShape(), microbatches=4),
     # For GPUs.

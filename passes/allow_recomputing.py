@@ -16,10 +16,12 @@ from yafsdp_compile.passes.recompute_weights import RECOMPUTED, forward_nodes, i
 
 # Notes on nodes: the weights that backward holds whenever it reads this one, and a reader that it may run again.
 HELD, OPTIONAL = "yafsdp_held", "yafsdp_optional"
+# torch takes this operator to cost nothing. So it is saved, unless the share is about that of its output or less.
+_CPU_ATTENTION, _SHARE_OF_ATTENTION = torch.ops.aten._scaled_dot_product_flash_attention_for_cpu.default, 0.1
 
 
 def allow_recomputing(
-    joint: GraphModule, forward_outputs: int, readers: Mapping[Node, set[int]], is_block: bool
+    joint: GraphModule, forward_outputs: int, readers: Mapping[Node, set[int]], is_block: bool, share: float
 ) -> bool:
     """Follows `recompute_weights`, which gives the `readers`. Returns whether any may now be recomputed.
 
@@ -29,6 +31,7 @@ def allow_recomputing(
 
     Forward is cut into segments, and nothing is recomputed across a cut. While backward is in a segment it holds all
     of its weights, so the plan is the same whatever a rank chooses to recompute. A block is one segment.
+    The partitioner will be asked to save this `share` of the activations.
     """
     in_forward = forward_nodes(joint, forward_outputs)
     nodes = [node for node in joint.graph.nodes if node in in_forward and node.op == "call_function"]
@@ -37,7 +40,7 @@ def allow_recomputing(
     heads = set[int]().union(*(reads for node, reads in readers.items() if node.target is loss_ops.reading))
     again = _read_in_backward(markers, in_forward) - heads
     for node in nodes:
-        if not _can_repeat(node):
+        if not _can_repeat(node) or (node.target is _CPU_ATTENTION and share > _SHARE_OF_ATTENTION):
             _save(node)
     free = {node for node, reads in readers.items() if reads & matrices <= again and _can_repeat(node)}
     free = {node for node in free if readers[node].isdisjoint(heads)}

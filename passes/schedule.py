@@ -108,7 +108,7 @@ def _weights_read(node: Node) -> dict[int, list[Node]]:
 
 
 def _hide_recomputing(found: Sequence[tuple[Access, bool]], held: Mapping[int, frozenset[int]]) -> list[Access]:
-    """Gives the same accesses whichever of the optional ones are there. Each joins a neighbour that holds its weights."""
+    """The same accesses whichever optional ones are there. Each of those joins a neighbour that holds its weights."""
     accesses: list[Access] = []
     for access in (access for access, is_optional in found if not is_optional):
         lingering = set(access.gradients).intersection(accesses[-1].reads if accesses else ())

@@ -60,7 +60,7 @@ def test_both_modes_count_the_same_compute(plan, tmp_path):
     flags = "--seq-len", 64, "--hardware", matrices_only(tmp_path), "--json"
     blocks, whole = plan(*flags), plan(*flags, "--whole-graph")
     assert whole["compute_seconds"] == pytest.approx(blocks["compute_seconds"], rel=1e-3)
-    assert "Compiled as one graph." in whole["notes"]
+    assert "Traced as one graph, as by torch.compile(model)." in whole["notes"]
 
 
 @pytest.mark.slow

@@ -100,15 +100,28 @@ def activation_budget() -> float:
     return config.activation_memory_budget
 
 
-def min_cut_partition(
-    joint: GraphModule, inputs: Any, budget: float | None = None, **kwargs: Any
-) -> tuple[GraphModule, GraphModule]:
-    from torch._functorch import config
+def min_cut_partition(joint: GraphModule, inputs: Any, **kwargs: Any) -> tuple[GraphModule, GraphModule]:
     from torch._functorch.partitioners import min_cut_rematerialization_partition
 
+    return min_cut_rematerialization_partition(joint, inputs, **kwargs)
+
+
+def saving_at_most(share: float, cost: Callable[[Node], float]) -> Any:
+    """A context in which the partitioner saves this share of activations, and recomputes what has the least `cost`."""
+    from torch._functorch import config
+
+    class Estimator(custom_graph_pass.CustomRuntimeEstimator):
+        def __call__(self, node: Node) -> float:
+            return cost(node)
+
+        def uuid(self) -> None:
+            return None
+
     # At exactly 0 torch ignores all tags, and would draw random numbers anew.
-    with config.patch({} if budget is None else {"activation_memory_budget": max(budget, 1e-6)}):
-        return min_cut_rematerialization_partition(joint, inputs, **kwargs)
+    settings: dict[str, Any] = {"activation_memory_budget": max(share, 1e-6)}
+    if config.activation_memory_budget_runtime_estimator == "flops":
+        settings["activation_memory_budget_runtime_estimator"] = Estimator()
+    return config.patch(settings)
 
 
 def remove_noops(module: GraphModule) -> None:

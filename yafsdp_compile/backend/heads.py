@@ -14,6 +14,7 @@ import inspect
 import operator
 from collections.abc import Mapping
 from dataclasses import dataclass
+from itertools import pairwise
 from typing import Any
 
 import torch
@@ -24,6 +25,7 @@ from torch.fx import GraphModule, Node
 from yafsdp_compile import _torch
 from yafsdp_compile.passes import loss_ops
 from yafsdp_compile.passes.loss_ops import Recipe
+from yafsdp_compile.passes.nodes import arguments
 from yafsdp_compile.schedule.layout import Layout
 from yafsdp_compile.sharding.reads import full_weight
 
@@ -72,9 +74,10 @@ def fuse_heads(module: GraphModule, weights: Mapping[Node, Layout], may_defer: b
         if not all(may_defer and user is output and node in head.recipes for node, user in readers):
             notes.append("The loss is not chunked, because the logits are used for something else, or cross a break.")
             continue
-        inputs, results = graph.find_nodes(op="placeholder"), list(output.args[0])  # type: ignore[arg-type]
+        inputs = graph.find_nodes(op="placeholder")
         sources = tuple(inputs.index(read.all_input_nodes[0]) for read in head.parameters)
         hidden = _replace_loss(loss, head, given)
+        results = list(arguments(output)[0])
         for place, node in enumerate(results):
             if node in head.recipes:
                 deferred.append(Logits(place, sources, head.recipes[node], _value(node).dtype, trains))
@@ -122,7 +125,7 @@ def _find_head(given: Mapping[str, Any], weights: Mapping[Node, Layout]) -> _Hea
         head.recipes.clear()
     if _is_written_after(head.hidden, chain[0]) or _value(chain[-1]).ndim < 2:
         return None
-    return head if all(_follow(head, *step) for step in zip(chain, chain[1 : len(chain) - turned])) else None
+    return head if all(_follow(head, *step) for step in pairwise(chain[: len(chain) - turned])) else None
 
 
 def _product(node: Node, weights: Mapping[Node, Layout]) -> list[Node] | None:

@@ -2,12 +2,13 @@
 
 from __future__ import annotations
 
+import warnings
 from collections.abc import Callable, Sequence
 from dataclasses import replace
 from typing import Any, NamedTuple
 
 import torch
-from torch.fx import GraphModule
+from torch.fx import GraphModule, Node
 
 from yafsdp_compile import _torch
 from yafsdp_compile.backend import kernel_order
@@ -25,6 +26,7 @@ from yafsdp_compile.passes.programs import program_of
 from yafsdp_compile.passes.recompute_weights import recompute_weights
 from yafsdp_compile.schedule.hardware import Hardware, Topology
 from yafsdp_compile.schedule.layout import ALIGNMENT
+from yafsdp_compile.simulation.kernels import node_seconds
 
 # Takes a list of arguments, which it may empty.
 Boxed = Callable[[list[Any]], Any]
@@ -64,9 +66,13 @@ class _Rewriter:
     def partition(self, joint: GraphModule, inputs: Any, **kwargs: Any) -> tuple[GraphModule, GraphModule]:
         outputs = kwargs["num_fwd_outputs"]
         readers = recompute_weights(joint, outputs)
-        if self.share is None or not allow_recomputing(joint, outputs, readers, self.is_part or self.is_piece):
-            return _torch.inductor.min_cut_partition(joint, inputs, 1.0, **kwargs)
-        return _torch.inductor.min_cut_partition(joint, inputs, self.share, **kwargs)
+        is_block = self.is_part or self.is_piece
+        is_free = self.share is not None and allow_recomputing(joint, outputs, readers, is_block, self.share)
+        with _torch.inductor.saving_at_most(self.share if is_free else 1.0, self._seconds):  # type: ignore[arg-type]
+            return _torch.inductor.min_cut_partition(joint, inputs, **kwargs)
+
+    def _seconds(self, node: Node) -> float:
+        return node_seconds(node, self.target.hardware)
 
     def rewrite(self, forward: GraphModule, backward: GraphModule | None) -> Graphs:
         captured, target, options = self.captured, self.target, self.options
@@ -159,7 +165,10 @@ def survey(
 
     patches = options.inductor_patches if options.inductor else None
     cache = _torch.caches.Cache(None, lambda _, code: code)
-    _torch.inductor.trace_autograd(module, captured.inputs, partition, compile_graph, patches, cache)
+    with warnings.catch_warnings():
+        # Copying a joint graph sets off a warning about torch's own classes.
+        warnings.filterwarnings("ignore", ".*LeafSpec", FutureWarning)
+        _torch.inductor.trace_autograd(module, captured.inputs, partition, compile_graph, patches, cache)
     return found
 
 

@@ -51,6 +51,7 @@ def _parser() -> argparse.ArgumentParser:
     add("--reduce-dtype", choices=dtypes, help="what gradients are summed in (default: --precision)")
     add("--wire-dtype", choices=dtypes, help="what gradients are sent in (default: whichever is quicker)")
     add("--memory-budget", metavar="SIZE", help="for full weights and gradients, such as 8GiB")
+    add("--peak-memory", metavar="SIZE", help="plan the fastest step within this, or auto. It implies --whole-graph")
     add(
         "--hardware",
         default="a100-80gb",
@@ -58,7 +59,7 @@ def _parser() -> argparse.ArgumentParser:
     )
     add("--replicas", type=_count(1, 2**17), default=1, help="copies of the model, for hybrid sharding")
     add("--secondary-ranks", type=_count(2, 2**17), help="gather within groups of this size in backward")
-    add("--whole-graph", action="store_true", help="one graph for the model, not one for each block; takes minutes")
+    add("--whole-graph", action="store_true", help="trace every layer, as torch.compile(model) does; slower")
     add("--json", action="store_true", help="print JSON instead of text")
     add("--html", metavar="FILE", help="also write the timeline and the graphs as one page")
 

@@ -34,6 +34,7 @@ class Job:
     whole_graph: bool = False
     reduce_dtype: str | None = None
     wire_dtype: str | None = None
+    peak_memory: int | None = None
 
 
 def usable_bytes(hardware: Hardware) -> int:
@@ -51,7 +52,7 @@ def explain_job(model: Model, job: Job, hardware: Hardware) -> Report:
             module,
             tokens,
             world_size=job.ranks,
-            options={"hardware": hardware, "memory_budget": job.memory_budget},
+            options={"hardware": hardware, "memory_budget": job.memory_budget, "peak_memory": job.peak_memory},
             param_dtype=DTYPES[job.precision],
             reduce_dtype=DTYPES.get(job.reduce_dtype or ""),
             wire_dtype=DTYPES.get(job.wire_dtype or ""),
@@ -60,7 +61,7 @@ def explain_job(model: Model, job: Job, hardware: Hardware) -> Report:
             **model.keywords,
         )
     mode = (
-        "Compiled as one graph."
+        "Traced as one graph, as by torch.compile(model)."
         if job.whole_graph
         else "Compiled block by block, as are the embedding, the last norm and the head with its loss."
     )

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import argparse
 import json
-from dataclasses import asdict, fields
+from dataclasses import asdict, fields, replace
 from pathlib import Path
 
 from yafsdp_compile.backend.options import parse_bytes
@@ -23,8 +23,11 @@ _MOST_TOKENS = 2**24
 def run(arguments: argparse.Namespace) -> int:
     settings = {field.name: getattr(arguments, field.name) for field in fields(Job)}
     budget = None if arguments.memory_budget is None else parse_bytes(arguments.memory_budget)
-    job = Job(**{**settings, "memory_budget": budget})
     hardware, model = find_hardware(arguments.hardware), find_model(arguments.model)
+    job = Job(**{**settings, "memory_budget": budget})
+    if (peak := arguments.peak_memory) is not None:
+        peak = usable_bytes(hardware) if peak == "auto" else parse_bytes(peak, "--peak-memory")
+        job = replace(job, peak_memory=peak, whole_graph=True)
     _check(job, model)
     if arguments.html is not None:
         check_writable(Path(arguments.html))
@@ -38,8 +41,8 @@ def run(arguments: argparse.Namespace) -> int:
         with progress(f"{'' if fits else 'It does not fit. '}Trying {_flags(job, other)}"):
             return _outcome(other, explain_job(model, other, hardware))
 
-    remedies = [] if fits else find_remedies(outcome, model.layers, limit, attempt)
-    if fits and outcome.unpadded:
+    remedies = [] if fits or job.peak_memory else find_remedies(outcome, model.layers, limit, attempt)
+    if fits and outcome.unpadded and not job.peak_memory:
         other = attempt(outcome.unpadded)
         if other.peak_bytes <= limit and other.step_seconds < outcome.step_seconds:
             report.notes = [*report.notes, f"For less padding, try {_advice(job, other)}"]
@@ -98,7 +101,9 @@ def _verdict(outcome: Outcome, hardware: Hardware, remedies: list[Outcome]) -> l
         return [f"Fits: a simulated peak of {size(peak)}, with {room}."]
     lines = [f"Does not fit: a simulated peak of {size(peak)}, with {room}."]
     lines += [f"  Try {_advice(outcome.job, each)}" for each in remedies]
-    if not remedies:
+    if outcome.job.peak_memory:
+        lines.append("  Try --peak-memory auto.")
+    elif not remedies:
         tried = ", even of --replicas" if outcome.unpadded else ""
         lines.append(f"  No change of flags was enough{tried}. Use larger devices, or tensor parallelism.")
     return lines

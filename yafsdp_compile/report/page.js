@@ -46,6 +46,44 @@ function showSummary() {
 
 // The chart is a list of rows, and a row a list of boxes whose `top` and `bottom` are shares of its height.
 
+function shape(tag, attributes, text = "") {
+  const node = document.createElementNS(byId("shapes").namespaceURI, tag);
+  for (const [name, value] of Object.entries(attributes)) node.setAttribute(name, value);
+  node.textContent = text;
+  return node;
+}
+
+function drawCurve({ curve, chosen }) {
+  const [least, most] = [curve[0][0], curve.at(-1)[0]];
+  const slowest = Math.max(...curve.map(([, time]) => time)) || 1;
+  const x = (peak) => 70 + (400 * (peak - least)) / (most - least || 1);
+  const y = (time) => 170 - (155 * time) / slowest;
+  const svg = shape("svg", { viewBox: "0 0 500 210", role: "img", "aria-label": "Step time against peak memory" });
+  svg.append(
+    shape("path", { d: "M60 10V170H480", class: "axis" }),
+    shape("polyline", { points: curve.map(([peak, time]) => `${x(peak)},${y(time)}`).join(" ") }),
+    shape("text", { x: 54, y: 19, "text-anchor": "end" }, seconds(slowest)),
+    shape("text", { x: 54, y: 174, "text-anchor": "end" }, "0"),
+    shape("text", { x: x(least), y: 186, "text-anchor": "middle" }, size(least)),
+    shape("text", { x: x(most), y: 186, "text-anchor": "middle" }, size(most)),
+    shape("text", { x: 270, y: 204, "text-anchor": "middle" }, "Simulated step against peak memory"),
+  );
+  for (const [peak, time] of curve) {
+    const dot = shape("circle", { cx: x(peak), cy: y(time), r: peak === chosen ? 6 : 3.5 });
+    dot.classList.toggle("chosen", peak === chosen);
+    dot.append(shape("title", {}, `${size(peak)}: ${seconds(time)}`));
+    svg.append(dot);
+  }
+  return svg;
+}
+
+function showPlans() {
+  fill(byId("plans"), data.plans.map((plan) => {
+    const words = [element("h2", [plan.heading]), element("ul", plan.lines.map((line) => element("li", [line])))];
+    return element("section", [element("div", words), drawCurve(plan)], "plan");
+  }));
+}
+
 function laneRows(title, timeline) {
   const box = (span) => {
     const direction = span.backward ? "backward" : "forward";
@@ -299,6 +337,7 @@ function showGraph() {
 }
 
 showSummary();
+showPlans();
 new Chart(
   byId("chart"),
   [

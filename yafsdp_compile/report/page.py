@@ -10,7 +10,7 @@ from importlib import resources
 from string import Template
 from typing import TYPE_CHECKING, Any
 
-from yafsdp_compile.report import text
+from yafsdp_compile.report import memory, text
 from yafsdp_compile.report.buckets import label
 from yafsdp_compile.report.graph_text import weight_names
 from yafsdp_compile.simulation import Timeline
@@ -31,6 +31,10 @@ def render(report: Report) -> str:
         "planned": _timeline(report.timeline, names),
         "unoptimized": _timeline(report.baseline, names),
         "buckets": [asdict(use) for use in report.buckets],
+        "plans": [
+            {"heading": text.heading(plan), "lines": memory.planned(plan), "curve": plan.curve, "chosen": plan.peak}
+            for plan in report.plans
+        ],
         **_graphs(report),
     }
     html, style, script = (

@@ -8,7 +8,9 @@ from collections.abc import Sequence
 from typing import TYPE_CHECKING
 
 from yafsdp_compile.names import listing, size
+from yafsdp_compile.report import memory
 from yafsdp_compile.report.buckets import BucketUse
+from yafsdp_compile.schedule.memory_plan import MemoryPlan
 from yafsdp_compile.simulation import Timeline
 
 if TYPE_CHECKING:
@@ -18,6 +20,7 @@ _WIDTH = 100
 _MOST_BUCKET_ROWS = 10
 _MOST_BREAKS = 3
 _LANE_CELLS = 80
+_CURVE_CELLS = 50
 
 
 def render(report: Report) -> str:
@@ -36,6 +39,8 @@ def render(report: Report) -> str:
         f"AdamW state",
         *_lanes(timeline),
     ]
+    for plan in report.plans:
+        lines += ["", heading(plan), *(f"  {line}" for line in memory.planned(plan)), *_curve(plan)]
     if remarks := findings(report, _MOST_BREAKS):
         lines += ["", *remarks]
     return "\n".join(_clip(line, _WIDTH).rstrip() for line in lines)
@@ -124,6 +129,20 @@ def _lanes(timeline: Timeline) -> list[str]:
             )
             lines.append(f"{lane:<10}|{cells}|")
     return lines
+
+
+def heading(plan: MemoryPlan) -> str:
+    return f"Planned for a peak_memory of {size(plan.target)}: at most {size(plan.peak)}"
+
+
+def _curve(plan: MemoryPlan) -> list[str]:
+    slowest = max(time for _, time in plan.curve) or 1
+    rows = (
+        f"  {size(peak):>10} {seconds(time):>10} {'#' * round(_CURVE_CELLS * time / slowest)}"
+        + " <- chosen" * ((peak, time) == (plan.peak, plan.seconds))
+        for peak, time in plan.curve
+    )
+    return ["Simulated step for other targets:", *rows]
 
 
 def _fold(label: str) -> str:

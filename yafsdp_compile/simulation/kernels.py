@@ -152,6 +152,12 @@ def find_kernels(graph: Graph, backward: bool) -> Kernels:
     return Kernels(kernels, sum(inputs.values()), tangents, outputs)
 
 
+def node_seconds(node: Node, hardware: Hardware) -> float:
+    """If it were a kernel by itself."""
+    kernel = _measure([node], {node: {arg: nbytes(arg) for arg in node.all_input_nodes}})
+    return kernel.seconds(hardware, nbytes(node))
+
+
 def _name(node: Node) -> str:
     return getattr(node.target, "__name__", "").partition(".")[0]
 
