@@ -28,7 +28,8 @@ class Layout:
 
     `dtype` is what is gathered and computed with, and `gradient_dtype` is what is sent in a reduce.
     `wider_sum` is the dtype of the sum, if that is another. With `may_narrow`, the user has left it to us
-    whether gradients travel in `dtype`. `name` is for reports and errors: it never reaches a graph.
+    whether gradients travel in `dtype`. With `offload`, the shard and its gradient lie in host memory.
+    `name` is for reports and errors: it never reaches a graph.
     """
 
     shape: tuple[int, ...]
@@ -38,6 +39,7 @@ class Layout:
     name: str = field(default="", compare=False)
     wider_sum: torch.dtype | None = None
     may_narrow: bool = False
+    offload: bool = False
 
     @cached_property
     def numel(self) -> int:
