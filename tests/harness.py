@@ -236,7 +236,9 @@ def make_hostile():
     def poisoning_reduce(self, part, *args):
         reducing = reduce(self, part, *args)
         wait = reducing.wait
-        return SimpleNamespace(wait=lambda: (wait(), poison(self, part)), finish=reducing.finish)
+        return SimpleNamespace(
+            wait=lambda: (wait(), poison(self, part)), download=reducing.download, finish=reducing.finish
+        )
 
     Executor.drop, RealEffects.reduce = poisoning_drop, poisoning_reduce
 

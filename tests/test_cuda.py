@@ -23,9 +23,17 @@ from tests.harness import (
     new_mesh,
     whole,
 )
+from tests.runtime.test_accumulation import every_write_accumulates, small_terms_are_not_lost_in_bfloat16
+from tests.runtime.test_offloading import offloaded_blocks
 from tests.runtime.test_transport import averages_do_not_overflow, narrow_sums_are_as_accurate_as_wide_ones
+from tests.sharding.test_offload import (
+    conversions_leave_shards_on_the_host,
+    trains_and_clips,
+    weights_come_in_and_go_out,
+)
 from yafsdp_compile import ShardingError, no_sync, shard, unsharded
 from yafsdp_compile.llama import Llama, LlamaShape
+from yafsdp_compile.runtime.offloading import saved_to_host
 from yafsdp_compile.runtime.transport import Transport
 from yafsdp_compile.testing import run_ranks
 
@@ -205,6 +213,63 @@ def test_runtime(device, ranks):
         an_update_before_backward_is_refused,
     ]
     run(cases, device, ranks)
+
+
+def a_write_on_the_host_does_not_overtake_a_copy(device):
+    """The device is slow to start, so a forward returns long before its copies would have run."""
+    torch.manual_seed(0)
+    reference = Stack(4)
+    model, x = blockwise(shard(copy.deepcopy(reference).to(device), offload=True)), batch(0, 0)
+    there = x.to(device)
+    for _ in range(4):
+        with torch.no_grad():
+            if device == "cuda":
+                torch.cuda._sleep(200_000_000)
+            actual, expected = model(there), reference(x)
+            for parameter in (*model.parameters(), *reference.parameters()):
+                parameter.mul_(0.5)
+        torch.testing.assert_close(actual.cpu(), expected)
+
+
+def offloaded_activations_free_the_device(device):
+    def peak(context):
+        x = torch.rand(2**20, device=device, requires_grad=True)
+        if device == "cuda":
+            torch.cuda.reset_peak_memory_stats()
+        y = x
+        for _ in range(16):
+            with context():
+                y = y.sin()
+        y.sum().backward()
+        return x.grad.cpu(), torch.cuda.max_memory_allocated() if device == "cuda" else 0
+
+    results = []
+    for context in (contextlib.nullcontext, saved_to_host):
+        torch.manual_seed(0)
+        results.append(peak(context))
+    (expected, before), (actual, after) = results
+    assert torch.equal(actual, expected)
+    assert device == "cpu" or after <= before - 8 * expected.nbytes
+
+
+@pytest.mark.parametrize(("device", "ranks"), [gpus(1), gpus(2), cpus(1)])
+def test_offloading(device, ranks):
+    """On 2 CPU ranks, the imported cases run in their own files."""
+    cases = [
+        offloaded_activations_free_the_device,
+        offloaded_blocks,
+        a_write_on_the_host_does_not_overtake_a_copy,
+        trains_and_clips,
+        conversions_leave_shards_on_the_host,
+        weights_come_in_and_go_out,
+    ]
+    run(cases, device, ranks)
+
+
+@pytest.mark.parametrize(("device", "ranks"), [gpus(1), gpus(2), cpus(1)])
+def test_accumulation_in_place(device, ranks):
+    """On CUDA a product of bfloat16 operands adds to a float32 total by itself."""
+    run([every_write_accumulates, small_terms_are_not_lost_in_bfloat16], device, ranks)
 
 
 def several_communicators(device):

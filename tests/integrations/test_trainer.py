@@ -50,11 +50,13 @@ def has_compiled():
 def _recipe(root):
     common = {"gradient_checkpointing": True}
     ours = {**common, "torch_compile_backend": "yafsdp"}
+    offloaded = {**common, "ours": {**NO_INDUCTOR, "shard_kwargs": {"offload": True}}}
     runs = {
         "ddp": run(STOCK, root / "ddp", llama(), **common),
         "ours": run(Trainer, root / "ours", llama(), **ours),
         "resumed": run(Trainer, root / "resumed", llama(1), root / "ours/checkpoint-2", **ours),
         "moved": run(Trainer, root / "moved", llama(1), root / "ddp/checkpoint-2", **ours),
+        "offloaded": run(Trainer, root / "offloaded", llama(1), root / "ours/checkpoint-2", **offloaded),
     }
     assert has_compiled()
     return runs, _refusals(root / "refused"), _stock_misuse(root / "stock")
@@ -72,7 +74,7 @@ def test_training_follows_ddp(recipe):
     assert_follows(runs["ours"], runs["ddp"])
 
 
-@pytest.mark.parametrize("name", ["resumed", "moved"])
+@pytest.mark.parametrize("name", ["resumed", "moved", "offloaded"])
 def test_resuming_continues_the_curve(recipe, name):
     _, runs, *_ = recipe
     assert_follows(runs[name], runs["ddp"])

@@ -9,10 +9,13 @@ import torch
 
 from yafsdp_compile.runtime.host import HostLink
 
+# It holds no tensor. `finished` is a list that is empty until the host has waited.
+Entry = collections.namedtuple("Entry", "link finished")
+
 
 class LateCopy:
     def __init__(self, queue, start, targets):
-        self.queue, self.start, self.targets, self.finished = queue, start, targets, False
+        self.queue, self.start, self.targets, self.finished = queue, start, targets, []
         for target in targets:
             target.data.fill_(torch.nan if target.is_floating_point() else 0xFF if target.dtype == torch.uint8 else 1)
         queue.append(self)
@@ -26,19 +29,19 @@ class LateCopy:
 
     def finish(self):
         self.wait()
-        self.finished = True
+        self.finished.append(True)
 
 
 @contextlib.contextmanager
 def late_copies():
-    """Gives a list of each copy's link and bytes."""
+    """Gives a list of each copy and its bytes. On a GPU they are late by themselves."""
     queues, log, copy = collections.defaultdict(collections.deque), [], HostLink.copy
 
     def late(link, targets, sources, after=None):
-        log.append((link, sum(source.nbytes for source in sources)))
-        if link.device.type != "cpu":
-            return copy(link, targets, sources, after)
-        return LateCopy(queues[link], functools.partial(copy, link, targets, sources), targets)
+        start, nbytes = functools.partial(copy, link, targets, sources, after), sum(one.nbytes for one in sources)
+        made = LateCopy(queues[link], start, targets) if link.device.type == "cpu" else start()
+        log.append((Entry(link, getattr(made, "finished", None)), nbytes))
+        return made
 
     with mock.patch.object(HostLink, "copy", late):
         yield log

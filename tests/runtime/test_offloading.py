@@ -222,7 +222,7 @@ def offloaded_blocks(device="cpu", inductor=False, width=6):
 
     with mock.patch.object(Region, "run", offloading_run), late_copies() as log:
         assert_matches(lambda: Stack(4, Block).to(device), step, lambda model: compiled(model, inductor), steps=4)
-    assert len(log) == 4 * 2 * 5
+    assert len(log) == 4 * 2 * 5 and not any(entry.finished for entry, _ in log)
 
 
 def test_compiled_blocks():

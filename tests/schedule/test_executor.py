@@ -1,6 +1,7 @@
 """Random steps, joined and executed on a model of the arena that shares no code with either."""
 
 import pickle
+from dataclasses import replace
 
 import torch
 from hypothesis import given, settings
@@ -150,6 +151,52 @@ def test_a_rank_that_plays_the_step_out_runs_the_collectives_of_one_that_compute
             run(executor, *pair)
     leaver.play_out(list(zip(calls, joined.cues))[leaves:])
     assert leaver.effects.log == follower.effects.log
+
+
+class OffloadingCells(Cells):
+    """It counts the reduced gradients that are on the device."""
+
+    def __init__(self):
+        super().__init__()
+        self.uploaded, self.downloads, self.most = None, 0, 0
+
+    def upload(self, part):
+        self.fill(part)
+        self.uploaded = part
+
+    def gather(self, part, from_kept, keep):
+        assert self.uploaded is (None if from_kept else part)
+        self.uploaded = None
+        return super().gather(part, from_kept, keep)
+
+    def reduce(self, part, call, void):
+        reducing = super().reduce(part, call, void)
+        finish = reducing.finish
+
+        def count(change):
+            self.downloads += change
+            self.most = max(self.most, self.downloads)
+
+        reducing.download, reducing.finish = lambda: count(1), lambda: (count(-1), finish())
+        return reducing
+
+
+@quick
+@given(steps(), st.sampled_from([None, 2**30]), st.booleans())
+def test_offloaded_shards_are_copied_before_each_gather_and_few_gradients_stay(calls, budget, keeps_casts):
+    bindings = {}
+    for binding in (call.binding for call in calls):
+        layouts = tuple(replace(one, offload=True) for one in binding.program.layouts)
+        bindings.setdefault(binding, Binding(replace(binding.program, layouts=layouts), binding.keys))
+    calls = [call._replace(binding=bindings[call.binding]) for call in calls]
+    joined, executor = join(calls, COSTS, budget), Executor(cells := OffloadingCells(), Topology(2))
+    executor.reserve(joined.arena_bytes)
+    executor.keeps_casts = keeps_casts
+    for call, cue in zip(calls, joined.cues):
+        run(executor, call, cue)
+    executor.drain()
+    assert cells.downloads == 0 and cells.most <= 5
+    assert len(cells.delivered) == sum(len(call.binding.program.members("reduce_start")) for call in calls)
 
 
 def test_equal_blocks_take_the_room_of_two_at_any_depth_and_each_is_gathered_ahead():

@@ -26,6 +26,7 @@ from yafsdp_compile.errors import ShardingError
 from yafsdp_compile.passes import ops
 from yafsdp_compile.runtime.findings import lost_write_message
 from yafsdp_compile.schedule.layout import Layout
+from yafsdp_compile.sharding import registry
 from yafsdp_compile.sharding.reads import cast_weight, full_weight
 from yafsdp_compile.sharding.refusals import mixed_tensors
 
@@ -69,7 +70,8 @@ def capture(module: GraphModule, inputs: Sequence[Any], describe: Callable[[Any]
 
     _make_gradients_dense(module)
 
-    device = parameters[0].device
+    record = registry.record_of(parameters[0])
+    device = record.runtime.groups.device if record is not None and record.offload else parameters[0].device
     fake_mode = _torch.dynamo.detect_fake_mode([node.meta.get("example_value") for node in position])
     assert fake_mode is not None
     with fake_mode:

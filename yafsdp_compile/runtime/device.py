@@ -9,6 +9,8 @@ from typing import Any, Generic, TypeVar
 import torch
 from torch import Tensor
 
+from yafsdp_compile.runtime.host import Copy, HostLink
+
 T = TypeVar("T")
 
 # A job yields the works of the collectives that it has started, and goes on once they are done.
@@ -59,6 +61,24 @@ class Device:
         first = self.module.Stream(priority=-1)
         self._streams = first, self.module.Stream(priority=-1) if concurrent else first
         self._current: Any = None
+        # The copies of offloaded shards whose values some call has used.
+        self.reading: list[Copy] = []
+
+    @functools.cached_property
+    def uploads(self) -> HostLink:
+        return HostLink(self.device)
+
+    @functools.cached_property
+    def downloads(self) -> HostLink:
+        return HostLink(self.device)
+
+    def finish_reading(self) -> None:
+        """Before the user's code runs. A write on the host would overtake a copy that is still queued.
+
+        A copy that no call has used yet may be torn by such a write, but then it is found stale.
+        """
+        while self.reading:
+            self.reading.pop().finish()
 
     def run(self, job: Job[T], after: Task[Any] | None = None) -> Task[T]:
         """It follows the work that is queued on the current stream, or else the task that it comes `after`."""
@@ -96,7 +116,7 @@ class Reading:
         return self._event.query()
 
     def values(self) -> list[bool]:
-        """The only place where the host can wait for the device."""
+        """Unless shards are offloaded, this is the only place where the host can wait for the device."""
         if not self.has_arrived():
             self._event.synchronize()
         return self._flags.tolist()

@@ -10,9 +10,10 @@ from torch import Tensor
 
 from yafsdp_compile.runtime.accumulation import Accumulation
 from yafsdp_compile.runtime.arena import Arena
-from yafsdp_compile.runtime.gathers import BoundGather, Gathering
+from yafsdp_compile.runtime.gathers import BoundGather, BoundUpload, Gathering
 from yafsdp_compile.runtime.gradients import BackwardPass
 from yafsdp_compile.runtime.groups import Groups
+from yafsdp_compile.runtime.host import Copy
 from yafsdp_compile.runtime.reduces import BoundReduce, Reducing
 from yafsdp_compile.runtime.transport import Transport
 from yafsdp_compile.schedule.calls import Call, Range
@@ -23,6 +24,7 @@ class RealEffects:
         self.groups, self.transport, self._backward = groups, transport, backward
         self.arena = Arena(0, groups)
         self.accumulation = Accumulation()
+        self._upload: Copy | None = None
         self._bound: dict[tuple[object, ...], Any] = {}
         # How often the user's code has run before a forward call.
         self.interludes = 0
@@ -36,16 +38,24 @@ class RealEffects:
 
     def allocate(self, nbytes: int) -> None:
         self.unbind()
+        # Those copies hold views of the arena.
+        self.groups.runner.finish_reading()
         self.arena.close()
         self.arena = Arena(nbytes, self.groups)
 
     def unbind(self) -> None:
         self._bound.clear()
 
+    def upload(self, part: Range) -> None:
+        if (key := (part, "upload")) not in self._bound:
+            self._bind(key, BoundUpload)
+        self._upload = self._bound[key].start()
+
     def gather(self, part: Range, from_kept: bool, keep: bool) -> Gathering:
         if (key := (part, from_kept, keep)) not in self._bound:
             self._bind(key, BoundGather)
-        return Gathering(self._bound[key], self.interludes)
+        upload, self._upload = self._upload, None
+        return Gathering(self._bound[key], self.interludes, upload)
 
     def reduce(self, part: Range, call: Call, void: bool) -> Reducing:
         if (key := (part,)) not in self._bound:

@@ -13,11 +13,13 @@ from yafsdp_compile import _torch
 from yafsdp_compile.runtime.arena import Arena
 from yafsdp_compile.runtime.device import Job
 from yafsdp_compile.runtime.groups import Groups
+from yafsdp_compile.runtime.host import Copy
 from yafsdp_compile.runtime.libc import libc
 from yafsdp_compile.runtime.records import Record, versions
 from yafsdp_compile.runtime.transport import Gather, Transport
 from yafsdp_compile.runtime.waiting import labelled
 from yafsdp_compile.schedule.calls import Range
+from yafsdp_compile.schedule.layout import Layout
 
 
 class BoundGather:
@@ -36,22 +38,23 @@ class BoundGather:
         self._keeps: list[tuple[Tensor, Tensor]] = []
         for record, layout, offset in zip(part.keys, part.layouts, part.instruction.offsets):
             rows.append(arena.view(offset, (group.size(), layout.nbytes // group.size()), torch.uint8))
-            is_kept, holders = secondary is not None or record.dtype != layout.dtype, secondary or groups.shard
+            is_kept = secondary is not None or record.dtype != layout.dtype or record.offload
+            holders = secondary or groups.shard
             share = rows[-1].view(holders.size(), layout.nbytes // holders.size())[holders.rank()]
             pieces.append(record.kept_like(share) if is_kept and from_kept else rows[-1][group.rank()])
             if is_kept and keep:
                 self._keeps.append((record.kept_like(share), share))
-            if 0 not in (shape := layout.shard_shape(groups.rank)):
-                start = offset + groups.rank * layout.nbytes // layout.ranks
-                self._own.append((record, arena.view(start, shape, layout.dtype)))
-                self._casts += [] if is_kept and from_kept else self._own[-1:]
+            if (own := _own_rows(groups, arena, layout, offset)) is not None:
+                self._own.append((record, own))
+                self._casts += [] if record.offload or (is_kept and from_kept) else self._own[-1:]
+        self._offloaded = part.offloaded
         self._gather = Gather(transport, group, rows, pieces)
 
-    def job(self) -> Job[None]:
+    def job(self, upload: Copy | None) -> Job[None]:
         casts, shards = _with_shards(self._casts)
         if casts:
             torch._foreach_copy_(casts, shards)
-        return self._gather_and_keep() if self._keeps else self._gather.start()
+        return self._whole_job(upload) if self._keeps or upload else self._gather.start()
 
     def differs(self) -> bool | Tensor:
         """Compares what was sent with the shards. Where the device lags, the answer stays on it."""
@@ -65,28 +68,63 @@ class BoundGather:
             old = _torch.tensors.flatten(alike)
             new = torch.empty_like(old)
             sources = [shard for cast, shard in zip(casts, shards) if cast.dtype == dtype]
-            torch._foreach_copy_(_torch.tensors.unflatten(new, alike), sources)
+            if self._offloaded:
+                runner = self.groups.runner
+                runner.reading.append(runner.uploads.copy(_torch.tensors.unflatten(new, alike), sources))
+                runner.reading[-1].wait()
+            else:
+                torch._foreach_copy_(_torch.tensors.unflatten(new, alike), sources)
             differs = torch.ne(*as_integers(old, new)).any()
             answer = differs if answer is False else answer | differs
         return answer if lags else bool(answer)
 
-    def _gather_and_keep(self) -> Job[None]:
+    def _whole_job(self, upload: Copy | None) -> Job[None]:
+        if upload is not None:
+            # Where jobs are queued, this runs on the stream of the collectives, so compute does not wait.
+            upload.wait()
         yield from self._gather.start()
-        torch._foreach_copy_([kept for kept, _ in self._keeps], [own for _, own in self._keeps])
+        if self._keeps:
+            torch._foreach_copy_([kept for kept, _ in self._keeps], [own for _, own in self._keeps])
+
+
+class BoundUpload:
+    """This rank's rows of the offloaded weights in a range."""
+
+    def __init__(self, groups: Groups, transport: Transport, arena: Arena, part: Range, _: object) -> None:
+        self._link, members = groups.runner.uploads, zip(part.keys, part.layouts, part.instruction.offsets)
+        places = [(record, _own_rows(groups, arena, layout, at)) for record, layout, at in members if record.offload]
+        self._places = [(record, rows) for record, rows in places if rows is not None]
+
+    def start(self) -> Copy:
+        return self._link.copy(*_with_shards(self._places))
 
 
 class Gathering:
-    def __init__(self, bound: BoundGather, interludes: int) -> None:
+    def __init__(self, bound: BoundGather, interludes: int, upload: Copy | None) -> None:
+        self._upload = upload
         self.bound, self.versions, self.interludes = bound, versions(bound.records), interludes
-        self._task = labelled("gather_start", bound.records, lambda: bound.groups.runner.run(bound.job()))
+        self._task = labelled("gather_start", bound.records, lambda: bound.groups.runner.run(bound.job(upload)))
 
     def wait(self) -> None:
         if self._task.job is not None or self._task.event is not None:
             labelled("gather_wait", self.bound.records, self._task.wait)
+        if self._upload is not None:
+            self.bound.groups.runner.reading.append(self._upload)
+            self._upload = None
+
+    def differs(self) -> bool | Tensor:
+        if self._upload is not None:
+            self._upload.wait()
+        return self.bound.differs()
 
     def is_outdated(self) -> bool:
         """Writes through `.data` and by foreach kernels leave no version, so only `differs` sees those."""
         return versions(self.bound.records) != self.versions
+
+
+def _own_rows(groups: Groups, arena: Arena, layout: Layout, offset: int) -> Tensor | None:
+    shape = layout.shard_shape(groups.rank)
+    return None if 0 in shape else arena.view(offset + groups.rank * layout.nbytes // layout.ranks, shape, layout.dtype)
 
 
 def _with_shards(places: list[tuple[Record, Tensor]]) -> tuple[list[Tensor], list[Tensor]]:

@@ -43,7 +43,7 @@ def saved_to_host(but: Iterable[object] = ()) -> Iterator[None]:
 @contextlib.contextmanager
 def saved_on_device() -> Iterator[None]:
     """Goes around a piece that is not offloaded, so that an offloaded one just before it overlaps with it."""
-    last = _Order.last and _Order.last()
+    last = None if _Order.last is None else _Order.last()
     with _saving(None) if last is not None and last.blocks else contextlib.nullcontext():
         yield
 
@@ -187,7 +187,7 @@ class _Piece:
         return tensor
 
     def _begin(self, again: bool) -> None:
-        previous = self.previous and self.previous()
+        previous = None if self.previous is None else self.previous()
         in_backward = _torch.autograd.backward_id() is not None
         if again:
             self.release()

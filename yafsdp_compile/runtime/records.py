@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Iterable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import TYPE_CHECKING
 
 import torch
@@ -50,6 +50,7 @@ class Record:
 
     `reference` is a weak one to the parameter, so that compiled code does not keep a deleted model alive.
     `model_numel` counts the whole model. `kept` is what backward gathers from, if forward leaves it anything.
+    With `offload`, the parameter and its gradient are on the host, and not on `runtime.groups.device`.
     """
 
     reference: Callable[[], Tensor | None]
@@ -60,6 +61,7 @@ class Record:
     runtime: Runtime
     model_numel: int
     dtype: torch.dtype
+    offload: bool = False
     deferring: bool = False
     kept: Tensor | None = None
 
@@ -75,7 +77,8 @@ class Record:
 
     @property
     def layout(self) -> Layout:
-        return self.precision.layout(self.shape, self.dtype, self.runtime.groups.ranks, self.name)
+        layout = self.precision.layout(self.shape, self.dtype, self.runtime.groups.ranks, self.name)
+        return replace(layout, offload=True) if self.offload else layout
 
     def kept_like(self, piece: Tensor) -> Tensor:
         if self.kept is None or self.kept.shape != piece.shape:

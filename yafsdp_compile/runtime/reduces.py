@@ -14,6 +14,7 @@ from yafsdp_compile.runtime.arena import Arena
 from yafsdp_compile.runtime.device import Task
 from yafsdp_compile.runtime.gradients import BackwardPass, defer, deferred_gradient
 from yafsdp_compile.runtime.groups import Groups
+from yafsdp_compile.runtime.host import Copy, host_empty
 from yafsdp_compile.runtime.records import Record
 from yafsdp_compile.runtime.transport import Transport, average_replicas
 from yafsdp_compile.runtime.waiting import labelled
@@ -32,10 +33,10 @@ class _Member(NamedTuple):
 
 
 class _Batch:
-    """Gradients that share their dtypes, and with them a collective."""
+    """Gradients that share their dtypes and their home, and with them a collective."""
 
     def __init__(self, groups: Groups, transport: Transport, members: Sequence[_Member]) -> None:
-        self.groups, self.dtype = groups, members[0].record.dtype
+        self.groups, self.dtype, self.offload = groups, members[0].record.dtype, members[0].record.offload
         self.reduce = transport.reducer(groups, [member.rows for member in members], members[0].layout.sum_dtype)
         self.scalars = [member.rows for member in members if not member.layout.shape]
         self.records = [members[position].record for chunk in self.reduce.chunks for position in chunk]
@@ -55,7 +56,12 @@ class _Batch:
             rows[1:] = rows[0]
         return self.groups.runner.run(self.reduce.start())
 
-    def shards(self, chunks: list[Tensor]) -> list[Tensor]:
+    def download(self, task: Task[list[Tensor]]) -> Copy:
+        """The task has a result, which the device may still be computing."""
+        targets = [host_empty(chunk.shape, self.dtype, self.groups.device) for chunk in task.result]
+        return self.groups.runner.downloads.copy(targets, task.result, task.event)
+
+    def shards(self, chunks: Sequence[Tensor]) -> list[Tensor]:
         shards = []
         for chunk, views in zip(chunks, self._views):
             chunk = chunk.to(self.dtype)
@@ -114,9 +120,10 @@ class BoundReduce:
         return [(index, member) for index, member in zip(self._indices, self._members) if not call.idle >> index & 1]
 
     def _batches(self, members: Sequence[_Member]) -> list[_Batch]:
-        alike: dict[tuple[torch.dtype, ...], list[_Member]] = {}
+        alike: dict[tuple[object, ...], list[_Member]] = {}
         for member in members:
-            alike.setdefault((member.rows.dtype, member.layout.sum_dtype, member.record.dtype), []).append(member)
+            kind = member.rows.dtype, member.layout.sum_dtype, member.record.dtype, member.record.offload
+            alike.setdefault(kind, []).append(member)
         return [_Batch(self.groups, self.transport, batch) for batch in alike.values()]
 
 
@@ -135,6 +142,7 @@ class Reducing:
         self._groups, self._batches, self._unsent, self._merged = groups, batches, unsent, merged
         self._counts: bool | None = None if void else True
         self._results: list[tuple[list[Record], list[Tensor]]] = []
+        self._downloads: dict[_Batch, Copy] = {}
         # Weak, so that a backward that raised cannot add to the gradients of the next step.
         self._backward = backward and weakref.ref(backward)
         self._scatters = self._tasks = [labelled("reduce_start", batch.records, batch.start) for batch in batches]
@@ -147,12 +155,24 @@ class Reducing:
         if not self._groups.runner.queues:
             self._join_replicas()
 
+    def download(self) -> None:
+        """gloo has a result only once it is waited for, so there `finish` starts the copies."""
+        for batch, task in zip(self._batches, self._tasks) if self._groups.runner.queues else ():
+            if batch.offload:
+                self._downloads[batch] = batch.download(task)
+
     def finish(self) -> None:
         for batch, task in zip(self._batches, self._tasks):
-            chunks = (
+            chunks: Sequence[Tensor] = (
                 task.result if self._tasks is self._scatters else labelled("all_reduce_wait", batch.records, task.wait)
             )
+            if batch.offload:
+                copy = self._downloads.pop(batch, None) or batch.download(task)
+                labelled("download_wait", batch.records, copy.finish)
+                chunks = copy.targets
             self._results += [(batch.records, batch.shards(chunks))]
+        # A void one may wait long for its verdict, and must not hold the device's memory meanwhile.
+        self._scatters = self._tasks = []
         if self._counts is not None:
             self._deliver()
 

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import threading
 import weakref
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any, TypeVar
@@ -59,6 +60,9 @@ class Runtime:
         self._backward_has_begun = False
         self._passes: weakref.WeakValueDictionary[int, BackwardPass] = weakref.WeakValueDictionary()
         self._bounds: dict[tuple[Any, ...], Bound] = {}
+        # Autograd accumulates offloaded gradients on the CPU's thread, so hooks and the end of a nested backward may
+        # run there while the device's thread is in a call.
+        self._lock = threading.RLock()
 
     def bind(self, program: Program, records: tuple[Record, ...], settings: Settings | None = None) -> Bound:
         """A graph that was compiled again for other shapes gets the same binding, and so keeps to the contract."""
@@ -85,6 +89,10 @@ class Runtime:
         if torch.is_grad_enabled():
             with torch.no_grad():
                 return self.run(bound, body, deferring, trains, idle)
+        with self._lock:
+            return self._run(bound, body, deferring, trains, idle)
+
+    def _run(self, bound: Bound, body: Callable[[Conductor], T], deferring: bool, trains: bool, idle: int) -> T:
         self.groups.runner.follow_stream()
         self.findings.release_unused()
         conductor, nested = self.conductor, self.conductor in active
@@ -111,6 +119,8 @@ class Runtime:
             if nested:
                 conductor.executor.drain()
                 conductor.effects.allocate(0)
+            if self.groups.runner.reading and self._follows_piece is None:
+                self.groups.runner.finish_reading()
 
     @contextlib.contextmanager
     def without_interludes(self) -> Iterator[None]:
@@ -120,6 +130,7 @@ class Runtime:
             yield
         finally:
             self._follows_piece = before
+            self.groups.runner.finish_reading()
 
     def end_epoch(self) -> None:
         """Says that shards may change now, even if a module call is still on the stack."""
@@ -134,6 +145,8 @@ class Runtime:
         except RankMismatchError:
             self._reset()
             raise
+        finally:
+            self.groups.runner.finish_reading()
 
     @_torch.dynamo.never_traced
     def end_forward(self) -> None:
@@ -152,13 +165,14 @@ class Runtime:
         if self.conductor.contracts.parted and len(self._passes) == 1:
             # Other ranks may have more to add, and hooks must see the whole mean.
             self._end_calls(backward)
-        self.conductor.executor.finish_reduces()
+        with self._lock:
+            self.conductor.executor.finish_reduces()
         return backward.pending
 
     def finish_gradients(self) -> None:
         """Completes the reduces in flight, so that a hook finds their gradients in `.grad`."""
-        if self.conductor not in active:
-            with torch.no_grad():
+        with self._lock, torch.no_grad():
+            if self.conductor not in active:
                 self.conductor.executor.finish_reduces()
 
     def backward_pass(self) -> BackwardPass | None:
@@ -193,7 +207,8 @@ class Runtime:
             offloading.begin_backward()
         unsent, merges, defers = 0, False, deferring and self.conductor.may_defer
         for index, record in bound.reduced if defers or self.deferred else ():
-            if defers and backward.writes_grad(record):
+            # A full gradient on the host would cost more bytes than the reduce that it saves.
+            if defers and not record.offload and backward.writes_grad(record):
                 unsent |= 1 << index
             else:
                 merges |= backward.fills_grads and deferred_gradient(record) is not None
@@ -224,12 +239,14 @@ class Runtime:
     @_torch.dynamo.never_traced
     def _end_backward(self, number: int, finished: BackwardPass) -> None:
         # Autograd runs this on the stream of whoever called `backward`, which need not be forward's.
-        self.groups.runner.follow_stream()
+        with self._lock:
+            self.groups.runner.follow_stream()
         executor = self.conductor.executor
         with torch.no_grad():
             if len(self._passes) > 1:
                 # This one ran inside another, as under reentrant checkpointing.
-                executor.finish_reduces()
+                with self._lock:
+                    executor.finish_reduces()
                 finished.hand_over_rest()
                 del self._passes[number]
                 return

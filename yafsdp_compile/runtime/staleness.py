@@ -21,7 +21,7 @@ def find_stale(
             continue
         if weights[part].is_outdated():
             stale.append(part)
-        elif call.in_backward or (differs := weights[part].bound.differs()) is False:
+        elif call.in_backward or (differs := weights[part].differs()) is False:
             continue
         elif differs is True:
             stale.append(part)

@@ -49,6 +49,11 @@ class Range:
     start: int
     end: int
 
+    @cached_property
+    def offloaded(self) -> bool:
+        """Whether any of these weights has its shard on the host."""
+        return any(layout.offload for layout in self.layouts)
+
     def overlaps(self, other: Range) -> bool:
         return self.start < other.end and other.start < self.end
 
@@ -84,7 +89,8 @@ class Cue:
         keys = tuple(self.binding.keys[index] for index in instruction.weights)
         layouts = tuple(program.layouts[index] for index in instruction.weights)
         instruction = replace(instruction, offsets=tuple(offset + moved for offset in instruction.offsets))
-        form = layouts if instruction.gradients else tuple((one.shape, one.dtype, one.ranks) for one in layouts)
+        weights = tuple((one.shape, one.dtype, one.ranks, one.offload) for one in layouts)
+        form = layouts if instruction.gradients else weights
         new = Range(instruction, keys, layouts, start + moved, end + moved)
         return _ranges.setdefault((instruction, keys, form), new)
 

@@ -44,6 +44,11 @@ class Costs:
         """For each byte of the shards."""
         return self._collective(self.topology.replicas, stride=self.topology.shard_ranks, rounds=2)
 
+    def host_copy(self) -> Price:
+        """For each byte that is copied, in either direction between the device and pinned host memory."""
+        launch, on_cpu = self.hardware.launch_seconds, self.hardware.device == "cpu"
+        return Price(launch, 1 / self.hardware.host_bandwidth, host=launch, core_share=float(on_cpu))
+
     def prices(self, layouts: Iterable[Layout] = ()) -> Prices:
         largest = max(layouts, key=lambda layout: layout.numel, default=None)
         return Prices(self.gather(), self.gather(secondary=True), self.reduce(largest) if largest else self.gather())

@@ -14,8 +14,12 @@ from yafsdp_compile.schedule.hardware import Topology
 from yafsdp_compile.schedule.program import Instruction
 
 # On CPUs an all-reduce starts when its reduce is waited for, which with memory to spare would be after backward.
-_REDUCES_AHEAD_OF_ALL_REDUCE = 2
+# Until then offloaded gradients would stay on the device, too.
+_REDUCES_AHEAD = 2
 _ALL_REDUCES_IN_FLIGHT = 4
+# An offloaded gradient leaves the device when the host has waited for its copy. The host does so this many reduces
+# after the wait for its own, so that the device has work queued meanwhile.
+_DOWNLOADS_IN_FLIGHT = 2
 
 
 class Gathering(Protocol):
@@ -27,8 +31,11 @@ class Reducing(Protocol):
     def wait(self) -> None:
         """Afterwards the range may be written to."""
 
+    def download(self) -> None:
+        """Has the offloaded shards of the result copied to the host, as soon as they are final."""
+
     def finish(self) -> None:
-        """Waits for the replicas too, and hands the gradients over."""
+        """Waits for the replicas and the host too, and hands the gradients over."""
 
 
 G = TypeVar("G", bound=Gathering, covariant=True)
@@ -37,6 +44,9 @@ G = TypeVar("G", bound=Gathering, covariant=True)
 class Effects(Protocol[G]):
     def allocate(self, nbytes: int) -> None:
         """Replaces the arena."""
+
+    def upload(self, part: Range) -> None:
+        """Starts to copy this rank's offloaded shards into their rows of the range. The gather that follows waits."""
 
     def gather(self, part: Range, from_kept: bool, keep: bool) -> G:
         """A rank may `keep` what it sends, or its secondary shards, and gather `from_kept` in backward."""
@@ -152,6 +162,8 @@ class Executor(Generic[G]):
         self.collectives += 1
         from_kept = self.call.in_backward and self._kept.issuperset(part.keys)
         keep = not self.call.in_backward and (self.keeps_casts or self.topology.secondary_ranks is not None)
+        if part.offloaded and not from_kept:
+            self.effects.upload(part)
         self.weights[part] = self.effects.gather(part, from_kept, keep)
         if keep:
             self._kept.update(part.keys)
@@ -162,7 +174,9 @@ class Executor(Generic[G]):
         self._claim(part)
         self.collectives += 1
         self._reducing[part] = self.effects.reduce(part, self.call, self._void)
-        if self.topology.replicas > 1 and len(self._reducing) > _REDUCES_AHEAD_OF_ALL_REDUCE:
+        if part.offloaded:
+            self._reducing[part].download()
+        if (self.topology.replicas > 1 or part.offloaded) and len(self._reducing) > _REDUCES_AHEAD:
             self._release_through(next(iter(self._reducing)))
 
     def _claim(self, new: Range) -> None:
@@ -174,8 +188,9 @@ class Executor(Generic[G]):
     def _release_through(self, last: Range) -> None:
         """Reduces finish in the order in which they start."""
         while last in self._reducing:
-            reducing = self._reducing.pop(next(iter(self._reducing)))
+            reducing = self._reducing.pop(part := next(iter(self._reducing)))
             reducing.wait()
             self._joining.append(reducing)
-            if len(self._joining) > _ALL_REDUCES_IN_FLIGHT * (self.topology.replicas > 1):
+            in_flight = _ALL_REDUCES_IN_FLIGHT if self.topology.replicas > 1 else _DOWNLOADS_IN_FLIGHT * part.offloaded
+            if len(self._joining) > in_flight:
                 self._joining.popleft().finish()

@@ -55,8 +55,9 @@ def take_back(
         if back := {name: kept[id(value)] for name, value in own.items() if id(value) in kept}:
             own.update(back)
             if added := back.keys() - modules.get(module, {}).keys():
-                dtype = _record(back[min(added)]).precision.param_dtype
-                install_reads(module, dtype, dict.fromkeys(sorted(added)))
+                record = _record(back[min(added)])
+                device = record.runtime.groups.device if record.offload else None
+                install_reads(module, record.precision.param_dtype, dict.fromkeys(sorted(added)), device=device)
     fresh: dict[str, Tensor] = {name: value for name, value in model.named_parameters() if id(value) in others}
     if marks and (
         fresh or any(registry.mark_of(module) is None for module in model.modules() if _holds_shards(module))

@@ -14,7 +14,7 @@ from yafsdp_compile import _torch
 from yafsdp_compile.errors import ShardingError
 from yafsdp_compile.runtime.records import Record
 from yafsdp_compile.schedule.turns import Aim
-from yafsdp_compile.sharding import changes, registry
+from yafsdp_compile.sharding import changes, host_meshes, registry
 from yafsdp_compile.sharding.reads import TensorParallel, no_storage_message, split_of
 from yafsdp_compile.sharding.shard import shard
 
@@ -24,7 +24,8 @@ def no_sync(model: nn.Module) -> Iterator[None]:
     """Forward calls in this context get a backward that adds to local gradients and reduces nothing.
 
     The next backward outside it reduces the sum. That saves a reduce for each microbatch, and costs each
-    rank the gradients in full. Without it, accumulation is just as correct and stays shard-sized.
+    rank the gradients in full. Without it, accumulation is just as correct and stays shard-sized. Offloaded
+    parameters are reduced in any case.
     """
     records = _records_of(model, "no_sync")
     before = [record.deferring for record in records]
@@ -99,7 +100,7 @@ def _gather(record: Record, split: TensorParallel | None) -> nn.Parameter:
         raise ShardingError(no_storage_message(record.name))
     dims = record.runtime.groups.mesh.ndim
     placements = (Replicate(),) * dims + parameter.placements[dims:]
-    gathered = cast(DTensor, parameter.detach()).redistribute(None, placements)
+    gathered = host_meshes.on_device(cast(DTensor, parameter.detach())).redistribute(None, placements)
     value = _torch.distributed.finish_collective(gathered.to_local()).clone()
     if split is not None:
         value = DTensor.from_local(value, split.mesh, split.placements, shape=gathered.shape, stride=gathered.stride())

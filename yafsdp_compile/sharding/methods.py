@@ -11,7 +11,7 @@ from torch import Tensor, nn
 from yafsdp_compile import _torch
 from yafsdp_compile.errors import ShardingError
 from yafsdp_compile.runtime.records import Writes
-from yafsdp_compile.sharding import registry, wholes
+from yafsdp_compile.sharding import host_meshes, registry, wholes
 from yafsdp_compile.sharding.tensor import adopt
 
 
@@ -68,7 +68,8 @@ def claim_parameters(module: nn.Module) -> None:
     if (mark := registry.mark_of(module)) is None or (runtime := mark.sharding.runtime) is None:
         return
     for _, shard in registry.own_shards(module):
-        adopt(shard)
+        if (home := host_meshes.kept_on_host(adopt(shard))) is not shard:
+            _torch.distributed.set_data(shard, home)
     for name in mark.replicated:
         if (parameter := _torch.tensors.own_parameters(module).get(name)) is not None:
             runtime.replication.add((mark.model, mark.name(name)), parameter)
@@ -84,7 +85,8 @@ def _would_save_shards(model: nn.Module) -> bool:
 @torch.no_grad()
 def _convert(shard: Tensor, fn: Callable[[Tensor], Tensor]) -> None:
     gradient = shard.grad
-    if (new := adopt(fn(shard))) is shard:
+    # `model.cuda()` moves the buffers, and leaves offloaded shards where they are.
+    if (new := host_meshes.kept_on_host(adopt(fn(shard)))) is shard:
         return
     Writes.count += 1
     shard.grad = None
@@ -92,4 +94,4 @@ def _convert(shard: Tensor, fn: Callable[[Tensor], Tensor]) -> None:
         _torch.distributed.set_data(shard, new)
     else:
         _torch.tensors.become(shard, new.detach().requires_grad_(shard.requires_grad))
-    shard.grad = None if gradient is None else fn(gradient)
+    shard.grad = None if gradient is None else host_meshes.kept_on_host(fn(gradient))

@@ -32,13 +32,19 @@ class TensorParallel:
 
 
 @torch.compiler.allow_in_graph
-def full_weight(shard: Tensor, dtype: torch.dtype | None, shape: tuple[int, ...] | None) -> Tensor:
-    """Stands in Dynamo's graph for a read of a parameter, until the backend replaces it."""
+def full_weight(
+    shard: Tensor, dtype: torch.dtype | None, shape: tuple[int, ...] | None, device: torch.device | None = None
+) -> Tensor:
+    """Stands in Dynamo's graph for a read of a parameter, until the backend replaces it.
+
+    What is `None` is as in the shard.
+    """
     if _torch.dynamo.dynamo_is_propagating():
         sizes = [int(size) for size in shard.shape] if shape is None else shape
         wanted = dtype if dtype is not None and shard.is_floating_point() else shard.dtype
         with torch.enable_grad():
-            return torch.empty(sizes, dtype=wanted, device=shard.device, requires_grad=shard.requires_grad).clone()
+            weight = torch.empty(sizes, dtype=wanted, device=device or shard.device, requires_grad=shard.requires_grad)
+            return weight.clone()
     if _torch.tensors.is_fake(shard) or (record := registry.record_of(shard)) is None:
         raise ShardingError(
             'This model is sharded, so compile it with torch.compile(..., backend="yafsdp"). Tensors that stand in for '
@@ -64,16 +70,18 @@ def install_reads(
     dtype: torch.dtype | None,
     reads: Mapping[str, TensorParallel | None],
     dry: bool = False,
+    device: torch.device | None = None,
 ) -> None:
     """Gives `module` a subclass with a property for each parameter in `reads`.
 
-    With `dry`, Dynamo traces plain parameters as if they were shards, which needs no process group.
+    With `dry`, Dynamo traces plain parameters as if they were shards, which needs no process group. Offloaded
+    shards need the `device` that is computed on.
     """
     base = vars(type(module)).get("_yafsdp_base", type(module))
     reads = {**vars(type(module)).get("_yafsdp_reads", {}), **reads}
     # Dynamo guards on a DTensor's local shape alone, which weights of 7 and 8 rows share on some ranks.
     shapes = tuple(getattr(_torch.tensors.own_parameters(module).get(name), "shape", None) for name in reads)
-    module.__class__ = _subclass(base, dtype, tuple(reads.items()), dry, shapes)
+    module.__class__ = _subclass(base, dtype, tuple(reads.items()), dry, device, shapes)
 
 
 def split_of(module: nn.Module, name: str) -> TensorParallel | None:
@@ -86,21 +94,24 @@ def _subclass(
     dtype: torch.dtype | None,
     reads: tuple[tuple[str, TensorParallel | None], ...],
     dry: bool,
+    device: torch.device | None,
     shapes: tuple[object, ...],
 ) -> Any:
-    namespace = {name: _parameter_property(name, dtype, split, dry) for name, split in reads}
+    namespace = {name: _parameter_property(name, dtype, split, dry, device) for name, split in reads}
     identity = {"__module__": base.__module__, "__qualname__": base.__qualname__, "__doc__": base.__doc__}
     extras = {"_yafsdp_base": base, "_yafsdp_reads": dict(reads), **overrides(base)}
     return type(base)(base.__name__, with_layer(base), {**namespace, **identity, **extras})
 
 
-def _parameter_property(name: str, dtype: torch.dtype | None, split: TensorParallel | None, dry: bool) -> property:
+def _parameter_property(
+    name: str, dtype: torch.dtype | None, split: TensorParallel | None, dry: bool, device: torch.device | None
+) -> property:
     mesh, placements, shape = (split.mesh, split.placements, split.shape) if split else (None, None, None)
 
     def get(module: nn.Module) -> Any:
         # Dynamo traces this for every read, so the usual one is short.
         if mesh is None and is_dynamo_compiling() and isinstance(shard := module._parameters.get(name), DTensor):
-            return full_weight(shard, dtype, None)
+            return full_weight(shard, dtype, None, device)
         if name not in module._parameters:
             # Pruning and reparametrization put something else under a parameter's name.
             return module.__dict__[name] if name in module.__dict__ else module.__getattr__(name)
@@ -112,7 +123,7 @@ def _parameter_property(name: str, dtype: torch.dtype | None, split: TensorParal
         if not is_dynamo_compiling():
             weight = _read_eagerly(module, name, is_shard, dtype, shape)
         elif dry or is_shard:
-            weight = full_weight(parameter, dtype, shape)
+            weight = full_weight(parameter, dtype, shape, device)
         else:
             weight = _cast(parameter, dtype)
         if mesh is None or weight is parameter or isinstance(weight, DTensor):
@@ -153,6 +164,8 @@ def _read_eagerly(
     if mark and runtime and not is_shard and weight is not parameter and type(weight) is Tensor:
         runtime.findings.watch(mark.name(name), weight)
     gradient = parameter.grad if is_shard and parameter.is_leaf else None
-    if gradient is not None and (gradient.shape, gradient.dtype) == (weight.shape, weight.dtype):
+    if gradient is not None and all(
+        getattr(gradient, it) == getattr(weight, it) for it in ("shape", "dtype", "device")
+    ):
         weight.grad = gradient
     return weight

@@ -12,6 +12,7 @@ from dataclasses import dataclass, replace
 from functools import partial
 from typing import Any
 
+import torch
 from torch import Tensor, nn
 from torch.distributed.tensor import DTensor
 
@@ -20,6 +21,7 @@ from yafsdp_compile.errors import ShardingError
 from yafsdp_compile.runtime.records import Precision, Record
 from yafsdp_compile.runtime.replication import is_replicated
 from yafsdp_compile.runtime.runtime import Runtime
+from yafsdp_compile.sharding import host_meshes
 
 _MARK = "_yafsdp_mark"
 
@@ -30,6 +32,12 @@ class Sharding:
 
     runtime: Runtime | None
     precision: Precision
+    offload: bool = False
+
+    @property
+    def compute_device(self) -> torch.device | None:
+        """Where full weights are, if that is not where their shards are."""
+        return self.runtime.groups.device if self.offload and self.runtime else None
 
     def __deepcopy__(self, memo: object) -> Sharding:
         return self
@@ -142,8 +150,13 @@ def _add_record(parameter: DTensor, mark: Mark, attribute: str) -> None:
     assert runtime is not None
     name, dims = mark.name(attribute), runtime.groups.mesh.ndim
     _refuse_other_cuts(name, parameter, dims)
+    if mark.sharding.offload != (host_meshes.original_of(parameter) is not None):
+        raise ShardingError(
+            f"The tensor in the place of {name} was sharded with offload={not mark.sharding.offload}, unlike its "
+            f"module. Copy its values into the parameter, as load_state_dict does without assign=True."
+        )
     reference = weakref.ref(parameter, partial(_drop_record, _records, key))
-    facts = mark.sharding.precision, runtime, mark.model_numel, parameter.dtype
+    facts = mark.sharding.precision, runtime, mark.model_numel, parameter.dtype, mark.sharding.offload
     _records[key] = Record(reference, name, mark.model, full_weight_shape(parameter, dims), *facts)
 
 

@@ -21,8 +21,13 @@ def live_objects(kind: type[T]) -> list[T]:
     return [candidate for candidate in gc.get_objects() if issubclass(type(candidate), kind)]
 
 
-def repoint_optimizers(replacements: Mapping[int, nn.Parameter], shard: Callable[[Tensor], Tensor] | None) -> None:
-    """`replacements` maps the id of each old parameter to its successor. Without `shard`, its state is dropped."""
+def repoint_optimizers(
+    replacements: Mapping[int, nn.Parameter], shard: Callable[[Tensor, Tensor], Tensor] | None
+) -> None:
+    """`replacements` maps the id of each old parameter to its successor.
+
+    `shard(value, old)` cuts a tensor of its state. Without that, the state is dropped.
+    """
     # Wrappers, such as Accelerate's, show their inner optimizer's groups but own none.
     for optimizer in [found for found in live_objects(Optimizer) if "param_groups" in vars(found)]:
         for group in optimizer.param_groups:
@@ -32,10 +37,14 @@ def repoint_optimizers(replacements: Mapping[int, nn.Parameter], shard: Callable
                     continue
                 parameters[position] = new = replacements[id(old)]
                 if (state := optimizer.state.pop(old, None)) is not None and shard is not None:
-                    optimizer.state[new] = {
-                        key: shard(value) if key != "step" and getattr(value, "shape", None) == old.shape else value
-                        for key, value in state.items()
-                    }
+                    optimizer.state[new] = {key: _moved(key, value, old, new, shard) for key, value in state.items()}
+
+
+def _moved(key: str, value: Any, old: Tensor, new: Tensor, shard: Callable[[Tensor, Tensor], Tensor]) -> Any:
+    if key != "step" and getattr(value, "shape", None) == old.shape:
+        return shard(value, old)
+    # A fused optimizer keeps its count of steps beside the parameter, which may just have left for the host.
+    return value.cpu() if isinstance(value, Tensor) and new.is_cpu else value
 
 
 def retire(old: Tensor, name: str) -> None:

@@ -44,6 +44,7 @@ def shard(
     ignore: Iterable[nn.Module | nn.Parameter | str] = (),
     replicate: Iterable[nn.Module | nn.Parameter | str] = (),
     broadcast_buffers: bool | None = None,
+    offload: bool = False,
 ) -> Model:
     """Replaces each parameter with this rank's shard of rank 0's value, in place, and returns `model`.
 
@@ -65,6 +66,8 @@ def shard(
             Each rank holds them whole, with their optimizer state.
         broadcast_buffers: whether rank 0's buffers replace the others' before the first forward after each backward,
             as under DDP. That costs a small collective in each step. By default they do so only here.
+        offload: keeps shards, their gradients and optimizer state in host memory, where the optimizer then steps.
+            That frees the device of all three, and costs a copy before each gather and after each reduce.
     """
     if not isinstance(model, nn.Module):
         raise TypeError(f"shard takes an nn.Module, not {type(model).__name__}.")
@@ -72,6 +75,8 @@ def shard(
     precision = Precision(param_dtype, reduce_dtype, wire_dtype)
     refusals.refuse_wrappers(root.modules())
     refusals.refuse_precision(precision)
+    if not isinstance(offload, bool):
+        raise TypeError(f"offload must be True or False, not {offload!r}.")
     ignored, replicated = _ids(root, "ignore", ignore), _ids(root, "replicate", replicate)
     if both := [name for name, value in root.named_parameters() if id(value) in ignored & replicated]:
         raise ValueError(f"Both ignore and replicate hold {listing(both)}. Choose one.")
@@ -81,12 +86,13 @@ def shard(
     _refuse_late_replication(root, replicated)
 
     earlier = registry.mark_of(root)
-    if earlier is not None and mesh is None and secondary_ranks is None and precision == Precision():
+    is_bare = mesh is None and secondary_ranks is None and precision == Precision()
+    if earlier is not None and is_bare and offload <= earlier.sharding.offload:
         sharding = earlier.sharding
         mesh = sharding.runtime.groups.mesh if sharding.runtime else None
     else:
-        mesh = world.find_mesh(mesh, list(fresh.values()))
-        sharding = Sharding(None if mesh is None else world.runtime_for(mesh, secondary_ranks), precision)
+        mesh = world.find_mesh(mesh, list(fresh.values()), offload)
+        sharding = Sharding(None if mesh is None else world.runtime_for(mesh, secondary_ranks), precision, offload)
         if earlier is not None and earlier.sharding != sharding:
             raise ShardingError("The model is already sharded with other settings. Pass them all in one call.")
 
@@ -128,7 +134,8 @@ def _convert(
     if mesh is not None and sharding.runtime is not None:
         refusals.refuse_uneven_tensor_parallelism(fresh, mesh)
         splitter = Splitter(sharding.runtime.groups, mesh, world.tensor_parallel_mesh(list(fresh.values())))
-        _check_ranks_agree(root, fresh, wholes, (sharding.precision, bool(broadcast_buffers)), splitter)
+        settings = f"{sharding.precision}, broadcast_buffers={bool(broadcast_buffers)}, offload={sharding.offload}"
+        _check_ranks_agree(root, fresh, wholes, settings, splitter)
 
     safety_net.install()
     _mark(root, sharding, ignored, {id(value) for value in wholes.values()}, splits)
@@ -224,18 +231,25 @@ def _mark(
         registry.set_mark(module, replace(mark, whole=mark.whole | whole, replicated=mark.replicated | copies))
         reads = {name: splits.get(id(value)) for name, value in own.items() if id(value) in splits or name in copies}
         if reads or (sharding.runtime is not None and saves_itself(type(module))):
-            install_reads(module, mark.sharding.precision.param_dtype, reads)
+            install_reads(module, mark.sharding.precision.param_dtype, reads, device=mark.sharding.compute_device)
 
 
 def _replace_parameters(root: nn.Module, fresh: dict[str, Tensor], splitter: Splitter) -> None:
+    # A module that an earlier call has marked keeps that call's settings.
+    marked = (module for module in root.modules() if (mark := registry.mark_of(module)) and mark.sharding.offload)
+    offloaded = {id(parameter) for module in marked for parameter in module.parameters(recurse=False)}
+
+    def cut(value: Tensor, old: Tensor) -> Tensor:
+        return splitter.shard(value, id(old) in offloaded)
+
     replacements = {}
     for old in fresh.values():
-        replacements[id(old)] = new = nn.Parameter(splitter.shard(old), old.requires_grad)
+        replacements[id(old)] = new = nn.Parameter(cut(old, old), old.requires_grad)
         vars(new).update({key: value for key, value in vars(old).items() if key not in vars(new)})
         _torch.tensors.copy_hooks(old, new)
         if old.requires_grad and type(old) is nn.Parameter and not old.is_inference():
             _torch.autograd.copy_accumulator_hooks(old, new)
-    repoint_optimizers(replacements, splitter.shard)
+    repoint_optimizers(replacements, cut)
     for module in root.modules():
         own = _torch.tensors.own_parameters(module)
         own.update({name: replacements[id(old)] for name, old in own.items() if id(old) in replacements})

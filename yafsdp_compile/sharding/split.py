@@ -11,7 +11,7 @@ from torch.distributed.tensor import DTensor, Placement, Replicate, Shard
 from yafsdp_compile import _torch
 from yafsdp_compile.runtime.groups import Groups
 from yafsdp_compile.schedule.layout import own_rows
-from yafsdp_compile.sharding import world
+from yafsdp_compile.sharding import host_meshes, world
 from yafsdp_compile.sharding.tensor import adopt
 
 
@@ -38,13 +38,18 @@ class Splitter:
             dist.broadcast(value.view(-1).view(torch.uint8), group=group, group_src=0)
         return value
 
-    def shard(self, tensor: Tensor) -> DTensor:
+    def shard(self, tensor: Tensor, offload: bool) -> DTensor:
         groups = self.mesh.get_all_groups()
         if self.inner is not None and (not isinstance(tensor, DTensor) or tensor.placements[0].is_replicate()):
             groups.append(self.inner.get_group())
-        local = own_shard(self._broadcast(tensor, groups), self.groups).clone(memory_format=torch.contiguous_format)
+        rows, mesh = own_shard(self._broadcast(tensor, groups), self.groups), self.joint
+        if offload:
+            local, mesh = host_meshes.to_host(rows, self.groups.device), host_meshes.twin_of(mesh, self.groups.device)
+            world.meshes[id(mesh)] = mesh
+        else:
+            local = rows.clone(memory_format=torch.contiguous_format)
         stride = torch.empty(tensor.shape, device="meta").stride()
-        return adopt(DTensor.from_local(local, self.joint, self._placements(tensor), shape=tensor.shape, stride=stride))
+        return adopt(DTensor.from_local(local, mesh, self._placements(tensor), shape=tensor.shape, stride=stride))
 
     def _placements(self, tensor: Tensor) -> tuple[Placement, ...]:
         inner: tuple[Placement, ...] = ()

@@ -17,7 +17,7 @@ from torch.distributed.tensor import DTensor
 from yafsdp_compile import _torch
 from yafsdp_compile.errors import ShardingError
 from yafsdp_compile.runtime.records import Writes
-from yafsdp_compile.sharding import refusals, wholes
+from yafsdp_compile.sharding import host_meshes, refusals, wholes
 
 aten = torch.ops.aten
 _PLAIN = (Tensor, nn.Parameter)
@@ -46,7 +46,8 @@ class Sharded(DTensor):
             )
         Writes.count += _changes_parameter(self)
         local = wholes.part_for(self, value).contiguous()
-        _torch.distributed.set_data(self, _torch.distributed.wrap_as(local, self, self.placements))
+        new = _torch.distributed.wrap_as(local, self, self.placements)
+        _torch.distributed.set_data(self, host_meshes.kept_on_host(new) if self.is_cpu else new)
 
     @staticmethod
     def __tensor_unflatten__(*args: Any) -> Tensor:  # type: ignore[override]
@@ -146,7 +147,8 @@ def _run(
         return wholes.scalar(first).item()
     if func is aten.copy_.default and isinstance(first, DTensor) and not getattr(first, "_origin", None):
         source = args[1]
-        if type(source) in _PLAIN or (wholes.is_from_elsewhere(source) and source.shape == first.shape):
+        is_foreign = wholes.is_from_elsewhere(source) or wholes.is_on_twin(first, source)
+        if type(source) in _PLAIN or (is_foreign and source.shape == first.shape):
             _torch.distributed.local_tensor(first).copy_(wholes.part_for(first, source))
             return first
     if wholes.must_run_whole(func, first, targets):

@@ -15,7 +15,7 @@ from yafsdp_compile import _torch
 from yafsdp_compile.errors import ShardingError
 from yafsdp_compile.runtime.runtime import Runtime
 from yafsdp_compile.schedule.turns import Aim
-from yafsdp_compile.sharding import world
+from yafsdp_compile.sharding import host_meshes, world
 
 Origin = tuple[Tensor, tuple[Callable[[Tensor], Tensor], ...]]
 
@@ -88,6 +88,13 @@ def part_for(tensor: DTensor, value: Tensor) -> Tensor:
 
 def is_from_elsewhere(value: Any) -> bool:
     return isinstance(value, DTensor) and id(value.device_mesh) not in world.meshes
+
+
+def is_on_twin(tensor: DTensor, value: Any) -> bool:
+    """Whether the two are on the same mesh, except that one is offloaded."""
+    if not isinstance(value, DTensor) or value.device_mesh is tensor.device_mesh:
+        return False
+    return value.device_mesh != tensor.device_mesh and len({*map(host_meshes.device_mesh_of, (tensor, value))}) == 1
 
 
 def refuse_other_ranks_shards(pairs: Iterable[tuple[Any, Any]]) -> None:
@@ -165,6 +172,6 @@ def add_to_term(total: DTensor, other: DTensor, alpha: float = 1) -> Tensor:
 
 
 def _runtime_of(tensor: DTensor) -> Runtime | None:
-    groups = tensor.device_mesh.get_all_groups()
+    groups = host_meshes.device_mesh_of(tensor).get_all_groups()
     fitting = (one for one in world.runtimes.values() if all(g in groups for g in one.groups.mesh.get_all_groups()))
     return next(fitting, None)

@@ -31,14 +31,14 @@ def has_other_ranks() -> bool:
     return (dist.get_world_size() if dist.is_initialized() else int(os.environ.get("WORLD_SIZE", 1))) > 1
 
 
-def find_mesh(mesh: DeviceMesh | None, parameters: Sequence[Tensor]) -> DeviceMesh | None:
+def find_mesh(mesh: DeviceMesh | None, parameters: Sequence[Tensor], offload: bool) -> DeviceMesh | None:
     """The data-parallel mesh, or `None` in a plain single process."""
     if mesh is not None and not isinstance(mesh, DeviceMesh):
         raise TypeError(f"mesh must be a DeviceMesh, not {type(mesh).__name__}. See init_device_mesh.")
     if (split := tensor_parallel_mesh(parameters)) is not None:
         mesh = _remaining_dimensions(mesh or _torch.distributed.root_mesh(split), split)
     if mesh is None:
-        return _world_mesh(parameters)
+        return _world_mesh(parameters, offload)
     if mesh.ndim > 2:
         raise ShardingError(
             f"The mesh has {mesh.ndim} data-parallel dimensions. Pass one (shard) or two (replicate, shard)."
@@ -67,12 +67,20 @@ def _remaining_dimensions(mesh: DeviceMesh, split: DeviceMesh) -> DeviceMesh:
     return mesh if names == mesh.mesh_dim_names else mesh[names]
 
 
-def _world_mesh(parameters: Sequence[Tensor]) -> DeviceMesh | None:
+def _world_mesh(parameters: Sequence[Tensor], offload: bool) -> DeviceMesh | None:
     devices = {parameter.device for parameter in parameters if not parameter.is_meta}
     if len(devices) > 1:
         raise ShardingError(f"The model is spread over {sorted(map(str, devices))}. Move it to one device.")
     device = devices.pop() if devices else None
+    if offload and device is not None and device.type == "cpu":
+        # That is where such a model belongs, so it says nothing about where to compute.
+        device = None
     if not dist.is_initialized() and not {"RANK", "WORLD_SIZE", "MASTER_ADDR"} <= os.environ.keys():
+        if offload:
+            raise ShardingError(
+                "offload=True needs a process group, even of one rank. Launch with `torchrun --nproc-per-node 1`, or "
+                "call init_process_group first."
+            )
         log.warning("yafsdp: no process group and no torchrun, so this runs as one rank with no communication.")
         return None
     accelerator = torch.accelerator.current_accelerator() if torch.accelerator.is_available() else None

@@ -23,12 +23,16 @@ class Content:
     since: float
     done: float
     until: float
-    # For gradients: when the replicas have averaged them, and the memory that a CPU receives them into.
+    # For gradients: when the replicas have averaged them, when the host has them, and the memory that receives them.
     joined: float = 0.0
+    downloaded: float = 0.0
     inbox: int = 0
 
     def wait(self) -> None:
         self.effects.wait("reduce" if self.part.instruction.gradients else "gather", self.part, self.done)
+
+    def download(self) -> None:
+        self.downloaded = self.effects.copy("download", self.part, max(self.done, self.joined))
 
     def finish(self) -> None:
         self.effects.deliver(self)
@@ -55,6 +59,7 @@ class SimulatedEffects:
         self.live = 0
         self.heights: list[tuple[float, int]] = []
         self.reduced: set[Range] = set()
+        self._uploaded: dict[Range, float] = {}
         self.first_write: dict[object, float] = {}
         # The compute span that is still open.
         self.began, self.height, self.touched = 0.0, 0, list[int]()
@@ -63,21 +68,37 @@ class SimulatedEffects:
     def allocate(self, nbytes: int) -> None:
         self.arena_bytes = nbytes
 
+    def upload(self, part: Range) -> None:
+        self._uploaded[part] = self.copy("upload", part, self.now)
+
+    def copy(self, lane: Lane, part: Range, now: float) -> float:
+        """Moves the offloaded shards, and returns when that ends. One that is cast passes through the device whole."""
+        layouts = [layout for layout in part.layouts if layout.offload]
+        cast = (one for one in layouts if self.shard_dtype != (one.dtype if lane == "upload" else one.sum_dtype))
+        passing = max((one.piece_numel for one in cast), default=0) * self.shard_dtype.itemsize
+        self.use(passing, passing)
+        start, end = self.network.copy(now, self.costs.host_copy(), self._shard_bytes(part, offloaded=True), lane)
+        self._record(lane, lane, start, end, part)
+        return end
+
     def gather(self, part: Range, from_kept: bool, keep: bool) -> Content:
         secondary, nbytes, since = self.topology.secondary_ranks, _bytes(part), self.now
         for key, layout in zip(part.keys, part.layouts) if keep else ():
-            self.kept[key] = (
-                layout.nbytes // (secondary or layout.ranks) * bool(secondary or layout.dtype != self.shard_dtype)
-            )
-        cast = 0 if from_kept else self._shard_bytes(part) + nbytes / self.topology.shard_ranks
+            is_kept = bool(secondary or layout.dtype != self.shard_dtype or layout.offload)
+            self.kept[key] = layout.nbytes // (secondary or layout.ranks) * is_kept
+        own = sum(layout.nbytes / layout.ranks for layout in part.layouts if not layout.offload)
+        cast = 0 if from_kept else self._shard_bytes(part, offloaded=False) + own
         self._handle(part, cast + 2 * keep * sum(self.kept.get(key, 0) for key in part.keys))
-        done = self._send("gather", part, self.now, self.costs.gather(from_kept), nbytes)
+        ready = max(self.now, self._uploaded.pop(part, 0.0))
+        done = self._send("gather", part, ready, self.costs.gather(from_kept), nbytes)
         self.contents.append(Content(self, part, since, done, done))
         return self.contents[-1]
 
     def compare(self, part: Range) -> None:
         """Forward makes sure that prefetched weights still equal their shards."""
         own = _bytes(part) / self.topology.shard_ranks
+        if part.offloaded and not self.on_cpu:
+            self.wait("upload", part, self.copy("upload", part, self.now))
         self.work((self._shard_bytes(part) + own * (1 if self.on_cpu else 5)) / self.hardware.memory_bandwidth)
 
     def reduce(self, part: Range, call: Call, void: bool) -> Content:
@@ -100,8 +121,9 @@ class SimulatedEffects:
         return content
 
     def deliver(self, content: Content) -> None:
-        part, shards = content.part, self._shard_bytes(content.part)
+        part, shards = content.part, self._shard_bytes(content.part, offloaded=False)
         self.wait("all_reduce", part, content.joined)
+        self.wait("download", part, content.downloaded)
         # A CPU averages the pieces that it has received. Later microbatches add to a shard.
         self._handle(part, 3 * content.inbox * self.on_cpu + 3 * shards * (part in self.reduced))
         self.live -= content.inbox
@@ -173,8 +195,9 @@ class SimulatedEffects:
         bucket, weights = part.instruction.bucket, part.instruction.weights
         self.spans.append(Span(lane, f"{name} {bucket}", start, end, self.backward, part.keys[0][0], bucket, weights))
 
-    def _shard_bytes(self, part: Range) -> int:
-        return sum(layout.piece_numel for layout in part.layouts) * self.shard_dtype.itemsize
+    def _shard_bytes(self, part: Range, offloaded: bool | None = None) -> int:
+        layouts = (layout for layout in part.layouts if offloaded in (None, layout.offload))
+        return sum(layout.piece_numel for layout in layouts) * self.shard_dtype.itemsize
 
 
 def _bytes(part: Range) -> int:

@@ -17,9 +17,9 @@ class Network:
     def __init__(self, costs: Costs) -> None:
         self.on_cpu, self.concurrent = costs.hardware.device == "cpu", costs.topology.concurrent
         self.bytes_sent = self.bytes_between_hosts = 0.0
-        self._free: dict[bool, float] = defaultdict(float)
+        self._free: dict[bool | str, float] = defaultdict(float)
         # When each link will be moving bytes, and what share of compute that takes.
-        self._busy: dict[bool, deque[tuple[float, float, float]]] = defaultdict(deque)
+        self._busy: dict[bool | str, deque[tuple[float, float, float]]] = defaultdict(deque)
 
     def send(self, now: float, price: Price, nbytes: float, all_reduce: bool = False) -> tuple[float, float]:
         """Queues a collective, and returns its start and end."""
@@ -31,6 +31,14 @@ class Network:
         self.bytes_sent += price.sent * nbytes
         self.bytes_between_hosts += price.crossing * nbytes
         return start, self.send(end, price.then, nbytes)[1] if price.then else end
+
+    def copy(self, now: float, price: Price, nbytes: float, lane: str) -> tuple[float, float]:
+        """Queues a copy to or from the host. Each direction has a link of its own."""
+        start = max(now, self._free[lane])
+        end = self._free[lane] = start + price.own_seconds(nbytes)
+        if price.core_share:
+            self._busy[lane].append((start, end, price.core_share))
+        return start, end
 
     def compute(self, now: float, seconds: float) -> float:
         """When work that would take `seconds` alone ends, if it starts now and shares its core with traffic."""

@@ -12,15 +12,17 @@ from torch.distributed.tensor import DTensor, Replicate, distribute_tensor
 
 from yafsdp_compile import _torch
 from yafsdp_compile.errors import ShardingError
+from yafsdp_compile.runtime.host import host_empty
+from yafsdp_compile.sharding import host_meshes
 from yafsdp_compile.sharding.world import has_other_ranks
 from yafsdp_compile.weights import ranks
 
 
 def device_of(model: nn.Module) -> torch.device:
-    """Where the model's meta tensors get their storage."""
+    """Where the model's meta tensors get their storage, except for offloaded shards."""
     for parameter in model.parameters():
         if isinstance(parameter, DTensor):
-            return torch.empty(0, device=parameter.device_mesh.device_type).device
+            return torch.empty(0, device=host_meshes.device_mesh_of(parameter).device_type).device
     real = [parameter.device for parameter in model.parameters() if not parameter.is_meta]
     if len(real) < len(list(model.parameters())) and has_other_ranks():
         raise ShardingError(
@@ -34,6 +36,8 @@ def device_of(model: nn.Module) -> torch.device:
 
 def allocate(like: Tensor, device: torch.device, dtype: torch.dtype | None = None) -> Tensor:
     shape = like.to_local().shape if isinstance(like, DTensor) else like.shape
+    if device.type != "meta" and host_meshes.original_of(like) is not None:
+        return host_empty(shape, dtype or like.dtype, device)
     return torch.empty(shape, dtype=dtype or like.dtype, device=device)
 
 
@@ -68,10 +72,10 @@ def shaped_like(shard: Tensor, like: Tensor) -> Tensor:
 
 
 def gather(tensor: Tensor) -> Tensor:
-    """The whole tensor, on every rank. It may share memory with `tensor`."""
+    """The whole tensor, on every rank's device. It may share memory with `tensor`."""
     tensor = tensor.detach()
     with ranks.collective():
-        return tensor.full_tensor() if isinstance(tensor, DTensor) else tensor
+        return host_meshes.on_device(tensor).full_tensor() if isinstance(tensor, DTensor) else tensor
 
 
 def equalize_replicas(shard: Tensor, like: Tensor) -> None:
