@@ -3,6 +3,7 @@
 import collections
 import functools
 
+import pytest
 import torch
 import torch.distributed as dist
 from torch import nn
@@ -106,3 +107,12 @@ def without_room_no_sync_reduces():
 def test_accumulation():
     cases = small_terms_are_not_lost_in_bfloat16, no_other_operator_passes_over_a_full_gradient
     run_cases(3, every_write_accumulates, *cases, without_room_no_sync_reduces)
+
+
+def with_inductor():
+    assert_matches(Tied, accumulate, lambda model: compiled(yafsdp.shard(model), inductor=True))
+
+
+@pytest.mark.inductor
+def test_with_inductor():
+    run_cases(2, with_inductor, timeout=400)

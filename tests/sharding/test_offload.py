@@ -199,6 +199,16 @@ def test_training():
     run_cases(2, trains_and_clips, only_a_frozen_base_is_offloaded, hooks_find_whole_gradients)
 
 
+def with_inductor():
+    with late_copies():
+        assert_matches(lambda: Stack(1), prepare=lambda model: compiled(offload(model), inductor=True))
+
+
+@pytest.mark.inductor
+def test_with_inductor():
+    run_cases(2, with_inductor, timeout=400)
+
+
 def test_weights():
     cases = conversions_leave_shards_on_the_host, weights_come_in_and_go_out, the_graph_has_weights_on_the_device
     run_cases(2, *cases, refusals)
