@@ -7,8 +7,8 @@ import gc
 import os
 import platform
 import random
-import resource
 import re
+import resource
 import sys
 import time
 from dataclasses import asdict, replace

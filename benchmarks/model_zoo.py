@@ -223,7 +223,6 @@ ARCHITECTURES = {
         "nn.LSTM after an embedding",
         lambda: Recurrent(nn.LSTM(WIDTH, WIDTH, 2, batch_first=True, bidirectional=True), embed=True),
         lambda model: F.cross_entropy(model(tokens()), classes(2)),
-        SHARD_FIRST,
     ),
     "gru": Architecture(
         "nn.GRU as the first layer",

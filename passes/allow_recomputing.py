@@ -96,9 +96,8 @@ def _segments(nodes: Sequence[Node], products: Sequence[Node]) -> list[Sequence[
             changes[max(position.get(user, position[node]) for user in (node, *node.users))] -= 1
     alive = list(itertools.accumulate(changes))
     # The last of the narrowest places between each two products.
-    gaps = [
-        min(range(b - 1, a - 1, -1), key=alive.__getitem__) for a, b in itertools.pairwise(map(position.get, products))
-    ]  # type: ignore[operator]
+    places = [position[node] for node in products]
+    gaps = [min(range(b - 1, a - 1, -1), key=alive.__getitem__) for a, b in itertools.pairwise(places)]
     cuts, since = [0], 0
     for number, place in enumerate(gaps):
         since += 1

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import copy
+import warnings
 from collections.abc import Callable
 from dataclasses import dataclass, replace
 
@@ -49,7 +50,10 @@ def copy_module(module: GraphModule) -> GraphModule:
     """A copy that shares the graph's constants, which are real tensors and cannot be copied in fake mode."""
     attributes = (value for part in module.modules() for value in vars(part).values())
     owned = (*attributes, *module.buffers(), *module.parameters())
-    return copy.deepcopy(module, {id(value): value for value in owned if isinstance(value, torch.Tensor)})
+    with warnings.catch_warnings():
+        # Copying a joint graph sets off a warning about torch's own classes.
+        warnings.filterwarnings("ignore", ".*LeafSpec", FutureWarning)
+        return copy.deepcopy(module, {id(value): value for value in owned if isinstance(value, torch.Tensor)})
 
 
 # A pass edits its argument in place.

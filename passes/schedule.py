@@ -69,7 +69,7 @@ def schedule(
 
 def find_accesses(graphs: Graphs) -> list[Access]:
     accesses = []
-    looked_up = set()
+    looked_up: set[int] = set()
     reads = graphs.forward.graph.find_nodes(op="call_function", target=ops.unshard)
     held = {arguments(node)[2]: node.meta[HELD] for node in reads if HELD in node.meta}
     fused = graphs.forward.graph.find_nodes(op="call_function", target=loss_ops.reading)

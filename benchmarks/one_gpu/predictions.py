@@ -50,7 +50,7 @@ def against_measured(name: str) -> list[tuple[float, float]]:
         row = next(row for row in csv.DictReader(file) if row["contender"] == name)
     if name == "compute_only":
         return [(trace(False).timeline.compute_seconds * 1e3, float(row["300"]))]
-    report = trace(name == "yafsdp", wire=torch.float32, passes=_THEN, memory_budget=_BUDGETS[name])
+    report = trace(name == "yafsdp", wire=torch.float32, passes=_THEN, memory_budget=_BUDGETS[name], share_blocks=False)
     return [(on_link(report, speed).step_seconds * 1e3, float(row[str(speed)])) for speed in SPEEDS]
 
 
@@ -65,7 +65,7 @@ def main() -> None:
             timelines = [on_link(report, speed) for report in [trace(whole, **settings)] for speed in SPEEDS]
             times = [f"{timeline.step_seconds * 1e3:5.0f}" for timeline in timelines]
             rest = f"{timelines[0].compute_seconds * 1e3:5.0f}", f"{timelines[0].peak_bytes / 2**30:.1f} GiB"
-            print(f"{'whole' if whole else 'by blocks':<10}{settings!s:<26}", *times, *rest, sep=" | ", flush=True)
+            print(f"{'one-liner' if whole else 'by blocks':<10}{settings!s:<26}", *times, *rest, sep=" | ", flush=True)
 
 
 if __name__ == "__main__":

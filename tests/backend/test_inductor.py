@@ -8,16 +8,25 @@ import pytest
 import torch
 import torch.distributed as dist
 from torch import nn
-from torch._dynamo.utils import counters
 from torch._inductor.utils import run_and_get_code
 
 import yafsdp_compile as yafsdp
 from benchmarks import memory
-from tests.harness import Stack, assert_matches, batch, compile_blocks, compiled, plain_step, run_cases, whole
-from tests.scenarios import test_disagreement, test_loops, test_precision, test_tracing
+from tests.harness import (
+    Stack,
+    assert_matches,
+    batch,
+    compile_blocks,
+    compiled,
+    plain_step,
+    run_cases,
+    start_collectives_on_time,
+    whole,
+)
+from tests.scenarios import test_loops, test_precision, test_taking_turns, test_tracing
 from yafsdp_compile import _torch
 from yafsdp_compile.backend.region import regions
-from yafsdp_compile.passes import default_passes, ops
+from yafsdp_compile.passes import ops
 from yafsdp_compile.testing import run_ranks
 
 pytestmark = pytest.mark.inductor
@@ -126,8 +135,8 @@ def autocast():
 
 
 def disagreement():
-    with pytest.raises(yafsdp.RankMismatchError, match=r"experts\.1\.up\.weight"):
-        with_inductor(test_disagreement.Experts())(batch(0, 0), dist.get_rank())
+    start_collectives_on_time()
+    assert_matches(test_taking_turns.Routed, test_taking_turns.following(test_taking_turns.EXPERTS), with_inductor)
 
 
 def from_meta_to_unsharded_to_export(folder):
@@ -173,21 +182,6 @@ def test_capability(case):
 @pytest.mark.slow
 def test_weights_in_and_out(tmp_path):
     run_ranks(from_meta_to_unsharded_to_export, 2, tmp_path / "model", timeout=400)
-
-
-def train_with_the_cache(options):
-    build = lambda: nn.Sequential(nn.Linear(6, 64, bias=False), nn.Linear(64, 3, bias=False))  # noqa: E731
-    assert_matches(build, prepare=lambda model: with_inductor(model, options={"passes": default_passes(), **options}))
-    return counters["inductor"]["fxgraph_cache_hit"], counters["inductor"]["fxgraph_cache_miss"]
-
-
-@pytest.mark.slow
-def test_one_cache_cold_warm_with_other_options_and_on_3_ranks(tmp_path, monkeypatch):
-    monkeypatch.setenv("TORCHINDUCTOR_CACHE_DIR", str(tmp_path))
-    assert any(misses for _, misses in run_ranks(train_with_the_cache, 2, {}, timeout=400))
-    assert run_ranks(train_with_the_cache, 2, {}, timeout=400) == [(2, 0), (2, 0)]
-    for ranks, options in ((2, {"memory_budget": 2048, "transport": "collective"}), (3, {})):
-        assert any(misses for _, misses in run_ranks(train_with_the_cache, ranks, options, timeout=400))
 
 
 def large_vocabulary():

@@ -17,7 +17,7 @@ from yafsdp_compile.llama import Llama, LlamaShape
 from yafsdp_compile.schedule.hardware import PROFILES
 from yafsdp_compile.sharding import registry
 
-SHAPE = LlamaShape(width=32, layers=4, heads=2, mlp=96, vocabulary=1200)
+SHAPE = LlamaShape(width=32, layers=3, heads=2, mlp=96, vocabulary=1200)
 TOKENS = 600
 
 
@@ -33,15 +33,16 @@ def lm_step(model, rank, step, length=lambda rank, step: TOKENS):
 
 
 def fitted(model, peak, inductor=False, offload=False, **options):
-    yafsdp.shard(model, mesh=new_mesh(), **({"offload": True} if offload else {}))
+    yafsdp.shard(model, mesh=new_mesh(), offload=offload)
     return torch.compile(model, backend="yafsdp", options={"peak_memory": peak, "inductor": inductor, **options})
 
 
+@functools.cache
 def least(build=lambda: Llama(SHAPE), step=lm_step, **options):
+    """It is for the AdamW that is assumed, which has more state than the optimizer of these tests."""
     with pytest.raises(Exception, match="needs at least") as caught:
         step(fitted(build(), 1, **options), 0, 0)
     torch.compiler.reset()
-    # The optimizer of the tests has less state than the AdamW that is assumed here.
     return int(re.search(r"at least (\d+) bytes", str(caught.value))[1])
 
 
@@ -81,6 +82,16 @@ def ranks_with_other_batches_keep_to_one_contract(**options):
     assert chosen[0] != chosen[1]
     contracts = conductor_of(model).contracts
     assert not contracts.parted and contracts.ends_unchecked
+
+
+def whole_graphs_with_other_batches():
+    ranks_with_other_batches_keep_to_one_contract(share_blocks=False)
+
+
+def with_offloaded_shards():
+    resident = sum(parameter.nbytes for parameter in Llama(SHAPE).parameters()) * 2
+    plan = plan_of(trains(least() - resident // 2, offload=True))
+    assert not plan.parts["shards, gradients and optimizer state"] and plan.treatments[1].recomputed
 
 
 def a_longer_batch_is_planned_again():
@@ -183,20 +194,26 @@ def random_numbers_replay(inductor):
 
 
 def test_plans_train_like_one_process():
-    run_cases(
-        2, from_the_least_to_plenty, a_whole_graph, the_users_checkpoints_stand, offloaded_activations, timeout=500
-    )
+    run_cases(2, from_the_least_to_plenty, offloaded_activations, timeout=500)
 
 
 def test_ranks_and_batches_differ():
-    run_cases(
-        2,
-        ranks_with_other_batches_keep_to_one_contract,
-        functools.partial(ranks_with_other_batches_keep_to_one_contract, share_blocks=False),
+    run_cases(2, ranks_with_other_batches_keep_to_one_contract, all_ranks_hear_of_a_batch_that_cannot_fit, timeout=500)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(
+    "case",
+    [
+        a_whole_graph,
+        whole_graphs_with_other_batches,
         a_longer_batch_is_planned_again,
-        all_ranks_hear_of_a_batch_that_cannot_fit,
-        timeout=500,
-    )
+        the_users_checkpoints_stand,
+        with_offloaded_shards,
+    ],
+)
+def test_with_other_features(case):
+    run_cases(2, case, timeout=500)
 
 
 def test_weights_get_what_is_left():

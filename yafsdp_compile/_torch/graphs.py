@@ -75,7 +75,7 @@ def fixed_number(value: Any) -> int | float | None:
 def free_sizes(module: GraphModule) -> list[torch.SymInt]:
     """The symbols among the graph's inputs that the size of any tensor depends on."""
     values = tree_leaves([node.meta.get("example_value") for node in module.graph.nodes])
-    sizes = (size for value in values if isinstance(value, Tensor) for size in value.shape)
+    sizes: Any = (size for value in values if isinstance(value, Tensor) for size in value.shape)
     symbols = {symbol for size in sizes if isinstance(size, torch.SymInt) for symbol in size.node.expr.free_symbols}
     given = (node.meta.get("example_value") for node in module.graph.find_nodes(op="placeholder"))
     found = {value.node.expr: value for value in given if isinstance(value, torch.SymInt) and value.node.hint}

@@ -55,7 +55,6 @@ def yafsdp(
         if parsed.peak_memory is not None and not world.has_other_ranks():
             warnings.warn("peak_memory has no effect in a single process, where nothing is sharded.", stacklevel=1)
         return compiled.run
-    _torch.dynamo.allow_fallback()
     last, runtime = compiler.regions[-1], compiler.regions[0].runtime
     last.graph_break = _torch.dry_runs.break_reason(module), _torch.dry_runs.break_place(module)
     last.notes, last.memory_plan = compiled.notes, compiled.plan
@@ -75,10 +74,11 @@ class _Compiler:
         self.options, self.regions = options, list[Region]()
 
     def describe(self, value: Any) -> Layout | None:
-        return (record := _record(value)) and record.layout
+        return record.layout if (record := _record(value)) else None
 
     def surroundings(self, parameter: Any) -> Surroundings:
         self._show("planning memory")
+        _torch.dynamo.allow_fallback()
         record = _record(parameter)
         assert record is not None
         return Surroundings(self._target(record), live_holdings(record.runtime), record.runtime.groups.device)
@@ -89,6 +89,7 @@ class _Compiler:
             return lower_plain(module, inputs, options) if options.inductor else module.forward
         first = _record(inputs[captured.sources[0]])
         assert first is not None
+        _torch.dynamo.allow_fallback()
         self._show(f"compiling {label or f'the part with {first.name}'}")
         self.regions.append(Region(captured, options, options.settings(first.runtime.groups.hardware), first.runtime))
         self.regions[-1].compile(module, captured, self._target(first), way)

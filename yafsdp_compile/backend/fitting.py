@@ -33,6 +33,8 @@ from yafsdp_compile.simulation.footprints import Footprint
 from yafsdp_compile.simulation.step import Traffic
 
 _SHARES = (1.0, 0.95, 0.75, 0.6, 0.45, 0.3, 0.15, 0.0)
+# Partitioning a graph of more than a few blocks' nodes takes long.
+_SMALL_GRAPH, _FEW_SHARES = 200, (1.0, 0.9, 0.35, 0.0)
 # A loss outside the graph holds logits, log-probabilities and a gradient, in float32.
 _LOSS_BYTES = 12
 _CURVE_POINTS = 12
@@ -122,11 +124,15 @@ def _survey(
     part: Part, is_piece: bool, describe: Callable[[Any], Layout | None], options: Options, surroundings: Surroundings
 ) -> list[_Option]:
     found = []
-    for mode in part.modes:
+    for number, mode in enumerate(part.modes):
         with part.prepare() as (module, examples):
             heads.set_mode(module, mode)
             captured = capture(module, examples, describe) or Captured.without_weights(examples, surroundings.device)
-            ways = [Way(share, is_piece) for share in _SHARES]
+            shares: Sequence[float] = _SHARES if len(module.graph.nodes) <= _SMALL_GRAPH else _FEW_SHARES
+            if len(part.modes) > 1 and number != 1:
+                # Chunking costs less than recomputing, and the leanest loss is the last resort.
+                shares = shares[-1:] if number else shares[:1]
+            ways = [Way(share, is_piece) for share in shares]
             for way, graphs in survey(module, captured, surroundings.target, options, ways).items():
                 found.append(_Option(way.share or 0.0, mode, graphs))
     return found

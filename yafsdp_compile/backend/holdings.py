@@ -81,9 +81,9 @@ def live_holdings(runtime: Runtime) -> Holdings:
             _states(optimizer, group),
             batched,
             bool(group.get("fused")),
-            _local(parameter).device.type == device.type,
+            not (record and record.offload),
         )
-        shares.append(Share(nbytes, parameter.requires_grad, record and record.layout, *facts))
+        shares.append(Share(nbytes, parameter.requires_grad, record.layout if record else None, *facts))
         counted += [parameter, parameter.grad, optimizer.state.get(parameter) if optimizer else None]
         counted += [record.kept] if record else []
     if device.type == "cpu":

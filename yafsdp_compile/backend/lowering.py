@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import warnings
 from collections.abc import Callable, Sequence
 from dataclasses import replace
 from typing import Any, NamedTuple
@@ -27,6 +26,7 @@ from yafsdp_compile.passes.recompute_weights import recompute_weights
 from yafsdp_compile.schedule.hardware import Hardware, Topology
 from yafsdp_compile.schedule.layout import ALIGNMENT
 from yafsdp_compile.simulation.kernels import node_seconds
+from yafsdp_compile.simulation.sizes import nbytes
 
 # Takes a list of arguments, which it may empty.
 Boxed = Callable[[list[Any]], Any]
@@ -60,16 +60,22 @@ class _Rewriter:
         self.captured, self.target, self.options, self.observe = captured, target, options, observe
         self.is_part = 2 * sum(weight.numel for weight in captured.weights) <= target.model_numel
         self.is_piece, self.share = way.is_piece, way.share
-        if (allowed := _torch.inductor.activation_budget()) < 1:
-            self.share = allowed if way.share is None else min(allowed, way.share)
 
     def partition(self, joint: GraphModule, inputs: Any, **kwargs: Any) -> tuple[GraphModule, GraphModule]:
-        outputs = kwargs["num_fwd_outputs"]
-        readers = recompute_weights(joint, outputs)
-        is_block = self.is_part or self.is_piece
-        is_free = self.share is not None and allow_recomputing(joint, outputs, readers, is_block, self.share)
-        with _torch.inductor.saving_at_most(self.share if is_free else 1.0, self._seconds):  # type: ignore[arg-type]
-            return _torch.inductor.min_cut_partition(joint, inputs, **kwargs)
+        def saving(share: float | None, module: GraphModule) -> tuple[GraphModule, GraphModule]:
+            outputs, is_block = kwargs["num_fwd_outputs"], self.is_part or self.is_piece
+            readers = recompute_weights(module, outputs)
+            if share is None or not allow_recomputing(module, outputs, readers, is_block, share):
+                share = 1.0
+            with _torch.inductor.saving_at_most(share, self._seconds):
+                return _torch.inductor.min_cut_partition(module, inputs, **kwargs)
+
+        if (allowed := _torch.inductor.activation_budget()) == 1:
+            return saving(self.share, joint)
+        # torch leaves out of its count what we have barred from being recomputed.
+        share = allowed if self.share is None else min(allowed, self.share)
+        usual, saved = (_saved_bytes(saving(each, copy_module(joint))[1]) for each in (1.0, share))
+        return saving(max(0.0, share - max(0.0, saved / (usual or 1) - allowed) * 2), joint)
 
     def _seconds(self, node: Node) -> float:
         return node_seconds(node, self.target.hardware)
@@ -165,10 +171,7 @@ def survey(
 
     patches = options.inductor_patches if options.inductor else None
     cache = _torch.caches.Cache(None, lambda _, code: code)
-    with warnings.catch_warnings():
-        # Copying a joint graph sets off a warning about torch's own classes.
-        warnings.filterwarnings("ignore", ".*LeafSpec", FutureWarning)
-        _torch.inductor.trace_autograd(module, captured.inputs, partition, compile_graph, patches, cache)
+    _torch.inductor.trace_autograd(module, captured.inputs, partition, compile_graph, patches, cache)
     return found
 
 
@@ -199,6 +202,11 @@ def lower_plain(module: GraphModule, inputs: Sequence[Any], options: Options) ->
     cache = _torch.caches.Cache(cache_key([]), connect)
     compiled = _torch.inductor.trace_autograd(module, inputs, partition, compile_graph, patches, cache)
     return run
+
+
+def _saved_bytes(backward: GraphModule) -> int:
+    inputs = backward.graph.find_nodes(op="placeholder")
+    return sum(nbytes(node) for node in inputs if not node.name.startswith(("primals", "tangents")))
 
 
 def _text(module: GraphModule) -> str:

@@ -57,6 +57,7 @@ def _parser() -> argparse.ArgumentParser:
         default="a100-80gb",
         help=f"{', '.join(PROFILES)} or a file from `yafsdp calibrate` (default: a100-80gb)",
     )
+    add("--offload", action="store_true", help="keep shards and optimizer state in host memory")
     add("--replicas", type=_count(1, 2**17), default=1, help="copies of the model, for hybrid sharding")
     add("--secondary-ranks", type=_count(2, 2**17), help="gather within groups of this size in backward")
     add("--whole-graph", action="store_true", help="trace every layer, as torch.compile(model) does; slower")

@@ -35,6 +35,7 @@ class Job:
     reduce_dtype: str | None = None
     wire_dtype: str | None = None
     peak_memory: int | None = None
+    offload: bool = False
 
 
 def usable_bytes(hardware: Hardware) -> int:
@@ -58,6 +59,7 @@ def explain_job(model: Model, job: Job, hardware: Hardware) -> Report:
             wire_dtype=DTYPES.get(job.wire_dtype or ""),
             replicas=job.replicas,
             secondary_ranks=job.secondary_ranks,
+            offload=job.offload,
             **model.keywords,
         )
     mode = (

@@ -17,7 +17,7 @@ from yafsdp_compile.backend.lowering import Target
 from yafsdp_compile.backend.options import parse_options
 from yafsdp_compile.errors import ShardingError
 from yafsdp_compile.report.live import latest_step
-from yafsdp_compile.report.stand_in import ignored_parameters
+from yafsdp_compile.report.stand_in import ignored_parameters, is_offloaded
 from yafsdp_compile.report.summary import Report
 from yafsdp_compile.report.tracing import Setup, trace_model
 from yafsdp_compile.runtime.records import Precision
@@ -39,6 +39,7 @@ def explain(
     replicas: int | None = None,
     secondary_ranks: int | None = None,
     device: str | torch.device | None = None,
+    offload: bool = False,
     **kwargs: Any,
 ) -> Report:
     """Reports what the backend makes of `model(*args, **kwargs)`, and simulates a training step.
@@ -50,7 +51,7 @@ def explain(
         args, kwargs: one rank's batch.
         world_size: by default that of the sharded model, else that of the process group, else 8.
         options: as for `torch.compile`.
-        param_dtype, reduce_dtype, wire_dtype, secondary_ranks: as for `shard`.
+        param_dtype, reduce_dtype, wire_dtype, secondary_ranks, offload: as for `shard`.
         replicas: the first dimension of a two-dimensional mesh.
         device: the device type to plan for. If this machine lacks it, the CPU's operators stand in.
     """
@@ -58,12 +59,12 @@ def explain(
         raise TypeError(f"explain takes an nn.Module, not {type(model).__name__}.")
     precision = Precision(param_dtype, reduce_dtype, wire_dtype)
     if args or kwargs:
-        setup = find_setup(model, world_size, options, precision, replicas, secondary_ranks, device)
+        setup = find_setup(model, world_size, options, precision, replicas, secondary_ranks, device, offload)
         trace = trace_model(model, args, kwargs, setup)
         if not any(region.graphs.weights for region in trace.regions):
             raise ShardingError(f"This call of {type(model).__name__} reads no parameter, so nothing is sharded.")
     elif precision != Precision() or any(
-        value is not None for value in (world_size, options, replicas, secondary_ranks, device)
+        value is not None for value in (world_size, options, replicas, secondary_ranks, device, offload or None)
     ):
         raise TypeError(
             "Without inputs, explain reports what has run, and takes no settings. Pass example inputs as well."
@@ -72,7 +73,7 @@ def explain(
         trace = latest_step(model)
 
     ranks = trace.regions[0].graphs.topology.shard_ranks
-    shares = _shares(model, ranks, precision)
+    shares = _shares(model, ranks, precision, offload)
     return Report(
         trace.regions,
         title=type(_torch.stack.unwrap(model)).__name__,
@@ -85,7 +86,7 @@ def explain(
     )
 
 
-def _shares(model: nn.Module, ranks: int, precision: Precision) -> tuple[Share, ...]:
+def _shares(model: nn.Module, ranks: int, precision: Precision, offload: bool) -> tuple[Share, ...]:
     """Trained parameters are taken to be for a fused AdamW."""
     shares, ignored = [], ignored_parameters(model)
     for parameter in model.parameters():
@@ -96,7 +97,8 @@ def _shares(model: nn.Module, ranks: int, precision: Precision) -> tuple[Share, 
         numel = parameter.numel() if is_whole else layout.piece_numel
         if isinstance(parameter, DTensor) and parameter.device_mesh.size() > ranks:
             numel = _torch.distributed.local_tensor(parameter).numel()
-        shares.append(Share(numel * parameter.dtype.itemsize, parameter.requires_grad, None if is_whole else layout))
+        facts = numel * parameter.dtype.itemsize, parameter.requires_grad, None if is_whole else layout
+        shares.append(Share(*facts, on_device=is_whole or not is_offloaded(parameter, offload)))
     return tuple(shares)
 
 
@@ -113,6 +115,7 @@ def find_setup(
     replicas: int | None = None,
     secondary_ranks: int | None = None,
     device: str | torch.device | None = None,
+    offload: bool = False,
 ) -> Setup:
     """Checks the settings. Those left out are the ones that the model was sharded with, if it was."""
     parsed = parse_options(options)
@@ -143,6 +146,7 @@ def find_setup(
     topology = _topology(world_size, 1 if replicas is None else replicas, secondary_ranks)
 
     own = next((p.device for p in model.parameters() if not p.is_meta), torch.device("cpu"))
+    own = own if runtime is None else runtime.groups.device
     try:
         wanted = own if device is None or torch.device(device).type in (own.type, "meta") else torch.device(device)
     except (RuntimeError, TypeError):
@@ -160,10 +164,10 @@ def find_setup(
         topology = replace(topology, host_ranks=hardware.ranks_per_host if spans_hosts else None)
     numel = sum(parameter.numel() for parameter in model.parameters())
     buffers = sum(buffer.numel() * buffer.itemsize for buffer in model.buffers())
-    shares, memory = _shares(model, topology.shard_ranks, precision), hardware.memory_bytes
+    shares, memory = _shares(model, topology.shard_ranks, precision, offload), hardware.memory_bytes
     # A host is taken to have as much to spare for each device as that device has.
     holdings = Holdings(shares, buffers, _shard_dtype(model), memory, memory)
-    return Setup(parsed, Target(topology, hardware, numel), precision, traced, holdings)
+    return Setup(parsed, Target(topology, hardware, numel), precision, traced, holdings, offload)
 
 
 def _topology(world_size: int, replicas: int, secondary_ranks: int | None) -> Topology:

@@ -6,6 +6,7 @@ import copy
 import functools
 import inspect
 from collections.abc import Callable
+from dataclasses import replace
 from typing import Any
 
 import torch
@@ -30,6 +31,7 @@ class StandIn(TorchFunctionMode):
         convert: Callable[[Tensor], Tensor],
         precision: Precision,
         ranks: int,
+        offload: bool,
         on_eager_read: Callable[[Tensor], None],
     ) -> None:
         self.model, self.convert = model, convert
@@ -43,7 +45,8 @@ class StandIn(TorchFunctionMode):
                 value = value.to(precision.resolve(value.dtype)[0])
             new = self.memo[id(parameter)] = nn.Parameter(value, parameter.requires_grad)
             if id(parameter) not in ignored:
-                self.weights[id(new)] = precision.layout(tuple(new.shape), new.dtype, ranks, name)
+                layout = precision.layout(tuple(new.shape), new.dtype, ranks, name)
+                self.weights[id(new)] = replace(layout, offload=is_offloaded(parameter, offload))
         modules = [module for module in model.modules() if _torch.stack.unwrap(module) is module]
         for module in modules:
             self.memo[id(module)] = object.__new__(vars(type(module)).get("_yafsdp_base", type(module)))
@@ -101,6 +104,10 @@ class StandIn(TorchFunctionMode):
 
 def named_parameters(model: nn.Module) -> dict[str, nn.Parameter]:
     return {name.replace("_orig_mod.", ""): parameter for name, parameter in model.named_parameters()}
+
+
+def is_offloaded(parameter: Tensor, asked: bool) -> bool:
+    return asked or ((record := registry.record_of(parameter)) is not None and record.offload)
 
 
 def ignored_parameters(model: nn.Module, kind: str = "whole") -> set[int]:

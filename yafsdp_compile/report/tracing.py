@@ -41,6 +41,7 @@ class Setup:
     precision: Precision
     device: torch.device
     holdings: Holdings
+    offload: bool
 
 
 @dataclass(frozen=True)
@@ -102,7 +103,8 @@ class _Tracer:
 
     def run(self, model: nn.Module, args: Sequence[Any], kwargs: Mapping[str, Any]) -> Trace:
         setup = self.setup
-        stand_in = StandIn(model, self.convert, setup.precision, setup.target.topology.shard_ranks, self.eager_read)
+        ranks = setup.target.topology.shard_ranks
+        stand_in = StandIn(model, self.convert, setup.precision, ranks, setup.offload, self.eager_read)
         self.weights = stand_in.weights
         args, kwargs = [stand_in.copy(arg) for arg in args], {k: stand_in.copy(v) for k, v in kwargs.items()}
         if (dtype := setup.precision.param_dtype) is not None:
