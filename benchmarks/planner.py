@@ -9,9 +9,14 @@ import random
 import statistics
 import time
 from collections.abc import Sequence
+from unittest import mock
 
 import torch
 
+from yafsdp_compile import explain
+from yafsdp_compile.backend import sharing
+from yafsdp_compile.backend.fitting import fit
+from yafsdp_compile.llama import Llama, LlamaShape
 from yafsdp_compile.schedule.costs import Costs
 from yafsdp_compile.schedule.hardware import PROFILES, Topology
 from yafsdp_compile.schedule.layout import Layout
@@ -112,6 +117,24 @@ def planning_seconds(layers: int) -> float:
     return time.process_time() - start
 
 
+def fitting_seconds(layers: int) -> float:
+    """What `peak_memory` adds to the start of a model as wide as Llama 3 70B, at a target that makes it recompute."""
+    with torch.device("meta"):
+        model, tokens = Llama(LlamaShape(8192, layers, 64, 28672, 128256, 8)), torch.zeros(1, 8192, dtype=torch.int64)
+    spent = []
+
+    def timed(*args: object):
+        start = time.process_time()
+        plan = fit(*args)
+        spent.append(time.process_time() - start)
+        return plan
+
+    options = {"hardware": "h100-80gb", "peak_memory": (20 + layers * 0.6) * 2**30}
+    with mock.patch.object(sharing, "fit", timed):
+        explain(model, tokens, tokens, world_size=64, param_dtype=torch.bfloat16, options=options)
+    return sum(spent)
+
+
 def main() -> None:
     found = gaps(500, most_layers=5)
     print(
@@ -120,6 +143,9 @@ def main() -> None:
     )
     for layers in (8, 80):
         print(f"Planning {layers} layers: {planning_seconds(layers):.2f} s")
+    # The first is only there to import what the others need.
+    _, *times = ((layers, fitting_seconds(layers)) for layers in (3, 10, 20, 40, 80))
+    print("Planning for peak_memory:", ", ".join(f"{seconds:.1f} s at {layers} layers" for layers, seconds in times))
 
 
 if __name__ == "__main__":

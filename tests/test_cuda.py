@@ -3,6 +3,8 @@
 import contextlib
 import copy
 import functools
+import gc
+import re
 from unittest import mock
 
 import pytest
@@ -12,6 +14,7 @@ from torch import nn
 from torch.distributed.device_mesh import init_device_mesh
 from torch.utils.checkpoint import checkpoint
 
+from benchmarks import memory
 from tests.harness import (
     WIDTH,
     Block,
@@ -304,6 +307,43 @@ def llama_in_bfloat16(device):
 @pytest.mark.parametrize(("device", "ranks"), [gpus(1), gpus(2), cpus(2)])
 def test_inductor(device, ranks):
     run([llama_in_bfloat16], device, ranks)
+
+
+def the_peak_stays_below_its_target(device):
+    counters, shape = memory.counters(device), LlamaShape(128, 4, 2, 352, 8192)
+    tokens = torch.randint(shape.vocabulary, (2, 1024), generator=torch.Generator().manual_seed(0)).to(device)
+    losses, others = [], counters.memory_allocated() if device == "cpu" else 0
+
+    def train(target):
+        torch.compiler.reset()
+        gc.collect()
+        torch.manual_seed(0)
+        model = shard(Llama(shape).to(device), param_dtype=torch.bfloat16 if device == "cuda" else None)
+        model = torch.compile(model, backend="yafsdp", options={"peak_memory": target})
+        optimizer = torch.optim.AdamW(model.parameters(), 1e-2)
+        counters.reset_peak_memory_stats()
+        for _ in range(3):
+            for _ in range(2):
+                (loss := model(tokens, tokens)).backward()
+            optimizer.step()
+            optimizer.zero_grad()
+        losses.append(loss.item())
+        return counters.max_memory_allocated() - others
+
+    roomy = train("auto")
+    with pytest.raises(Exception, match="needs at least") as caught:
+        train(1)
+    least = int(re.search(r"at least (\d+) bytes", str(caught.value))[1]) + 2**20
+    del caught
+    for target in (least, (least + roomy) // 2):
+        assert train(target) <= target < roomy
+    assert losses == pytest.approx(losses[:1] * 3, rel=0.02 if device == "cuda" else 1e-4)
+
+
+@pytest.mark.inductor
+@pytest.mark.parametrize(("device", "ranks"), [gpus(2), pytest.param("cpu", 2, marks=pytest.mark.slow)])
+def test_peak_memory(device, ranks):
+    run([the_peak_stays_below_its_target], device, ranks)
 
 
 def follows_the_models_device(device):

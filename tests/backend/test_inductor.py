@@ -8,7 +8,7 @@ import pytest
 import torch
 import torch.distributed as dist
 from torch import nn
-from torch._inductor.utils import run_and_get_code
+from torch._inductor.utils import clone_preserve_strides, run_and_get_code
 
 import yafsdp_compile as yafsdp
 from benchmarks import memory
@@ -26,7 +26,7 @@ from tests.harness import (
 from tests.scenarios import test_loops, test_precision, test_taking_turns, test_tracing
 from yafsdp_compile import _torch
 from yafsdp_compile.backend.region import regions
-from yafsdp_compile.passes import ops
+from yafsdp_compile.passes import default_passes, ops
 from yafsdp_compile.testing import run_ranks
 
 pytestmark = pytest.mark.inductor
@@ -139,6 +139,25 @@ def disagreement():
     assert_matches(test_taking_turns.Routed, test_taking_turns.following(test_taking_turns.EXPERTS), with_inductor)
 
 
+def backward_reuses_saved_memory_unless_the_graph_is_retained():
+    def step(model, rank, number):
+        loss = model(batch(rank, number, 500)).log_softmax(-1).mean()
+        loss.backward(retain_graph=number > 0)
+        if number > 0:
+            loss.backward()
+        return loss
+
+    build = lambda: nn.Sequential(nn.Linear(6, 64), nn.GELU(), nn.Linear(64, 3))  # noqa: E731
+    prepare = functools.partial(with_inductor, options={"passes": default_passes()})
+    # The second time, the code comes from the cache.
+    for _ in range(2):
+        torch.compiler.reset()
+        with mock.patch("torch._inductor.utils.clone_preserve_strides", side_effect=clone_preserve_strides) as copies:
+            _torch.caches._held_type.cache_clear()
+            assert_matches(build, step, prepare)
+        assert copies.called
+
+
 def from_meta_to_unsharded_to_export(folder):
     with torch.device("meta"):
         model = Stack(1)
@@ -162,6 +181,7 @@ def from_meta_to_unsharded_to_export(folder):
         a_late_read_is_refused,
         a_moved_product_is_refused,
         awkward_parameters_and_dynamic_shapes,
+        backward_reuses_saved_memory_unless_the_graph_is_retained,
         checkpointed_blocks_with_no_sync_and_evaluation,
         *(
             pytest.param(case, marks=pytest.mark.slow)

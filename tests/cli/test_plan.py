@@ -55,6 +55,22 @@ def test_compute_is_the_textbook_count_with_the_head_and_the_recomputed_layer(pl
     assert "Compiled block by block" in page.read_text()
 
 
+def test_a_peak_is_planned_for_and_shown(plan, tmp_path):
+    page = tmp_path / "plan.html"
+    flags = "--seq-len", 4096, "--hardware", machine(tmp_path, host_bandwidth=1e6), "--peak-memory", "100MiB"
+    printed = plan(*flags, "--html", page, vocab_size=16384)
+    for words in ("a peak_memory of 100.0 MiB", "recomputes", "the loss is chunked"):
+        assert words in printed and words in page.read_text()
+    assert printed.count("<- chosen") == 1 and "Fits" in printed
+
+
+@pytest.mark.slow
+def test_offloaded_shards_cost_time_and_no_memory(plan):
+    usual, offloaded = plan("--json"), plan("--json", "--offload")
+    assert offloaded["resident_bytes"] == 0 < usual["resident_bytes"]
+    assert offloaded["step_seconds"] > usual["step_seconds"]
+
+
 @pytest.mark.slow
 def test_both_modes_count_the_same_compute(plan, tmp_path):
     flags = "--seq-len", 64, "--hardware", matrices_only(tmp_path), "--json"

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import contextlib
-import functools
 import sys
 from collections.abc import Callable, Iterator
 from typing import Any
@@ -39,18 +38,16 @@ def held_successors(node: Any) -> list[int]:
 
     Nothing lists the hooks of a node. But a gradient's accumulator keeps them only while it is referred to.
     """
-    usual = _usual_references()
-    return [position for position, count in enumerate(_references(node)) if count > usual]
+    return [position for position, count in enumerate(_references(node)) if count > _USUAL_REFERENCES]
 
 
 def _references(node: Any) -> list[int]:
     return [*map(sys.getrefcount, [successor for successor, _ in node.next_functions])]
 
 
-@functools.cache
-def _usual_references() -> int:
-    with torch.enable_grad():
-        return _references(torch.zeros((), requires_grad=True, device="cpu").neg().grad_fn)[0]
+# Now, because the first backward may ask from inside an operator, where autograd is off.
+with torch.inference_mode(False), torch.enable_grad():
+    _USUAL_REFERENCES = _references(torch.zeros((), requires_grad=True, device="cpu").neg().grad_fn)[0]
 
 
 def copy_accumulator_hooks(source: Tensor, target: Tensor) -> None:

@@ -45,31 +45,39 @@ def _load(digest: bytes, content: bytes) -> Any:
     """torch counts an entry that fails to unpickle as a miss."""
     if hashlib.sha256(content).digest() != digest:
         raise pickle.UnpicklingError("The entry is damaged.")
-    return _held_type()(*pickle.loads(content), None)
+    value, code, donated = pickle.loads(content)
+    return _held_type()(value, code, None, donated)
 
 
 @functools.cache
 def _held_type() -> Any:
+    from torch._C._autograd import _get_current_graph_task_keep_graph as keeps_graph
     from torch._functorch._aot_autograd.aot_autograd_result import BundledOutputCodeLoadable
     from torch._inductor.output_code import OutputCode
+    from torch._inductor.utils import clone_preserve_strides
 
     class Held(OutputCode):
-        def __init__(self, value: Any, code: Any, run: Any) -> None:
-            self.value, self.code, self.run = value, code, run
+        """Its code may write over the inputs at the positions `donated`."""
+
+        def __init__(self, value: Any, code: Any, run: Any, donated: tuple[int, ...] = ()) -> None:
+            self.value, self.code, self.run, self.donated = value, code, run, donated
             self._boxed_call = True
 
         def __call__(self, inputs: Any) -> Any:
+            if self.donated and keeps_graph():
+                for position in self.donated:
+                    inputs[position] = clone_preserve_strides(inputs[position])
             return self.run(inputs)
 
         def __copy__(self) -> Held:
-            return Held(self.value, self.code, self.run)
+            return Held(self.value, self.code, self.run, self.donated)
 
         def prepare_for_serialization(self) -> None:
             self.code = copy.copy(self.code)
             self.code.prepare_for_serialization()
 
         def __reduce__(self) -> Any:
-            content = pickle.dumps((self.value, self.code))
+            content = pickle.dumps((self.value, self.code, self.donated))
             return _load, (hashlib.sha256(content).digest(), content)
 
         def post_compile(self, example_inputs: Any, constants: Any, graph_kwargs: Any) -> None:

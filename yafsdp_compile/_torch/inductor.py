@@ -205,20 +205,23 @@ def trace_autograd(
         def __deepcopy__(self, memo: object) -> Partitioner:
             return self
 
-    def compile_keeping_saved(*args: Any, **kwargs: Any) -> Any:
-        # A backward that is compiled before it runs cannot know of `retain_graph`, so it must not reuse saved tensors.
-        if (facts := TracingContext.get().fw_metadata) is not None and facts.bw_donated_idxs:
+    def compile_donating(*args: Any, **kwargs: Any) -> Any:
+        """Backward may write over saved tensors. torch would then refuse `retain_graph`, but our code copies them."""
+        code = compile_graph(*args, **kwargs)
+        facts = TracingContext.get().fw_metadata
+        if kwargs.get("is_backward") and facts is not None and facts.bw_donated_idxs:
+            code.donated = tuple(facts.bw_donated_idxs)
             facts.bw_donated_idxs.clear()
-        return compile_graph(*args, **kwargs)
+        return code
 
     with cache.in_use():
         if inductor_patches is None:
             return aot_autograd(
-                fw_compiler=compile_keeping_saved,
-                bw_compiler=lambda *args: compile_graph(*args, is_backward=True),
+                fw_compiler=compile_graph,
+                bw_compiler=lambda *args: compile_donating(*args, is_backward=True),
                 inference_compiler=lambda *args: compile_graph(*args, is_inference=True),
                 partition_fn=partition,
                 keep_inference_input_mutations=True,
             )(module, inputs)
         with inductor_config().patch({**inductor_patches, "custom_partitioner_fn": Partitioner()}):
-            return compile_fx(module, inputs, inner_compile=compile_keeping_saved)  # type: ignore[return-value]
+            return compile_fx(module, inputs, inner_compile=compile_donating)  # type: ignore[return-value]

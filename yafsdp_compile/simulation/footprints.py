@@ -31,10 +31,8 @@ class Footprint:
         if graphs.backward is None:
             return cls(seconds, 0.0, 0, round(forward.input_bytes + _ALLOWANCE * _height(forward)), 0)
         backward, held = find_kernels(graphs.backward.graph, True), forward.output_bytes
-        # Backward frees what was saved as it goes, but no credit is given for the caller's tensors.
         growth = max(_height(forward) - held, backward.tangent_bytes + _height(backward))
-        largest = max((kernel.allocated for part in (forward, backward) for kernel in part.kernels), default=0)
-        top = held + growth + (_ALLOWANCE - 1) * max(growth, 4 * largest)
+        top = held + growth + (_ALLOWANCE - 1) * max(growth, held)
         return cls(seconds, _seconds(backward, graphs.hardware), held, round(top), backward.tangent_bytes)
 
     def variant(self) -> Variant:
