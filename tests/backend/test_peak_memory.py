@@ -11,7 +11,7 @@ import torch.nn.functional as F
 from torch import nn
 
 import yafsdp_compile as yafsdp
-from tests.harness import Traffic, assert_matches, new_mesh, run_cases
+from tests.harness import Traffic, assert_matches, new_mesh, run_cases, sgd
 from yafsdp_compile.backend.fitting import TooLittleMemory
 from yafsdp_compile.llama import Llama, LlamaShape
 from yafsdp_compile.schedule.hardware import PROFILES
@@ -39,9 +39,11 @@ def fitted(model, peak, inductor=False, offload=False, **options):
 
 @functools.cache
 def least(build=lambda: Llama(SHAPE), step=lm_step, **options):
-    """It is for the AdamW that is assumed, which has more state than the optimizer of these tests."""
+    model = fitted(build(), 1, **options)
+    optimizer = sgd(model.parameters())
     with pytest.raises(Exception, match="needs at least") as caught:
-        step(fitted(build(), 1, **options), 0, 0)
+        step(model, 0, 0)
+    del optimizer
     torch.compiler.reset()
     return int(re.search(r"at least (\d+) bytes", str(caught.value))[1])
 
@@ -71,7 +73,7 @@ def from_the_least_to_plenty():
 def a_whole_graph():
     lowest = least(share_blocks=False)
     (treatment,) = plan_of(trains(lowest, share_blocks=False)).treatments
-    assert treatment.recomputed and treatment.saved < treatment.usual / 4
+    assert treatment.recomputed and treatment.saved < treatment.usual / 4, treatment
 
 
 def ranks_with_other_batches_keep_to_one_contract(**options):
@@ -89,8 +91,7 @@ def whole_graphs_with_other_batches():
 
 
 def with_offloaded_shards():
-    resident = sum(parameter.nbytes for parameter in Llama(SHAPE).parameters()) * 2
-    plan = plan_of(trains(least() - resident // 2, offload=True))
+    plan = plan_of(trains(least(offload=True), offload=True))
     assert not plan.parts["shards, gradients and optimizer state"] and plan.treatments[1].recomputed
 
 
@@ -109,7 +110,7 @@ def a_longer_batch_is_planned_again():
 
 
 def all_ranks_hear_of_a_batch_that_cannot_fit():
-    model = fitted(Llama(SHAPE), least())
+    model = fitted(Llama(SHAPE), least() + 500_000)
     with pytest.raises(Exception, match=r"needs at least \d+ bytes.*for activations"):
         lm_step(model, dist.get_rank(), 0, lambda rank, step: (TOKENS, 4 * TOKENS)[rank])
     assert all(parameter.grad is None for parameter in model.parameters())
@@ -128,7 +129,7 @@ def spare_memory_keeps_weights_and_defers_gradients():
         traffic.clear()
         accumulate(model, dist.get_rank(), 0)
         sent.append((sum(traffic.gathers) / weights, sum(traffic.reduces) / weights))
-    assert sent[0][0] > 2.5 and sent[0][1] == 2
+    assert sent[0][0] > 2.5 and sent[0][1] == 2, sent
     assert sent[1][0] < 2 and sent[1][1] == 1
 
 
@@ -187,7 +188,9 @@ def random_numbers_replay(inductor):
         return [parameter.grad.full_tensor() for parameter in model.parameters()]
 
     lean = fitted(build(), least(build, step, inductor=inductor), inductor)
+    optimizer = sgd(lean.parameters())
     gradients = step(lean, 0, 0)
+    optimizer.step()
     assert any(one.recomputed for one in plan_of(lean).treatments)
     torch.compiler.reset()
     torch.testing.assert_close(gradients, step(fitted(build(), "1GiB", inductor), 0, 0))
