@@ -10,7 +10,6 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-import yafsdp_compile
 from yafsdp_compile.llama import Llama, LlamaShape
 
 VOCABULARY, WIDTH, CLASSES = 97, 32, 5
@@ -119,8 +118,6 @@ def masked_speech_loss(model: nn.Module) -> Tensor:
     return F.mse_loss(frames, torch.randn_like(frames))
 
 
-SHARD_FIRST = Recipe("yafsdp_compile.shard(model)", yafsdp_compile.shard)
-
 _BLOCKS = {"hidden_size": WIDTH, "intermediate_size": 48, "num_hidden_layers": 2, "num_attention_heads": 4}
 _WORDS = {"vocab_size": VOCABULARY, "pad_token_id": 0, "bos_token_id": 1, "eos_token_id": 2}
 _DECODER = {**_BLOCKS, **_WORDS, "num_key_value_heads": 2}
@@ -228,7 +225,6 @@ ARCHITECTURES = {
         "nn.GRU as the first layer",
         lambda: Recurrent(nn.GRU(WIDTH, WIDTH, batch_first=True), embed=False),
         lambda model: F.cross_entropy(model(torch.randn(2, 8, WIDTH)), classes(2)),
-        SHARD_FIRST,
     ),
     "autoencoder": Architecture(
         "spectral norm, channels last", autoencoder, lambda model: F.mse_loss(model(x := images()), x)

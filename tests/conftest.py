@@ -2,6 +2,11 @@
 
 import zlib
 
+from yafsdp_compile import _torch
+
+# The server from which ranks are forked imports these.
+_torch.SLOW_IMPORTS += ("tests.one_gloo_worker",)
+
 
 def pytest_addoption(parser):
     parser.addoption("--slow-share", metavar="K/N", help="run only part K of N of the slow tests")

@@ -37,7 +37,7 @@ def the_planned_order_survives():
     model = with_inductor(nn.Sequential(*(m for _ in range(4) for m in (nn.Linear(6, 6, bias=False), nn.Tanh()))))
     _, sources = run_and_get_code(plain_step, model, dist.get_rank(), 0)
     (region,) = regions
-    for module, source in zip(region.rewritten.modules.values(), sources, strict=True):
+    for module, source in zip(region.graphs()[1].modules.values(), sources, strict=True):
         planned = [
             "mm" if node.target is torch.ops.aten.mm.default else node.target.__name__.split(".")[0]
             for node in module.graph.nodes

@@ -1,6 +1,7 @@
 """Linear layers and embeddings that no graph covers."""
 
 import copy
+from types import SimpleNamespace
 
 import pytest
 import torch
@@ -10,6 +11,7 @@ from torch import nn
 import yafsdp_compile as yafsdp
 from tests.harness import WIDTH, assert_matches, batch, run_cases, whole
 from yafsdp_compile.runtime import kernels
+from yafsdp_compile.schedule.calls import Call
 
 
 class Scaled(nn.Embedding):
@@ -119,7 +121,8 @@ def test_on_cuda_a_product_writes_a_wider_slot_in_one_kernel(monkeypatch):
 
     with Recording():
         slot, operand = torch.empty(4, 4, device="cuda"), torch.empty(4, 4, dtype=torch.bfloat16, device="cuda")
-        monkeypatch.setattr(kernels, "active", [type("Conductor", (), {"write": lambda *_: [slot]})()])
+        conductor = SimpleNamespace(write=lambda *_: [slot], executor=SimpleNamespace(call=Call(None)))
+        monkeypatch.setattr(kernels, "active", [conductor])
         seen.clear()
         kernels.write_matmul(None, [0], [0], operand, operand, False)
     assert seen == [torch.ops.aten.mm.dtype_out]

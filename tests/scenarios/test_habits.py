@@ -241,6 +241,7 @@ def torchs_composable_checkpoint():
 
     for prepare in (by_blocks, yafsdp.shard):
         assert_matches(prepare=lambda model: prepare(checkpointed(model)))  # noqa: B023
+    torch.compiler.reset()
     with pytest.raises(BackendCompilerFailed, match=r"ShardingError: .*Use torch\.utils\.checkpoint"):
         assert_matches(prepare=lambda model: compiled(checkpointed(model)))
 

@@ -32,7 +32,9 @@ class Cache:
         # Only a bundled entry can hold more than Inductor's key, and it is written once backward is compiled.
         settings = {"bundled_autograd_cache": True, "force_non_lazy_backward_lowering": True}
         if self.key is None:
+            # Bundling would also turn Inductor's own cache off.
             settings.update(enable_autograd_cache=False, enable_remote_autograd_cache=False)
+            settings["bundled_autograd_cache"] = False
         _open.append(self)
         try:
             with config.patch(settings):
