@@ -10,7 +10,7 @@ import torch
 from torch.fx import GraphModule, Node
 from torch.utils.checkpoint import CheckpointPolicy
 
-from yafsdp_compile.passes import loss_ops, ops
+from yafsdp_compile.passes import expert_ops, loss_ops, ops
 from yafsdp_compile.passes.nodes import arguments, reads_data, view_chain
 from yafsdp_compile.passes.recompute_weights import RECOMPUTED, forward_nodes, is_number
 
@@ -48,6 +48,9 @@ def allow_recomputing(
         return False
 
     segments = [nodes] if is_block else _segments(nodes, [node for node in readers if readers[node] & matrices])
+    # Nor may a choice move a gather past an exchange of tokens.
+    parts = (itertools.groupby(segment, lambda node: node.target is expert_ops.exchange) for segment in segments)
+    segments = [list(run) for runs in parts for _, run in runs]
     groups: list[set[int]] = []
     crossing = []
     for segment in segments:

@@ -8,10 +8,11 @@ from itertools import accumulate
 import torch
 from torch.fx import Graph, Node
 
-from yafsdp_compile.passes import ops
+from yafsdp_compile.passes import expert_ops, ops
 from yafsdp_compile.passes.graphs import Graphs
 from yafsdp_compile.passes.nodes import arguments, call, fake_mode
 from yafsdp_compile.passes.programs import instruction_of
+from yafsdp_compile.passes.restride import restride
 from yafsdp_compile.schedule.layout import ALIGNMENT, align
 from yafsdp_compile.schedule.planning.types import Event, Plan
 
@@ -27,7 +28,8 @@ def apply_plan(graphs: Graphs) -> None:
         reduce_grad(g, 0)               write_gradients(arena, [0], [1024], [g])
                                         reduce_start(arena, 0, [0], [1024])
 
-    Between two stages, starts go as early as they can and waits as late.
+    Between two stages, starts go as early as they can and waits as late. Tokens on their way to or from experts share
+    the link, and compute waits for them, so no start goes just ahead of them.
     """
     if graphs.plan is None:
         raise ValueError("apply_plan needs graphs.plan. Keep `schedule`, or a pass that sets it, before it.")
@@ -55,7 +57,9 @@ class _Lowering:
             stage, events = self.plan.stages[number], self.plan.events[number]
             early = next((i for i, event in enumerate(events) if event.kind.endswith("wait")), len(events))
             begin = max(stage.first, previous_end + 1)
-            self._emit(events[:early], previous_end + 1)
+            between = range(previous_end + 1, begin)
+            exchanges = [at for at in between if self.nodes[at].target is expert_ops.exchange]
+            self._emit(events[:early], max(exchanges, default=previous_end) + 1)
             self._emit(events[early:], begin)
             self._write_gradients(self.plan.events[number + 1], begin)
             previous_end = max(previous_end, stage.last)
@@ -111,12 +115,14 @@ class _Lowering:
                 gather = instruction_of(node)
                 offset_of.update(zip(gather.weights, gather.offsets))
             elif node.target is ops.unshard:
-                _, _, index, shape, dtype = arguments(node)
-                strides, offset = list(node.meta["val"].stride()), offset_of.get(index, 0) // dtype.itemsize
+                _, _, index, shape, dtype, *part = arguments(node)
+                weight, offset = self.weights[index], (offset_of.get(index, 0) + sum(part)) // dtype.itemsize
+                strides = list(weight.strides if weight.cut else node.meta["val"].stride())
                 with self.graph.inserting_before(node):
                     view = call(self.graph, aten.as_strided.default, self.arena[dtype], shape, strides, offset)
-                view.meta["yafsdp_weight"] = index
-                node.replace_all_uses_with(view)
+                    view.meta["yafsdp_weight"] = index
+                    if not weight.cut or not restride(node, view):
+                        node.replace_all_uses_with(call(self.graph, ops.copy_out, view) if weight.cut else view)
                 self.graph.erase_node(node)
 
     def _drop_markers(self) -> None:

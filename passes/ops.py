@@ -2,7 +2,7 @@
 
 Before `apply_plan`, a graph holds two markers that never run:
 
-    unshard       the full weight with this index
+    unshard       the full weight with this index; of a quantized one, the tensor that lies at an offset in its bytes
     reduce_grad   its derivative: this tensor is the weight's gradient
 
 Afterwards it holds the other operators. Each declares that it mutates the arena, which stops Inductor
@@ -34,7 +34,9 @@ def _define_on_arena(name: str, arguments: str) -> Any:
 
 # `token` tells the runtime whose parameters a call reads. `anchor` is the scalar through which autograd
 # reaches them.
-unshard = _define("unshard(Tensor token, Tensor anchor, int weight, int[] shape, ScalarType dtype) -> Tensor")
+unshard = _define(
+    "unshard(Tensor token, Tensor anchor, int weight, int[] shape, ScalarType dtype, int offset=0) -> Tensor"
+)
 reduce_grad = _define("reduce_grad(Tensor token, Tensor gradient, int weight) -> Tensor")
 copy_out = _define("copy_out(Tensor weight) -> Tensor")
 
@@ -54,7 +56,7 @@ ARENA_OPS = (gather_start, gather_wait, *GRADIENT_WRITES, reduce_start, reduce_w
 
 
 @torch.library.register_fake(unshard, lib=library)
-def _(token: Tensor, anchor: Tensor, weight: int, shape: list[int], dtype: torch.dtype) -> Tensor:
+def _(token: Tensor, anchor: Tensor, weight: int, shape: list[int], dtype: torch.dtype, offset: int = 0) -> Tensor:
     return anchor.new_empty(shape, dtype=dtype)
 
 

@@ -6,7 +6,7 @@ from typing import Any
 
 from torch.fx import Node
 
-from yafsdp_compile.passes import ops
+from yafsdp_compile.passes import expert_ops, ops
 from yafsdp_compile.passes.graphs import Graphs
 from yafsdp_compile.passes.nodes import arguments
 from yafsdp_compile.schedule.program import Instruction, Program
@@ -24,5 +24,10 @@ def instruction_of(node: Node) -> Instruction:
 def program_of(graphs: Graphs, backward: bool) -> Program:
     """What will run, whichever passes made it."""
     module = graphs.backward if backward else graphs.forward
-    nodes = (node for node in (module.graph.nodes if module else ()) if node.target in ops.ARENA_OPS)
-    return Program(graphs.weights, tuple(map(instruction_of, nodes)), backward)
+    instructions, exchanges = list[Instruction](), []
+    for node in module.graph.nodes if module else ():
+        if node.target in ops.ARENA_OPS:
+            instructions.append(instruction_of(node))
+        elif node.target in (expert_ops.route, expert_ops.exchange):
+            exchanges.append(sum(each.kind.endswith("start") for each in instructions))
+    return Program(graphs.weights, tuple(instructions), backward, tuple(exchanges))

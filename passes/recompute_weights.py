@@ -10,6 +10,7 @@ from torch.utils.checkpoint import CheckpointPolicy
 
 from yafsdp_compile.passes import ops
 from yafsdp_compile.passes.nodes import arguments, viewed
+from yafsdp_compile.passes.parts import PART
 
 aten = torch.ops.aten
 
@@ -21,6 +22,8 @@ _COPIES = (
     torch.ops.prims.convert_element_type.default,
     operator.getitem,
 )
+# What a cast to float8 finds its scale with.
+_MAXIMA = (aten.amax.default, aten.max.default)
 RECOMPUTED = (CheckpointPolicy.MUST_RECOMPUTE, CheckpointPolicy.PREFER_RECOMPUTE)
 
 
@@ -28,7 +31,8 @@ def recompute_weights(joint: GraphModule, forward_outputs: int) -> dict[Node, se
     """Tags the joint graph, before it is cut into forward and backward.
 
         w = unshard(0)      MUST_RECOMPUTE
-        t = permute(w)      MUST_RECOMPUTE   as is any view, cast or elementwise function of weights alone
+        t = permute(w)      MUST_RECOMPUTE   as is any view, cast or elementwise function of weights alone,
+                                             and anything that is computed from quantized weights alone
         y = add(x, t)       MUST_SAVE        unless the user checkpoints it
 
     The last tag only forbids recomputing `y`. The partitioner would decide that by batch shapes, and ranks
@@ -39,9 +43,15 @@ def recompute_weights(joint: GraphModule, forward_outputs: int) -> dict[Node, se
     in_forward = forward_nodes(joint, forward_outputs)
     derived: dict[Node, set[int]] = {}
     readers: dict[Node, set[int]] = {}
+    decoded, constants = set[Node](), set[Node]()
     for node in joint.graph.nodes:
-        inputs = [derived.get(arg, set()) for arg in node.all_input_nodes if not is_number(arg)]
-        if node.target is ops.unshard or (inputs and all(inputs) and _is_cheap(node)):
+        sources = [arg for arg in node.all_input_nodes if not is_number(arg)]
+        inputs, is_fixed = [derived.get(arg, set()) for arg in sources], not _is_random(node)
+        if is_fixed and node.op in ("call_function", "get_attr") and constants.issuperset(node.all_input_nodes):
+            constants.add(node)
+        elif PART in node.meta or (is_fixed and decoded.intersection(sources) and node.op == "call_function"):
+            decoded.update([node] if PART in node.meta or all(x in derived or x in constants for x in sources) else [])
+        if node.target is ops.unshard or node in decoded or (inputs and all(inputs) and _is_cheap(node)):
             derived[node] = {arguments(node)[2]} if node.target is ops.unshard else set().union(*inputs)
             node.meta["recompute"] = CheckpointPolicy.MUST_RECOMPUTE
             # The partitioner saves whatever passes from one checkpointed region to the next.
@@ -65,7 +75,10 @@ def is_number(node: Node) -> bool:
     return isinstance(node.meta.get("val"), (torch.SymInt, torch.SymFloat, torch.SymBool))
 
 
+def _is_random(node: Node) -> bool:
+    return torch.Tag.nondeterministic_seeded in getattr(node.target, "tags", ())
+
+
 def _is_cheap(node: Node) -> bool:
-    tags = getattr(node.target, "tags", ())
-    elementwise = torch.Tag.pointwise in tags and torch.Tag.nondeterministic_seeded not in tags
-    return elementwise or viewed(node) is not None or node.target in _COPIES
+    elementwise = torch.Tag.pointwise in getattr(node.target, "tags", ()) and not _is_random(node)
+    return elementwise or viewed(node) is not None or node.target in (*_COPIES, *_MAXIMA)

@@ -85,7 +85,9 @@ class _Replay:
             self.fail(f"{name} is read after {source.overwritten_by.name} has reused its buffer")
         if source.state != "gathered":
             self.fail(f"{name} is read before its gather_wait")
-        in_place = str(getattr(target, "overloadpacket", "")).endswith("_")
+        # `>>` is `__rshift__`, and `>>=` is `__irshift__`.
+        operation = str(getattr(target, "overloadpacket", "")).rpartition(".")[2]
+        in_place = operation.startswith("__i") if operation.endswith("__") else operation.endswith("_")
         written: list[Node] = []
         map_arg((self.node.args[:1] if in_place else (), self.node.kwargs.get("out")), written.append)
         if any(self.views.get(node) is source for node in written):

@@ -61,7 +61,7 @@ def _merge(gradient: Node, layout: Layout) -> tuple[list[tuple[Any, ...]], list[
         product, slot = source.meta["val"], layout.gradient_dtype
         fits = product.dtype == slot or (product.itemsize == 2 and slot == torch.float32)
         if fits and product.numel() == layout.numel and product.is_contiguous():
-            if value.is_contiguous():
+            if value.is_contiguous() and (not layout.cut or value.shape == product.shape):
                 return [(ops.write_matmul, *source.args, False)], chain
             if value.shape == product.shape[::-1] and value.t().is_contiguous():
                 return [(ops.write_matmul, *source.args, True)], chain

@@ -43,6 +43,18 @@ class Net(nn.Module):
         return {"loss": nn.functional.cross_entropy(logits.flatten(0, 1), labels.roll(1, 1).flatten())}
 
 
+class Experts(nn.Module):
+    """Three stacked matrices, which releases after ce2f468 do not cut by rows."""
+
+    def __init__(self):
+        super().__init__()
+        self.embedding, self.stack = nn.Embedding(7, 6), nn.Parameter(torch.ones(3, 24, 6))
+
+    def forward(self, input_ids, labels):
+        logits = (self.embedding(input_ids).flatten(0, 1) @ self.stack.mT).tanh().sum(0)
+        return {"loss": nn.functional.cross_entropy(logits, labels.roll(1, 1).flatten())}
+
+
 def llama():
     import transformers
 
@@ -79,10 +91,10 @@ def train(model, optimizer, scheduler, steps):
         optimizer.zero_grad()
 
 
-def accelerated(model):
+def accelerated(model, **settings):
     from yafsdp_compile.integrations import Accelerator
 
-    accelerator = Accelerator(cpu=True, step_scheduler_with_optimizer=False, compile_kwargs=NO_INDUCTOR)
+    accelerator = Accelerator(cpu=True, step_scheduler_with_optimizer=False, compile_kwargs=NO_INDUCTOR, **settings)
     return accelerator, accelerator.prepare(model, *adamw(model))
 
 
@@ -108,6 +120,13 @@ def trainer(model, folder, **settings):
     return Trainer(model, arguments, train_dataset=rows, compile_kwargs=NO_INDUCTOR)
 
 
+def write_experts(wrap, folder):
+    """With `fully_shard`, this wrote the folder `fsdp2`."""
+    model = wrap(filled(Experts))
+    train(model, *(pair := adamw(model)), SAVED_AT)
+    dcp.save(dict(zip(("model", "optimizer"), get_state_dict(model, pair[0]))), checkpoint_id=folder)
+
+
 def _write(folder):
     # Relative paths only, since the files record them.
     os.chdir(folder)
@@ -116,6 +135,8 @@ def _write(folder):
     train(model, optimizer, scheduler, SAVED_AT)
     weights, moments = get_state_dict(model, optimizer)
     dcp.save({"model": weights, "optimizer": moments}, checkpoint_id="checkpoint")
+
+    write_experts(yafsdp_compile.shard, "checkpoint-experts")
 
     with mock.patch("yafsdp_compile.weights.exporting.FILE_BYTES", 250):
         for build in (Net, llama, lora):

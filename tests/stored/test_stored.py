@@ -5,11 +5,12 @@ from pathlib import Path
 
 import pytest
 import torch
+import torch.distributed as dist
 import torch.distributed.checkpoint as dcp
 from torch.distributed.checkpoint.state_dict import get_state_dict, set_state_dict
-from torch.distributed.tensor import DTensor
+from torch.distributed.tensor import DTensor, Shard
 
-from tests.stored.recipes import SAVED_AT, STEPS, Net, accelerated, adamw, filled, llama, lora, train, trainer
+from tests.stored.recipes import SAVED_AT, STEPS, Experts, Net, accelerated, adamw, filled, llama, lora, train, trainer
 from yafsdp_compile import export, load, shard
 from yafsdp_compile.testing import run_ranks
 
@@ -29,8 +30,8 @@ def _snapshot(model, optimizer):
     return weights, moments, optimizer.param_groups[0]["lr"]
 
 
-def _plain(steps):
-    model = filled(Net)
+def _plain(steps, build=Net):
+    model = filled(build)
     optimizer, scheduler = adamw(model)
     train(model, optimizer, scheduler, steps)
     return _snapshot(model, optimizer)
@@ -46,12 +47,13 @@ def _frozen(function, *args):
     return function(*args)
 
 
-def _open_checkpoint():
-    model = shard(Net())
+def _open_checkpoint(build=Net, folder=STORED / "checkpoint"):
+    model = shard(build())
+    assert build is Net or dist.get_world_size() == 3 or model.stack.placements == (Shard(1),)
     optimizer = torch.optim.AdamW(model.parameters())
     weights, moments = get_state_dict(model, optimizer)
     state = {"model": weights, "optimizer": moments}
-    dcp.load(state, checkpoint_id=STORED / "checkpoint")
+    dcp.load(state, checkpoint_id=folder)
     set_state_dict(model, optimizer, model_state_dict=state["model"], optim_state_dict=state["optimizer"])
     return _snapshot(model, optimizer)
 
@@ -59,6 +61,11 @@ def _open_checkpoint():
 @each_size
 def test_a_distributed_checkpoint_opens(ranks):
     torch.testing.assert_close(_on_ranks(_open_checkpoint, ranks), [_plain(SAVED_AT)] * ranks)
+
+
+@pytest.mark.parametrize("folder", [STORED / "checkpoint-experts", STORED.parent / "fsdp2"], ids=["ours", "fsdp2"])
+def test_a_checkpoint_that_was_cut_by_rows_opens_in_another_cut(folder):
+    torch.testing.assert_close(_on_ranks(_open_checkpoint, 2, Experts, folder), [_plain(SAVED_AT, Experts)] * 2)
 
 
 def _open_export(build, folder, again):
@@ -84,7 +91,9 @@ def test_an_export_opens_and_is_written_alike(tmp_path, build, ranks):
 
 
 def _resume_accelerator():
-    accelerator, (model, optimizer, scheduler) = accelerated(Net())
+    # On two ranks, into another cut than it was saved in.
+    settings = {"placement": lambda parameter: Shard(-1)} if dist.get_world_size() == 2 else None
+    accelerator, (model, optimizer, scheduler) = accelerated(Net(), shard_kwargs=settings)
     accelerator.load_state(str(STORED / "accelerator"))
     loaded = _snapshot(model, optimizer)
     train(model, optimizer, scheduler, STEPS - SAVED_AT)

@@ -1,7 +1,29 @@
 """Every private torch API that this package uses, by subject, so that a new torch breaks one folder."""
 
-from yafsdp_compile._torch import autograd, caches, distributed, dry_runs, dynamo, graphs, inductor, stack, tensors
+from yafsdp_compile._torch import (
+    autograd,
+    caches,
+    distributed,
+    dry_runs,
+    dynamo,
+    graphs,
+    inductor,
+    optimizers,
+    stack,
+    tensors,
+)
 
-__all__ = ["autograd", "caches", "distributed", "dry_runs", "dynamo", "graphs", "inductor", "stack", "tensors"]
+__all__ = [
+    "autograd",
+    "caches",
+    "distributed",
+    "dry_runs",
+    "dynamo",
+    "graphs",
+    "inductor",
+    "optimizers",
+    "stack",
+    "tensors",
+]
 
 SLOW_IMPORTS = ("torch._dynamo", "torch._inductor.compile_fx", "torch.distributed.tensor")

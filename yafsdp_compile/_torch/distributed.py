@@ -16,6 +16,7 @@ from torch.distributed.device_mesh import DeviceMesh
 from torch.distributed.tensor import DTensor, Placement, Replicate
 from torch.distributed.tensor._dtensor_spec import DTensorSpec, TensorMeta
 from torch.distributed.tensor._redistribute import redistribute_local_tensor
+from torch.distributed.tensor._utils import _compute_local_shape_and_global_offset
 from torch.distributed.tensor.placement_types import _StridedShard as StridedShard
 
 __all__ = ["StridedShard"]
@@ -52,6 +53,20 @@ def cut_like(whole: Tensor, model: Any) -> Tensor:
 def wrap_as(local: Tensor, model: Any, placements: Sequence[Placement] | None) -> Tensor:
     """Like `wrap_like`, in the dtype of `local`, and replicated unless there are `placements`."""
     return DTensor.__new__(type(model), local, _spec(model, placements, local.dtype), requires_grad=False)  # type: ignore[call-arg,arg-type]
+
+
+def replica_on(value: Tensor, model: Any) -> Tensor:
+    """A tensor that all ranks have, as one of the type and mesh of `model`."""
+    mesh, meta = model.device_mesh, TensorMeta(value.shape, value.stride(), value.dtype)
+    spec = DTensorSpec(mesh, (Replicate(),) * mesh.ndim, meta)
+    return DTensor.__new__(type(model), value, spec, requires_grad=False)  # type: ignore[call-arg,arg-type]
+
+
+def local_box(tensor: Any, coordinate: Sequence[int]) -> tuple[slice, ...]:
+    """The part of a whole tensor that the rank at this place in its mesh holds."""
+    mesh, placements = tensor.device_mesh, tensor.placements
+    sizes, starts = _compute_local_shape_and_global_offset(tensor.shape, mesh.shape, list(coordinate), placements)
+    return tuple(slice(start, start + size) for start, size in zip(starts, sizes))
 
 
 def _spec(model: Any, placements: Sequence[Placement] | None, dtype: torch.dtype) -> DTensorSpec:

@@ -124,6 +124,11 @@ def side_effects_in_checkpoints() -> Any:
     return torch._dynamo.config.patch(skip_fwd_side_effects_in_bwd_under_checkpoint=True)
 
 
+def sizes_from_data() -> Any:
+    """A context in which an operator whose result's size depends on values does not break the graph."""
+    return torch._dynamo.config.patch(capture_dynamic_output_shape_ops=True)
+
+
 @contextlib.contextmanager
 def quick_tracing() -> Iterator[None]:
     """Tracing makes millions of objects that stay alive, and each full collection would walk them all."""

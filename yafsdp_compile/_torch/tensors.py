@@ -10,9 +10,9 @@ import torch._dynamo
 from torch import Tensor, nn
 from torch._subclasses.fake_tensor import is_fake
 from torch.utils._python_dispatch import is_traceable_wrapper_subclass as wraps_others
-from torch.utils._pytree import tree_leaves, tree_map_only
+from torch.utils._pytree import tree_flatten, tree_leaves, tree_map_only
 
-__all__ = ["is_fake", "tree_leaves", "tree_map_only", "wraps_others"]
+__all__ = ["is_fake", "tree_flatten", "tree_leaves", "tree_map_only", "wraps_others"]
 
 
 def own_parameters(module: nn.Module) -> dict[str, Any]:

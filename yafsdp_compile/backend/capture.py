@@ -124,13 +124,13 @@ def _has_subgraph(node: Node) -> bool:
     return getattr(node.target, "namespace", None) == "higher_order"
 
 
-def _nodes(module: GraphModule) -> list[Node]:
+def nodes_of(module: GraphModule) -> list[Node]:
     return [node for child in module.modules() if isinstance(child, GraphModule) for node in child.graph.nodes]
 
 
 def _make_gradients_dense(module: GraphModule) -> None:
     """A gradient travels whole in any case."""
-    for node in _nodes(module):
+    for node in nodes_of(module):
         if node.target in (F.embedding, F.embedding_bag):
             call = inspect.signature(node.target).bind(*node.args, **node.kwargs)  # type: ignore[arg-type]
             if call.arguments.get("sparse") and call.arguments["weight"].target is full_weight:
@@ -150,7 +150,7 @@ def _refuse_mixing(graph: torch.fx.Graph, parameters: Collection[Node]) -> None:
 
 
 def _inline_casts(module: GraphModule) -> None:
-    for node in _nodes(module):
+    for node in nodes_of(module):
         if node.target is cast_weight:
             if _torch.tensors.was_written(node.meta["example_value"]):
                 raise ShardingError(lost_write_message(node.all_input_nodes[0].name))
@@ -185,7 +185,7 @@ def _check_aliases(module: GraphModule, parameters: dict[Node, tuple[int, str]])
         plain = isinstance(value, Tensor) and hasattr(value, "fake_mode") and value.layout == torch.strided
         return by_storage.get(_torch.tensors.storage_id(value)) if plain and _torch.tensors.has_storage(value) else None
 
-    for node in _nodes(module):
+    for node in nodes_of(module):
         if node.target is full_weight:
             known = by_value.get(id(node.all_input_nodes[0].meta["example_value"]), (0, "(in a subgraph)"))
             by_storage[_torch.tensors.storage_id(node.meta["example_value"])] = known

@@ -85,7 +85,7 @@ def live_holdings(runtime: Runtime) -> Holdings:
         )
         shares.append(Share(nbytes, parameter.requires_grad, record.layout if record else None, *facts))
         counted += [parameter, parameter.grad, optimizer.state.get(parameter) if optimizer else None]
-        counted += [record.kept] if record else []
+        counted += [record.kept, runtime.encoder.sent.get(record)] if record else []
     if device.type == "cpu":
         others = _bytes_on(device, (buffer for module in modules for buffer in module.buffers(recurse=False)))
     else:

@@ -56,7 +56,9 @@ def likeness(
     steps = []
     for node in body:
         target = getattr(module, str(node.target)) if node.op == "get_attr" else node.target
-        steps.append((node.op, key(target), key(node.args), key(_torch.graphs.keywords(node)), notes(node.meta)))
+        # An assertion's message names its block's own symbols.
+        args = node.args[:1] if target is torch.ops.aten._assert_scalar.default else node.args
+        steps.append((node.op, key(target), key(args), key(_torch.graphs.keywords(node)), notes(node.meta)))
         numbers[node] = len(numbers)
     return tuple((weights.get(node), _describe(node.meta.get("example_value"))) for node in inputs), tuple(steps)
 

@@ -12,14 +12,16 @@ from torch.fx import GraphModule, Node
 from yafsdp_compile import _torch
 from yafsdp_compile.backend import kernel_order
 from yafsdp_compile.backend.caching import Interface, cache_key
-from yafsdp_compile.backend.capture import Captured
+from yafsdp_compile.backend.capture import Captured, nodes_of
 from yafsdp_compile.backend.idle import IdleGradients, Reach
 from yafsdp_compile.backend.options import Options
 from yafsdp_compile.backend.watching import watching_names
-from yafsdp_compile.passes import ops, verify
+from yafsdp_compile.encodings.base import decoded
+from yafsdp_compile.passes import expert_ops, ops, verify
 from yafsdp_compile.passes.allow_recomputing import OPTIONAL, allow_recomputing
 from yafsdp_compile.passes.graphs import Graphs, copy_module
 from yafsdp_compile.passes.nodes import fake_mode
+from yafsdp_compile.passes.parts import read_parts
 from yafsdp_compile.passes.pipeline import run_passes
 from yafsdp_compile.passes.programs import program_of
 from yafsdp_compile.passes.recompute_weights import recompute_weights
@@ -64,7 +66,9 @@ class _Rewriter:
     def partition(self, joint: GraphModule, inputs: Any, **kwargs: Any) -> tuple[GraphModule, GraphModule]:
         def saving(share: float | None, module: GraphModule) -> tuple[GraphModule, GraphModule]:
             outputs, is_block = kwargs["num_fwd_outputs"], self.is_part or self.is_piece
+            read_parts(module.graph)
             readers = recompute_weights(module, outputs)
+            expert_ops.forbid_repeating(module.graph)
             if share is None or not allow_recomputing(module, outputs, readers, is_block, share):
                 share = 1.0
             with _torch.inductor.saving_at_most(share, self._seconds):
@@ -86,6 +90,7 @@ class _Rewriter:
         pair = copy_module(forward), backward and copy_module(backward)
         new = Graphs(*pair, captured.weights, captured.device, target.topology, target.hardware, options.memory_budget)
         new.part, new.lean = self.is_part, options.peak_memory is not None
+        read_parts(new.forward.graph)
         for part in new.modules.values() if options.inductor else ():
             # Inductor would do this later, and a copy that vanishes then lengthens a weight's life.
             _torch.inductor.remove_noops(part)
@@ -141,7 +146,9 @@ def lower(
     layouts = [replace(weight, name="") for weight in captured.weights]
     facts = layouts, captured.device.type, target.topology, target.hardware, options.memory_budget, rewriter.is_part
     key = cache_key(list(options.passes), *facts, way, options.peak_memory is None)
-    cache = _torch.caches.Cache(None if dry else key, connect)
+    # The number by which a graph names an encoding means nothing in another process.
+    is_local = any(node.target is decoded for node in nodes_of(module))
+    cache = _torch.caches.Cache(None if dry or is_local else key, connect)
     patches = options.inductor_patches if options.inductor else None
     return _torch.inductor.trace_autograd(module, captured.inputs, partition, compile_graph, patches, cache)
 

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import contextlib
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from typing import Any
 
 import torch
@@ -12,6 +12,7 @@ from torch import nn
 from yafsdp_compile import _torch
 from yafsdp_compile.errors import ShardingError
 from yafsdp_compile.names import listing
+from yafsdp_compile.runtime import experts
 from yafsdp_compile.sharding import registry, world
 from yafsdp_compile.sharding.refusals import refuse_wrappers
 from yafsdp_compile.sharding.shard import shard, unsharded_parameters
@@ -36,12 +37,16 @@ def shard_if_needed() -> bool:
     return bool(fresh)
 
 
-def tracing_context(model: object) -> contextlib.AbstractContextManager[Any]:
-    """transformers sets and resets a context variable in each layer, which would keep checkpointed ones uncompiled."""
+@contextlib.contextmanager
+def tracing_context(model: object, has_experts: bool = False) -> Iterator[None]:
     modules = model.modules() if isinstance(model, nn.Module) else ()
-    if any(vars(module).get("gradient_checkpointing") is True for module in modules):
-        return _torch.dynamo.side_effects_in_checkpoints()
-    return contextlib.nullcontext()
+    with contextlib.ExitStack() as stack:
+        if any(vars(module).get("gradient_checkpointing") is True for module in modules):
+            # transformers sets and resets a context variable in each layer, which would keep those uncompiled.
+            stack.enter_context(_torch.dynamo.side_effects_in_checkpoints())
+        if has_experts or experts.teams:
+            stack.enter_context(_torch.dynamo.sizes_from_data())
+        yield
 
 
 def check_inputs(inputs: Sequence[Any]) -> None:

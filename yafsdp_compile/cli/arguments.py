@@ -60,6 +60,7 @@ def _parser() -> argparse.ArgumentParser:
     add("--offload", action="store_true", help="keep shards and optimizer state in host memory")
     add("--replicas", type=_count(1, 2**17), default=1, help="copies of the model, for hybrid sharding")
     add("--secondary-ranks", type=_count(2, 2**17), help="gather within groups of this size in backward")
+    add("--expert-ranks", type=_count(1, 2**17), help="divide each layer's experts among this many ranks")
     add("--whole-graph", action="store_true", help="trace every layer, as torch.compile(model) does; slower")
     add("--json", action="store_true", help="print JSON instead of text")
     add("--html", metavar="FILE", help="also write the timeline and the graphs as one page")

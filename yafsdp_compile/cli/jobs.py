@@ -13,7 +13,7 @@ from yafsdp_compile.cli.models import Model
 from yafsdp_compile.cli.parts import prepare
 from yafsdp_compile.report import Report, explain
 from yafsdp_compile.schedule.hardware import USABLE_SHARE, Hardware
-from yafsdp_compile.schedule.layout import Layout
+from yafsdp_compile.schedule.layout import Layout, choose_cut
 
 DTYPES = {"bf16": torch.bfloat16, "fp16": torch.float16, "fp32": torch.float32}
 _HARMLESS_GROWTH = 1.25
@@ -36,6 +36,7 @@ class Job:
     wire_dtype: str | None = None
     peak_memory: int | None = None
     offload: bool = False
+    expert_ranks: int | None = None
 
 
 def usable_bytes(hardware: Hardware) -> int:
@@ -60,6 +61,7 @@ def explain_job(model: Model, job: Job, hardware: Hardware) -> Report:
             replicas=job.replicas,
             secondary_ranks=job.secondary_ranks,
             offload=job.offload,
+            expert_ranks=job.expert_ranks,
             **model.keywords,
         )
     mode = (
@@ -77,10 +79,10 @@ def _warnings(report: Report) -> Iterator[str]:
     weights = _weights(report)
     if (growth := _growth(weights)) > _HARMLESS_GROWTH:
         worst = max(weights, key=lambda weight: weight.padded_numel - weight.numel)
-        rows = worst.shape[0] if worst.shape else 1
-        yield f"Padding ({rows} rows over {worst.ranks} ranks) makes the weights {growth:.1f} times as large."
-        if rows < worst.ranks:
-            yield f"A weight of {rows} rows is split among {rows} ranks at most, however many there are."
+        yield (
+            f"Padding makes the weights {growth:.1f} times as large, since no dimension of a weight of shape "
+            f"{list(worst.shape)} divides well among {worst.ranks} ranks."
+        )
 
 
 def unpadded(job: Job, report: Report) -> Job | None:
@@ -89,11 +91,17 @@ def unpadded(job: Job, report: Report) -> Job | None:
     if _growth(weights) <= _HARMLESS_GROWTH:
         return None
     for each in range(job.ranks // job.replicas - 1, 1, -1):
-        if job.ranks % each == 0 and _growth([replace(w, ranks=each) for w in weights]) <= _HARMLESS_GROWTH:
+        divides = job.ranks % each == each % (job.expert_ranks or 1) == 0
+        if divides and _growth([_on(each, weight) for weight in weights]) <= _HARMLESS_GROWTH:
             secondary = job.secondary_ranks
             keeps = secondary is not None and secondary < each and each % secondary == 0
             return replace(job, replicas=job.ranks // each, secondary_ranks=secondary if keeps else None)
     return None
+
+
+def _on(ranks: int, weight: Layout) -> Layout:
+    ranks //= weight.expert_ranks
+    return replace(weight, ranks=ranks, cut=choose_cut(weight.shape, ranks))
 
 
 def _weights(report: Report) -> list[Layout]:

@@ -17,12 +17,14 @@ from yafsdp_compile.backend.lowering import Target
 from yafsdp_compile.backend.options import parse_options
 from yafsdp_compile.errors import ShardingError
 from yafsdp_compile.report.live import latest_step
-from yafsdp_compile.report.stand_in import ignored_parameters, is_offloaded
 from yafsdp_compile.report.summary import Report
 from yafsdp_compile.report.tracing import Setup, trace_model
+from yafsdp_compile.report.weights import find_weights
 from yafsdp_compile.runtime.records import Precision
 from yafsdp_compile.schedule.hardware import Topology, default_hardware
+from yafsdp_compile.schedule.layout import Layout
 from yafsdp_compile.sharding import refusals, registry
+from yafsdp_compile.sharding.forms import Placer
 
 _DEFAULT_WORLD_SIZE = 8
 
@@ -40,6 +42,8 @@ def explain(
     secondary_ranks: int | None = None,
     device: str | torch.device | None = None,
     offload: bool = False,
+    placement: Placer | None = None,
+    expert_ranks: int | None = None,
     **kwargs: Any,
 ) -> Report:
     """Reports what the backend makes of `model(*args, **kwargs)`, and simulates a training step.
@@ -51,29 +55,28 @@ def explain(
         args, kwargs: one rank's batch.
         world_size: by default that of the sharded model, else that of the process group, else 8.
         options: as for `torch.compile`.
-        param_dtype, reduce_dtype, wire_dtype, secondary_ranks, offload: as for `shard`.
+        param_dtype, reduce_dtype, wire_dtype, secondary_ranks, offload, placement, expert_ranks: as for `shard`.
         replicas: the first dimension of a two-dimensional mesh.
         device: the device type to plan for. If this machine lacks it, the CPU's operators stand in.
     """
     if not isinstance(model, nn.Module):
         raise TypeError(f"explain takes an nn.Module, not {type(model).__name__}.")
     precision = Precision(param_dtype, reduce_dtype, wire_dtype)
+    settings = replicas, secondary_ranks, device, placement, expert_ranks
     if args or kwargs:
-        setup = find_setup(model, world_size, options, precision, replicas, secondary_ranks, device, offload)
-        trace = trace_model(model, args, kwargs, setup)
+        setup = find_setup(model, world_size, options, precision, *settings, offload)
+        trace, shares = trace_model(model, args, kwargs, setup), setup.holdings.shares
         if not any(region.graphs.weights for region in trace.regions):
             raise ShardingError(f"This call of {type(model).__name__} reads no parameter, so nothing is sharded.")
-    elif precision != Precision() or any(
-        value is not None for value in (world_size, options, replicas, secondary_ranks, device, offload or None)
-    ):
+    elif precision != Precision() or any(one is not None for one in (world_size, options, *settings, offload or None)):
         raise TypeError(
             "Without inputs, explain reports what has run, and takes no settings. Pass example inputs as well."
         )
     else:
         trace = latest_step(model)
+        records = {id(one): registry.record_of(one) for one in model.parameters()}
+        shares = _shares(model, {key: record.layout for key, record in records.items() if record is not None})
 
-    ranks = trace.regions[0].graphs.topology.shard_ranks
-    shares = _shares(model, ranks, precision, offload)
     return Report(
         trace.regions,
         title=type(_torch.stack.unwrap(model)).__name__,
@@ -86,19 +89,15 @@ def explain(
     )
 
 
-def _shares(model: nn.Module, ranks: int, precision: Precision, offload: bool) -> tuple[Share, ...]:
+def _shares(model: nn.Module, layouts: Mapping[int, Layout]) -> tuple[Share, ...]:
     """Trained parameters are taken to be for a fused AdamW."""
-    shares, ignored = [], ignored_parameters(model)
+    shares = []
     for parameter in model.parameters():
-        layout, is_whole = (
-            precision.layout(tuple(parameter.shape), parameter.dtype, ranks, ""),
-            id(parameter) in ignored,
-        )
-        numel = parameter.numel() if is_whole else layout.piece_numel
-        if isinstance(parameter, DTensor) and parameter.device_mesh.size() > ranks:
-            numel = _torch.distributed.local_tensor(parameter).numel()
-        facts = numel * parameter.dtype.itemsize, parameter.requires_grad, None if is_whole else layout
-        shares.append(Share(*facts, on_device=is_whole or not is_offloaded(parameter, offload)))
+        if (layout := layouts.get(id(parameter))) is None:
+            shares.append(Share(parameter.numel() * parameter.itemsize, parameter.requires_grad, None))
+        else:
+            nbytes = layout.piece_numel * (1 if layout.dtype == torch.uint8 else parameter.itemsize)
+            shares.append(Share(nbytes, parameter.requires_grad, layout, on_device=not layout.offload))
     return tuple(shares)
 
 
@@ -115,6 +114,8 @@ def find_setup(
     replicas: int | None = None,
     secondary_ranks: int | None = None,
     device: str | torch.device | None = None,
+    placement: Placer | None = None,
+    expert_ranks: int | None = None,
     offload: bool = False,
 ) -> Setup:
     """Checks the settings. Those left out are the ones that the model was sharded with, if it was."""
@@ -164,10 +165,11 @@ def find_setup(
         topology = replace(topology, host_ranks=hardware.ranks_per_host if spans_hosts else None)
     numel = sum(parameter.numel() for parameter in model.parameters())
     buffers = sum(buffer.numel() * buffer.itemsize for buffer in model.buffers())
-    shares, memory = _shares(model, topology.shard_ranks, precision, offload), hardware.memory_bytes
+    weights = find_weights(model, topology.shard_ranks, precision, offload, placement, expert_ranks)
+    shares, memory = _shares(model, {key: one.layout for key, one in weights.items()}), hardware.memory_bytes
     # A host is taken to have as much to spare for each device as that device has.
     holdings = Holdings(shares, buffers, _shard_dtype(model), memory, memory)
-    return Setup(parsed, Target(topology, hardware, numel), precision, traced, holdings, offload)
+    return Setup(parsed, Target(topology, hardware, numel), precision, traced, holdings, weights)
 
 
 def _topology(world_size: int, replicas: int, secondary_ranks: int | None) -> Topology:

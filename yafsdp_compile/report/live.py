@@ -11,8 +11,8 @@ from yafsdp_compile.passes import ops
 from yafsdp_compile.passes.graphs import Graphs
 from yafsdp_compile.passes.nodes import arguments, reads_data, view_chain
 from yafsdp_compile.report.region import Region
-from yafsdp_compile.report.stand_in import named_parameters
 from yafsdp_compile.report.tracing import GraphBreak, Trace, short_reason
+from yafsdp_compile.report.weights import named_parameters
 from yafsdp_compile.sharding import registry
 
 

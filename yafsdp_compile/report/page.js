@@ -90,7 +90,7 @@ function laneRows(title, timeline) {
     const kind = span.lane === "compute" ? direction : span.lane;
     return { ...span, top: 0, bottom: 1, color: kind, tip: `${kind}, ${seconds(span.end - span.start)}` };
   };
-  const rows = ["compute", "gather", "reduce", "all_reduce", "upload", "download"].map((name) => {
+  const rows = ["compute", "gather", "reduce", "all_reduce", "tokens", "upload", "download"].map((name) => {
     const spans = timeline.spans.filter(({ lane }) => (lane === "wait" ? "compute" : lane) === name);
     return { name, height: 26, boxes: spans.map(box) };
   });

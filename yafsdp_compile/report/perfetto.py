@@ -11,7 +11,7 @@ from yafsdp_compile.report.graph_text import weight_names
 if TYPE_CHECKING:
     from yafsdp_compile.report.summary import Report
 
-_LANES = ("compute", "wait", "gather", "reduce", "all_reduce", "upload", "download")
+_LANES = ("compute", "wait", "gather", "reduce", "all_reduce", "upload", "download", "tokens")
 
 
 def render(report: Report) -> str:

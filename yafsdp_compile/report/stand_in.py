@@ -5,8 +5,7 @@ from __future__ import annotations
 import copy
 import functools
 import inspect
-from collections.abc import Callable
-from dataclasses import replace
+from collections.abc import Callable, Mapping
 from typing import Any
 
 import torch
@@ -14,10 +13,11 @@ from torch import Tensor, nn
 from torch.overrides import TorchFunctionMode
 
 from yafsdp_compile import _torch
+from yafsdp_compile.encodings.base import Encoding
+from yafsdp_compile.report.weights import Weight, ignored_parameters
 from yafsdp_compile.runtime.records import Precision
 from yafsdp_compile.schedule.layout import Layout
-from yafsdp_compile.sharding import registry
-from yafsdp_compile.sharding.reads import install_reads
+from yafsdp_compile.sharding.reads import Read, install_reads
 
 _EAGER_READS = "_yafsdp_eager_reads"
 
@@ -30,23 +30,24 @@ class StandIn(TorchFunctionMode):
         model: nn.Module,
         convert: Callable[[Tensor], Tensor],
         precision: Precision,
-        ranks: int,
-        offload: bool,
+        weights: Mapping[int, Weight],
         on_eager_read: Callable[[Tensor], None],
     ) -> None:
         self.model, self.convert = model, convert
         self.memo: dict[int, Any] = {}
         self.weights: dict[int, Layout] = {}
         self.on_eager_read = on_eager_read
-        ignored, replicated = ignored_parameters(model), ignored_parameters(model, "replicated")
-        for name, parameter in named_parameters(model).items():
-            value = convert(parameter)
+        self._reads: dict[int, Read] = {}
+        replicated = ignored_parameters(model, "replicated")
+        for parameter in model.parameters():
+            weight = weights.get(id(parameter))
+            is_encoded = weight is not None and isinstance(weight.read, Encoding)
+            value = convert(weight.plain if weight and is_encoded else parameter)
             if id(parameter) in replicated:
                 value = value.to(precision.resolve(value.dtype)[0])
             new = self.memo[id(parameter)] = nn.Parameter(value, parameter.requires_grad)
-            if id(parameter) not in ignored:
-                layout = precision.layout(tuple(new.shape), new.dtype, ranks, name)
-                self.weights[id(new)] = replace(layout, offload=is_offloaded(parameter, offload))
+            if weight is not None:
+                self.weights[id(new)], self._reads[id(new)] = weight.layout, weight.read
         modules = [module for module in model.modules() if _torch.stack.unwrap(module) is module]
         for module in modules:
             self.memo[id(module)] = object.__new__(vars(type(module)).get("_yafsdp_base", type(module)))
@@ -92,31 +93,14 @@ class StandIn(TorchFunctionMode):
     def _fill(self, module: nn.Module, dtype: torch.dtype | None) -> None:
         new = self.memo[id(module)]
         for key, value in vars(module).items():
-            if key != "_compiled_call_impl" and not key.startswith("_yafsdp"):
+            if key not in ("_compiled_call_impl", "quant_state") and not key.startswith("_yafsdp"):
                 vars(new)[key] = self.copy(value)
-        names = tuple(name for name, value in _torch.tensors.own_parameters(new).items() if id(value) in self.weights)
-        if names:
-            install_reads(new, dtype, dict.fromkeys(names), dry=True)
+        own = _torch.tensors.own_parameters(new)
+        if names := tuple(name for name, value in own.items() if id(value) in self.weights):
+            install_reads(new, dtype, {name: self._reads[id(own[name])] for name in names}, dry=True)
             base: Any = type(new)
             new.__class__ = _watching(base, names)
             vars(new)[_EAGER_READS] = self.on_eager_read
-
-
-def named_parameters(model: nn.Module) -> dict[str, nn.Parameter]:
-    return {name.replace("_orig_mod.", ""): parameter for name, parameter in model.named_parameters()}
-
-
-def is_offloaded(parameter: Tensor, asked: bool) -> bool:
-    return asked or ((record := registry.record_of(parameter)) is not None and record.offload)
-
-
-def ignored_parameters(model: nn.Module, kind: str = "whole") -> set[int]:
-    """The ids of the parameters that `shard` was told to leave whole."""
-    return {
-        id(_torch.tensors.own_parameters(module).get(name))
-        for module in model.modules()
-        for name in getattr(registry.mark_of(module), kind, ())
-    }
 
 
 @functools.cache

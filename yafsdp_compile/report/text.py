@@ -118,7 +118,7 @@ def _bucket_table(uses: Sequence[BucketUse]) -> list[str]:
 def _lanes(timeline: Timeline) -> list[str]:
     cell = timeline.step_seconds / _LANE_CELLS
     lines = []
-    for lane in ("compute", "gather", "reduce", "all_reduce", "upload", "download") if cell else ():
+    for lane in ("compute", "gather", "reduce", "all_reduce", "tokens", "upload", "download") if cell else ():
         busy = [0.0] * _LANE_CELLS
         for span in (span for span in timeline.spans if span.lane == lane):
             for index in range(int(span.start / cell), min(int(span.end / cell) + 1, _LANE_CELLS)):

@@ -29,6 +29,7 @@ from yafsdp_compile.passes.nodes import call
 from yafsdp_compile.passes.pipeline import default_passes, run_passes
 from yafsdp_compile.report.region import Region
 from yafsdp_compile.report.stand_in import StandIn
+from yafsdp_compile.report.weights import Weight
 from yafsdp_compile.runtime.records import Precision
 from yafsdp_compile.schedule.layout import Layout
 from yafsdp_compile.schedule.memory_plan import MemoryPlan
@@ -41,7 +42,7 @@ class Setup:
     precision: Precision
     device: torch.device
     holdings: Holdings
-    offload: bool
+    weights: dict[int, Weight]
 
 
 @dataclass(frozen=True)
@@ -70,7 +71,8 @@ class Trace:
 def trace_model(model: nn.Module, args: Sequence[Any], kwargs: Mapping[str, Any], setup: Setup) -> Trace:
     tensors = [*model.parameters(), *_torch.tensors.tree_leaves((args, kwargs))]
     tensors = [tensor for tensor in tensors if isinstance(tensor, Tensor)]
-    if any(tensor.is_meta or isinstance(tensor, DTensor) or _torch.tensors.is_fake(tensor) for tensor in tensors):
+    is_hollow = any(one.is_meta or isinstance(one, DTensor) or _torch.tensors.is_fake(one) for one in tensors)
+    if is_hollow or any(one.read is not None for one in setup.weights.values()):
         guesses: list[str] = []
         try:
             trace = _Tracer(setup, _torch.dry_runs.fake_mode(guesses)).run(model, args, kwargs)
@@ -103,8 +105,8 @@ class _Tracer:
 
     def run(self, model: nn.Module, args: Sequence[Any], kwargs: Mapping[str, Any]) -> Trace:
         setup = self.setup
-        ranks = setup.target.topology.shard_ranks
-        stand_in = StandIn(model, self.convert, setup.precision, ranks, setup.offload, self.eager_read)
+        stand_in = StandIn(model, self.convert, setup.precision, setup.weights, self.eager_read)
+        context = tracing_context(model, any(one.layout.expert_ranks > 1 for one in setup.weights.values()))
         self.weights = stand_in.weights
         args, kwargs = [stand_in.copy(arg) for arg in args], {k: stand_in.copy(v) for k, v in kwargs.items()}
         if (dtype := setup.precision.param_dtype) is not None:
@@ -114,7 +116,7 @@ class _Tracer:
         devices = [] if self.mode or setup.device.type == "cpu" else [setup.device]
         python_state = random.getstate()
         try:
-            with _torch.dry_runs.scratch_dynamo() as breaks, torch.random.fork_rng(devices), tracing_context(model):
+            with _torch.dry_runs.scratch_dynamo() as breaks, torch.random.fork_rng(devices), context:
                 compiled = stand_in.compiled(self.backend)
                 with self.mode or contextlib.nullcontext():
                     compiled(*args, **kwargs)

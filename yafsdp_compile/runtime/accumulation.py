@@ -64,4 +64,4 @@ def merged_dtype(layout: Layout) -> torch.dtype:
 
 
 def _can_travel(total: Tensor, layout: Layout) -> bool:
-    return total.dtype == merged_dtype(layout) and layout.numel == layout.padded_numel
+    return total.dtype == merged_dtype(layout) and layout.numel == layout.padded_numel and not layout.cut

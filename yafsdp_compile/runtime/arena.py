@@ -15,7 +15,7 @@ from yafsdp_compile import _torch
 from yafsdp_compile.runtime.agreement import agree
 from yafsdp_compile.runtime.groups import Groups
 from yafsdp_compile.runtime.libc import libc
-from yafsdp_compile.schedule.layout import ALIGNMENT
+from yafsdp_compile.schedule.layout import ALIGNMENT, Layout
 
 log = logging.getLogger("yafsdp_compile")
 
@@ -34,6 +34,12 @@ class Arena:
 
     def view(self, offset: int, shape: tuple[int, ...], dtype: torch.dtype) -> Tensor:
         return self.memory[offset : offset + torch.Size(shape).numel() * dtype.itemsize].view(dtype).view(shape)
+
+    def full(self, offset: int, layout: Layout, gradient: bool) -> Tensor:
+        """A full weight or gradient. Of a weight that travels encoded, the bytes."""
+        if layout.encoded and not gradient:
+            return self.view(offset, (layout.nbytes,), torch.uint8)
+        return layout.in_pieces(self.view(offset, (layout.numel,), layout.gradient_dtype if gradient else layout.dtype))
 
     def window(self, offset: int, nbytes: int, dtype: torch.dtype) -> Tensor:
         """What a graph takes for the arena. It has a storage of its own, from whose start `as_strided` counts."""

@@ -35,6 +35,7 @@ _REMEDY = (
     "parameters at the same points: between calls, or after the same calls. Evaluate or generate on some ranks "
     "only inside `with yafsdp_compile.unsharded(model):`. Before going on, zero the gradients."
 )
+_WITH_EXPERTS = " With expert_ranks, every rank must call each layer of experts."
 OTHERS_LOST_WRITE = "Another rank's model wrote to a gathered weight. See its log."
 _CURRENT, _STALE, _LOST_WRITE = range(3)
 
@@ -53,7 +54,7 @@ class Conductor:
         self.serving = Serving(runtime, nested)
         # Whether there is room for the full gradients of `no_sync`. Without, it reduces. Equal on all ranks.
         self.may_defer = True
-        self._before_epoch = runtime.replication.broadcast_buffers
+        self._before_epoch, self._encoder = runtime.replication.broadcast_buffers, runtime.encoder
 
     @property
     def costs(self) -> Costs:
@@ -235,6 +236,8 @@ class Conductor:
         joined, executor = self.contracts.joined, self.executor
         if request.epoch is not None:
             self._before_epoch(request.bound.keys[0].model)
+            if self._encoder.expire():
+                executor.forget()
         executor.keeps_casts = joined is not None and joined.keeps_casts
         executor.reserve(max(cue.arena_bytes, joined.arena_bytes if joined else ALIGNMENT), self.room)
         self.contracts.advance(request.call, was_stale)
@@ -252,6 +255,7 @@ class Conductor:
         remedy: str = _REMEDY,
     ) -> list[int]:
         groups = self.groups
+        remedy += _WITH_EXPERTS * (self.contracts.is_wary and remedy is _REMEDY)
         if not groups.runner.queues and (groups.replica or groups.topology.host_ranks):
             # On gloo a reduce starts its next collective when it is waited for, and another rank may need that.
             self.executor.finish_reduces()

@@ -17,6 +17,12 @@ T = TypeVar("T")
 Job = Generator[Sequence[Any], None, T]
 
 
+def together(jobs: Sequence[Job[None]]) -> Job[None]:
+    """Starts each job's next collectives before any is waited for."""
+    while steps := {job: works for job in jobs if (works := next(job, None)) is not None}:
+        yield [work for works in steps.values() for work in works]
+
+
 class Task(Generic[T]):
     """A job that has started. It holds the job's tensors until `wait`, which is safe to call again."""
 

@@ -27,7 +27,8 @@ def read_weight(record: Record) -> Tensor:
     trains = torch.is_grad_enabled()
     with torch.enable_grad():
         weight = _Read.apply(_anchor((record,)), (record,), trains)
-    record.runtime.findings.watch(record.name, weight)
+    if record.encoding is None:
+        record.runtime.findings.watch(record.name, weight)
     return weight
 
 
@@ -103,7 +104,11 @@ def _backward(
 class _Read(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, anchor: Tensor | None, records: Records, trains: bool) -> Tensor:
-        return _forward(ctx, anchor, records, trains, Tensor.clone)
+        def copy(weight: Tensor) -> Tensor:
+            weight = weight.clone(memory_format=torch.contiguous_format)
+            return weight if records[0].encoding is None else records[0].encoding.from_bytes(weight)
+
+        return _forward(ctx, anchor, records, trains, copy)
 
     @staticmethod
     @_torch.dynamo.never_traced

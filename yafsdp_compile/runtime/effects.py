@@ -83,7 +83,4 @@ class RealEffects:
 
 
 def _slots(groups: Groups, transport: Transport, arena: Arena, part: Range, gradients: bool) -> list[Tensor]:
-    return [
-        arena.view(offset, layout.shape, layout.gradient_dtype if gradients else layout.dtype)
-        for layout, offset in zip(part.layouts, part.instruction.offsets)
-    ]
+    return [arena.full(offset, layout, gradients) for layout, offset in zip(part.layouts, part.instruction.offsets)]

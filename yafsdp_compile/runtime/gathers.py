@@ -7,11 +7,12 @@ import os
 from collections.abc import Sequence
 
 import torch
+import torch.distributed as dist
 from torch import Tensor
 
 from yafsdp_compile import _torch
 from yafsdp_compile.runtime.arena import Arena
-from yafsdp_compile.runtime.device import Job
+from yafsdp_compile.runtime.device import Job, together
 from yafsdp_compile.runtime.groups import Groups
 from yafsdp_compile.runtime.host import Copy
 from yafsdp_compile.runtime.libc import libc
@@ -29,35 +30,48 @@ class BoundGather:
         self, groups: Groups, transport: Transport, arena: Arena, part: Range, from_kept: bool, keep: bool
     ) -> None:
         self.groups, self.records = groups, part.keys
-        secondary = groups.secondary
-        group = secondary if secondary is not None and from_kept else groups.shard
-        rows, pieces = [], []
-        # This rank's rows of each full weight, those of them to cast the shard into, and the copies to keep.
+        # This rank's part of each full weight, those of them to cast the shard into, and the copies to keep.
         self._own: list[tuple[Record, Tensor]] = []
         self._casts: list[tuple[Record, Tensor]] = []
         self._keeps: list[tuple[Tensor, Tensor]] = []
+        # For each weight that travels encoded, this rank's piece of each part.
+        self.encoded: dict[Record, list[Tensor]] = {}
+        transfers: dict[dist.ProcessGroup, list[tuple[Tensor, Tensor]]] = {}
         for record, layout, offset in zip(part.keys, part.layouts, part.instruction.offsets):
-            rows.append(arena.view(offset, (group.size(), layout.nbytes // group.size()), torch.uint8))
+            shard, secondary = record.groups.shard, record.groups.secondary
+            if layout.encoded:
+                places = zip(layout.part_offsets, layout.encoded)
+                parts = [arena.view(offset + start, (layout.ranks, size), torch.uint8) for start, size in places]
+                self.encoded[record] = [rows[shard.rank()] for rows in parts]
+                transfers.setdefault(shard, []).extend(zip(parts, self.encoded[record]))
+                continue
+            group, holders = secondary if secondary is not None and from_kept else shard, secondary or shard
+            rows = arena.view(offset, (group.size(), layout.nbytes // group.size()), torch.uint8)
             is_kept = secondary is not None or record.dtype != layout.dtype or record.offload
-            holders = secondary or groups.shard
-            share = rows[-1].view(holders.size(), layout.nbytes // holders.size())[holders.rank()]
-            pieces.append(record.kept_like(share) if is_kept and from_kept else rows[-1][group.rank()])
+            share = rows.view(holders.size(), layout.nbytes // holders.size())[holders.rank()]
+            piece = record.kept_like(share) if is_kept and from_kept else rows[group.rank()]
+            transfers.setdefault(group, []).append((rows, piece))
             if is_kept and keep:
                 self._keeps.append((record.kept_like(share), share))
-            if (own := _own_rows(groups, arena, layout, offset)) is not None:
+            if (own := _own_part(record, arena, layout, offset)) is not None:
                 self._own.append((record, own))
                 self._casts += [] if record.offload or (is_kept and from_kept) else self._own[-1:]
         self._offloaded = part.offloaded
-        self._gather = Gather(transport, group, rows, pieces)
+        self._gathers = [Gather(transport, group, *zip(*pairs)) for group, pairs in transfers.items()]
 
     def job(self, upload: Copy | None) -> Job[None]:
         casts, shards = _with_shards(self._casts)
         if casts:
             torch._foreach_copy_(casts, shards)
-        return self._whole_job(upload) if self._keeps or upload else self._gather.start()
+        if self.encoded:
+            self.records[0].runtime.encoder.fill(self.encoded)
+        is_simple = len(self._gathers) == 1 and not self._keeps and not upload
+        return self._gathers[0].start() if is_simple else self._whole_job(upload)
 
     def differs(self) -> bool | Tensor:
         """Compares what was sent with the shards. Where the device lags, the answer stays on it."""
+        if self.encoded and self.records[0].runtime.encoder.is_behind(self.encoded):
+            return True
         casts, shards = _with_shards(self._own)
         lags = self.groups.runner.lags
         if not lags and os.name == "posix" and all(map(_comparable, casts, shards)):
@@ -82,17 +96,21 @@ class BoundGather:
         if upload is not None:
             # Where jobs are queued, this runs on the stream of the collectives, so compute does not wait.
             upload.wait()
-        yield from self._gather.start()
+        yield from together([gather.start() for gather in self._gathers])
         if self._keeps:
             torch._foreach_copy_([kept for kept, _ in self._keeps], [own for _, own in self._keeps])
 
 
 class BoundUpload:
-    """This rank's rows of the offloaded weights in a range."""
+    """This rank's parts of the offloaded weights in a range."""
 
     def __init__(self, groups: Groups, transport: Transport, arena: Arena, part: Range, _: object) -> None:
         self._link, members = groups.runner.uploads, zip(part.keys, part.layouts, part.instruction.offsets)
-        places = [(record, _own_rows(groups, arena, layout, at)) for record, layout, at in members if record.offload]
+        places = [
+            (record, _own_part(record, arena, layout, offset))
+            for record, layout, offset in members
+            if record.offload and not layout.encoded
+        ]
         self._places = [(record, rows) for record, rows in places if rows is not None]
 
     def start(self) -> Copy:
@@ -122,9 +140,10 @@ class Gathering:
         return versions(self.bound.records) != self.versions
 
 
-def _own_rows(groups: Groups, arena: Arena, layout: Layout, offset: int) -> Tensor | None:
-    shape = layout.shard_shape(groups.rank)
-    return None if 0 in shape else arena.view(offset + groups.rank * layout.nbytes // layout.ranks, shape, layout.dtype)
+def _own_part(record: Record, arena: Arena, layout: Layout, offset: int) -> Tensor | None:
+    rank = record.groups.rank
+    piece = arena.view(offset + rank * layout.nbytes // layout.ranks, (layout.piece_numel,), layout.dtype)
+    return None if 0 in layout.shard_shape(rank) else layout.in_pieces(piece, rank)
 
 
 def _with_shards(places: list[tuple[Record, Tensor]]) -> tuple[list[Tensor], list[Tensor]]:
@@ -134,7 +153,7 @@ def _with_shards(places: list[tuple[Record, Tensor]]) -> tuple[list[Tensor], lis
 
 
 def _comparable(cast: Tensor, shard: Tensor) -> bool:
-    return cast.dtype == shard.dtype and shard.is_contiguous()
+    return cast.dtype == shard.dtype and shard.is_contiguous() and cast.is_contiguous()
 
 
 def _memory_differs(old: Tensor, new: Tensor) -> bool:

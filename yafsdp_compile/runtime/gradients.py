@@ -16,7 +16,6 @@ from torch.distributed.tensor import DTensor, Partial
 
 from yafsdp_compile import _torch
 from yafsdp_compile.runtime.records import Record
-from yafsdp_compile.schedule.layout import own_rows
 
 
 class BackwardPass:
@@ -133,14 +132,14 @@ def defer(record: Record, zeroed: bool = True) -> Tensor:
 
 
 def _add_shard_to_deferred(record: Record, shard: Tensor) -> None:
-    groups, total = record.runtime.groups, deferred_gradient(record)
+    groups, total = record.groups, deferred_gradient(record)
     assert total is not None
     # Every rank that holds this shard adds it, and the terms will be summed.
     scale = 1 / groups.topology.replicas
     if total.ndim == 0:
         total.add_(shard, alpha=scale / groups.ranks)
     else:
-        total[own_rows(len(total), groups.ranks, groups.rank)].add_(shard, alpha=scale)
+        record.layout.own_part(total, groups.rank).add_(shard, alpha=scale)
 
 
 def _same_layout(gradient: Tensor | None, parameter: Any) -> bool:

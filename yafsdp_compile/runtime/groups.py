@@ -97,6 +97,10 @@ class Groups:
             self.secondary = _own_group(mesh.mesh.reshape(-1, secondary_ranks).tolist(), timeout, self.backend)
 
     @cached_property
+    def shard_mesh(self) -> DeviceMesh:
+        return self.mesh if self.mesh.ndim == 1 else DeviceMesh.from_group(self.shard, self.mesh.device_type)
+
+    @cached_property
     def levels(self) -> tuple[dist.ProcessGroup, dist.ProcessGroup | None]:
         """The ranks of a weight that share this host, and this rank's counterparts on the other hosts, if any."""
         if self.topology.host_ranks is None:

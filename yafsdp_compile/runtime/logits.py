@@ -47,9 +47,9 @@ def _piece(record: Record, like: Tensor) -> Tensor:
 def _whole(record: Record, piece: Tensor) -> Tensor:
     layout = record.layout
     whole = piece.new_empty(layout.padded_numel)
-    padded = F.pad(piece.flatten(), (0, layout.piece_numel - piece.numel()))
-    dist.all_gather(list(whole.chunk(layout.ranks)), padded, record.runtime.groups.shard)
-    return whole[: layout.numel].view(layout.shape)
+    padded = F.pad(piece.movedim(layout.cut, 0).flatten(), (0, layout.piece_numel - piece.numel()))
+    dist.all_gather(list(whole.chunk(layout.ranks)), padded, record.groups.shard)
+    return layout.in_pieces(whole)
 
 
 class Lazy(Tensor):

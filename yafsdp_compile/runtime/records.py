@@ -15,6 +15,8 @@ from yafsdp_compile.names import listing
 from yafsdp_compile.schedule.layout import Layout
 
 if TYPE_CHECKING:
+    from yafsdp_compile.encodings.base import Encoding
+    from yafsdp_compile.runtime.groups import Groups
     from yafsdp_compile.runtime.runtime import Runtime
 
 
@@ -46,11 +48,13 @@ class Precision:
 
 @dataclass(eq=False)
 class Record:
-    """`shape` is that of the full weight, which under tensor parallelism is this rank's part of it.
+    """`shape` is that of the full weight, which under tensor or expert parallelism is this rank's part of it.
 
     `reference` is a weak one to the parameter, so that compiled code does not keep a deleted model alive.
     `model_numel` counts the whole model. `kept` is what backward gathers from, if forward leaves it anything.
     With `offload`, the parameter and its gradient are on the host, and not on `runtime.groups.device`.
+    `groups` are the ranks that share the weight: the runtime's, or for experts some of them. With an `encoding`, the
+    parameter stands for a tensor subclass.
     """
 
     reference: Callable[[], Tensor | None]
@@ -61,7 +65,10 @@ class Record:
     runtime: Runtime
     model_numel: int
     dtype: torch.dtype
+    groups: Groups
     offload: bool = False
+    cut: int = 0
+    encoding: Encoding | None = None
     deferring: bool = False
     kept: Tensor | None = None
 
@@ -77,8 +84,10 @@ class Record:
 
     @property
     def layout(self) -> Layout:
-        layout = self.precision.layout(self.shape, self.dtype, self.runtime.groups.ranks, self.name)
-        return replace(layout, offload=True) if self.offload else layout
+        layout, ranks = self.precision.layout(self.shape, self.dtype, self.groups.ranks, self.name), self.groups.ranks
+        encoded = self.encoding.sent_bytes if self.encoding else ()
+        shares = self.runtime.groups.ranks // ranks
+        return replace(layout, offload=self.offload, cut=self.cut, encoded=encoded, expert_ranks=shares)
 
     def kept_like(self, piece: Tensor) -> Tensor:
         if self.kept is None or self.kept.shape != piece.shape:

@@ -19,7 +19,7 @@ from yafsdp_compile.runtime.records import Record
 from yafsdp_compile.runtime.transport import Transport, average_replicas
 from yafsdp_compile.runtime.waiting import labelled
 from yafsdp_compile.schedule.calls import Call, Range
-from yafsdp_compile.schedule.layout import Layout
+from yafsdp_compile.schedule.layout import Layout, cut_strides
 
 
 class _Member(NamedTuple):
@@ -29,14 +29,18 @@ class _Member(NamedTuple):
 
     @property
     def gradient(self) -> Tensor:
-        return self.rows.view(-1)[: self.layout.numel].view(self.layout.shape)
+        return self.layout.in_pieces(self.rows.view(-1))
 
 
 class _Batch:
-    """Gradients that share their dtypes and their home, and with them a collective."""
+    """Gradients that share their dtypes, their ranks and their home, and with them a collective."""
 
-    def __init__(self, groups: Groups, transport: Transport, members: Sequence[_Member]) -> None:
-        self.groups, self.dtype, self.offload = groups, members[0].record.dtype, members[0].record.offload
+    def __init__(self, transport: Transport, members: Sequence[_Member]) -> None:
+        self.groups = groups = members[0].record.groups
+        self.dtype, self.offload = members[0].record.dtype, members[0].record.offload
+        # An expert's gradient is a sum over the tokens of this many ranks.
+        self._terms = members[0].layout.expert_ranks
+        self._is_reordered = any(member.layout.cut for member in members)
         self.reduce = transport.reducer(groups, [member.rows for member in members], members[0].layout.sum_dtype)
         self.scalars = [member.rows for member in members if not member.layout.shape]
         self.records = [members[position].record for chunk in self.reduce.chunks for position in chunk]
@@ -47,7 +51,7 @@ class _Batch:
             offset = 0
             for layout in (members[position].layout for position in chunk):
                 shape = layout.shard_shape(groups.rank)
-                self._views[-1].append((shape, torch.empty(shape, device="meta").stride(), offset))
+                self._views[-1].append((shape, cut_strides(shape, layout.cut), offset))
                 offset += layout.piece_numel
 
     def start(self) -> Task[list[Tensor]]:
@@ -64,11 +68,13 @@ class _Batch:
     def shards(self, chunks: Sequence[Tensor]) -> list[Tensor]:
         shards = []
         for chunk, views in zip(chunks, self._views):
-            chunk = chunk.to(self.dtype)
+            chunk = chunk.to(self.dtype) if self._terms == 1 else chunk.to(self.dtype).div_(self._terms)
             base = chunk.storage_offset()
             found = [chunk.as_strided(shape, strides, base + offset) for shape, strides, offset in views]
-            # With a message for each weight, each gets its own memory.
-            shards += [shard.clone() for shard in found] if self.reduce.transport.p2p and len(found) > 1 else found
+            # With a message for each weight, each gets its own memory. A gradient must have its parameter's strides.
+            if self._is_reordered or (self.reduce.transport.p2p and len(found) > 1):
+                found = [shard.clone(memory_format=torch.contiguous_format) for shard in found]
+            shards += found
         return shards
 
 
@@ -122,9 +128,10 @@ class BoundReduce:
     def _batches(self, members: Sequence[_Member]) -> list[_Batch]:
         alike: dict[tuple[object, ...], list[_Member]] = {}
         for member in members:
-            kind = member.rows.dtype, member.layout.sum_dtype, member.record.dtype, member.record.offload
+            record = member.record
+            kind = member.rows.dtype, member.layout.sum_dtype, record.dtype, record.offload, record.groups
             alike.setdefault(kind, []).append(member)
-        return [_Batch(self.groups, self.transport, batch) for batch in alike.values()]
+        return [_Batch(self.transport, batch) for batch in alike.values()]
 
 
 class Reducing:
@@ -197,8 +204,9 @@ class Reducing:
                 backward.deliver(records, shards)
 
     def _join_replicas(self) -> None:
-        if (group := self._groups.replica) is not None:
+        if self._groups.replica is not None:
             runner = self._groups.runner
             self._tasks = [
-                runner.run(average_replicas(group, one.result, runner.queues), one) for one in self._scatters
+                runner.run(average_replicas(batch.groups.replica, one.result, runner.queues), one)
+                for batch, one in zip(self._batches, self._scatters)
             ]

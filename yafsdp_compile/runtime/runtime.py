@@ -17,6 +17,7 @@ from yafsdp_compile.runtime import offloading
 from yafsdp_compile.runtime.agreement import Intent
 from yafsdp_compile.runtime.bindings import Bound, Settings
 from yafsdp_compile.runtime.conductor import OTHERS_LOST_WRITE, Conductor
+from yafsdp_compile.runtime.encoder import Encoder, FindEncoded
 from yafsdp_compile.runtime.findings import Findings
 from yafsdp_compile.runtime.gradients import BackwardPass, deferred_gradient
 from yafsdp_compile.runtime.groups import Groups
@@ -42,8 +43,9 @@ class Runtime:
     Between epochs the user may do anything to the shards.
     """
 
-    def __init__(self, groups: Groups, find: Find) -> None:
+    def __init__(self, groups: Groups, find: Find, find_encoded: FindEncoded) -> None:
         self.groups, self.find = groups, find
+        self.encoder = Encoder(groups, find_encoded)
         self.findings = Findings(groups.runner)
         self.replication = Replication(self)
         self.conductor = Conductor(self)

@@ -115,6 +115,8 @@ class Serving:
         fields, deferring, epoch, program, names, settings = offer
         bound = own.bound if own and is_own else None
         if not all(map(first.joins, wishes)):
+            if program.exchanges:
+                raise error
             # A tensor that stands in for a parameter, as under `functional_call`, has no counterpart elsewhere.
             records = self._runtime.find(names)
             if not all(from_each(side, records is not None and (bound is None or bound.keys == records))):

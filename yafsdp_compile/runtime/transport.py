@@ -196,7 +196,7 @@ class Direct(Reduce):
         return [*([position] for position in large), rest]
 
 
-def average_replicas(group: dist.ProcessGroup, chunks: list[Tensor], queues: bool) -> Job[list[Tensor]]:
+def average_replicas(group: Any, chunks: list[Tensor], queues: bool) -> Job[list[Tensor]]:
     flat = (chunks[0] if len(chunks) == 1 else torch.cat(chunks)).div_(group.size())
     yield [dist.all_reduce(flat, group=group, async_op=not queues)]
     return list(flat.split([len(chunk) for chunk in chunks]))

@@ -54,6 +54,8 @@ class Contracts:
         self._trusted = False
         # Whether ranks have wanted different things in this epoch.
         self.parted = False
+        # Whether they meet before every call, however often it has been the same.
+        self.is_wary = False
 
     def copy(self) -> Contracts:
         """One that a `begin` or a `cue` of this one leaves as it is."""
@@ -74,7 +76,7 @@ class Contracts:
             self.known[self._key] = Contract(seen, frozenset(self._barriers), breaches, max(2 * breaches, 1))
         self._key, self.current = key, self.known.get(key)
         self.seen, self._position, self._barriers, self.parted = [], 0, set(), False
-        self._trusted = self.current is not None and not self.current.probation
+        self._trusted = self.current is not None and not self.current.probation and not self.is_wary
         if self.current is not None and self.current.joined is None:
             self.current.joined = self._join(self.current.calls, self.current.barriers)
 

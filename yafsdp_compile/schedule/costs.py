@@ -21,6 +21,19 @@ class Costs:
 
     hardware: Hardware
     topology: Topology
+    # How far apart the ranks that share a weight lie.
+    stride: int = 1
+
+    def for_experts(self, ranks: int) -> Costs:
+        """Those of a weight that holds one of so many shares of a layer's experts."""
+        if ranks == 1:
+            return self
+        topology = replace(self.topology, shard_ranks=self.topology.shard_ranks // ranks)
+        return Costs(self.hardware, replace(topology, secondary_ranks=None, host_ranks=None), ranks)
+
+    def exchange(self, ranks: int) -> Price:
+        """For each byte of the tokens that a rank has for the experts of so many neighbours."""
+        return self._collective(ranks, direct=True)
 
     def gather(self, secondary: bool = False) -> Price:
         return self._collective((secondary and self.topology.secondary_ranks) or self.topology.shard_ranks)
@@ -57,13 +70,17 @@ class Costs:
         """The layout whose reduce is quickest in a bucket of the usual size, so alike for all weights of a dtype."""
         numel = natural_bucket_bytes(self.prices()) // layout.dtype.itemsize
         both = layout, layout.narrowed()
-        return min(both, key=lambda one: self.reduce(one).seconds(numel * one.gradient_dtype.itemsize))
+        return min(
+            both,
+            key=lambda one: self.for_experts(one.expert_ranks).reduce(one).seconds(numel * one.gradient_dtype.itemsize),
+        )
 
     def _collective(
         self, ranks: int, stride: int = 1, rounds: int = 1, direct: bool = False, share: float = 1
     ) -> Price:
         """Among `ranks` ranks that lie `stride` apart, on a `share` of the bytes. An all-reduce is two rounds."""
         hardware, per_host, ranks = self.hardware, self.hardware.ranks_per_host, max(ranks, 1)
+        stride *= self.stride
         on_cpu, link = hardware.device == "cpu", hardware.within_host
         sent, crossing = share * rounds * (ranks - 1) / ranks, 0.0
         per_byte, latency = sent / link.bandwidth, (ranks - 1) * link.latency

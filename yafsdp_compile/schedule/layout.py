@@ -3,13 +3,17 @@
 from __future__ import annotations
 
 import math
+from collections.abc import Iterable
 from dataclasses import dataclass, field, replace
 from functools import cached_property
+from itertools import accumulate
 
 import torch
 
 # Offsets in the arena are multiples of this, which suits every dtype, vector loads and NCCL.
 ALIGNMENT = 256
+# Padding is small if it is at most this share of a weight, or this many elements.
+_SMALL_SHARE, _SMALL_COUNT = 0.01, 64
 
 
 def align(size: int) -> int:
@@ -22,13 +26,32 @@ def own_rows(rows: int, ranks: int, rank: int) -> slice:
     return slice(rank * count, (rank + 1) * count)
 
 
+def choose_cut(shape: tuple[int, ...], ranks: int, dims: Iterable[int] | None = None) -> int:
+    """The first of `dims` whose padding exceeds the least of them all by a small amount at most."""
+    numel, dims = math.prod(shape), range(len(shape)) if dims is None else dims
+    padding = {dim: -shape[dim] % ranks * (numel // (shape[dim] or 1)) for dim in dims}
+    allowed = min(padding.values(), default=0) + max(_SMALL_SHARE * numel, _SMALL_COUNT)
+    return next((dim for dim, count in padding.items() if count <= allowed), 0)
+
+
+def cut_strides(shape: tuple[int, ...], cut: int) -> tuple[int, ...]:
+    """The strides of a tensor whose dimension `cut` is the outermost in memory."""
+    strides, step = [0] * len(shape), 1
+    for dim in sorted(range(len(shape)), key=lambda dim: (dim != cut, dim), reverse=True):
+        strides[dim], step = step, step * max(shape[dim], 1)
+    return tuple(strides)
+
+
 @dataclass(frozen=True)
 class Layout:
     """A full weight, cut into one *piece* of equal size for each of `ranks` ranks. Pieces lie end to end.
 
+    The dimension that is `cut` is the outermost in the arena, so the full weight is a view there, with `strides`.
     `dtype` is what is gathered and computed with, and `gradient_dtype` is what is sent in a reduce.
     `wider_sum` is the dtype of the sum, if that is another. With `may_narrow`, the user has left it to us
     whether gradients travel in `dtype`. With `offload`, the shard and its gradient lie in host memory.
+    If there are `encoded` sizes, a rank sends tensors of so many bytes in place of its shard, and each is gathered into
+    a *part* of its own. With `expert_ranks`, the weight holds one of that many shares of a layer's experts.
     `name` is for reports and errors: it never reaches a graph.
     """
 
@@ -40,6 +63,9 @@ class Layout:
     wider_sum: torch.dtype | None = None
     may_narrow: bool = False
     offload: bool = False
+    cut: int = 0
+    encoded: tuple[int, ...] = ()
+    expert_ranks: int = 1
 
     @cached_property
     def numel(self) -> int:
@@ -48,7 +74,13 @@ class Layout:
     @cached_property
     def piece_numel(self) -> int:
         """A shard with its padding. A scalar is one row, which every rank holds."""
-        return own_rows(self.shape[0] if self.shape else 1, self.ranks, 0).stop * math.prod(self.shape[1:])
+        sizes = list(self.shape or (1,))
+        sizes[self.cut] = own_rows(sizes[self.cut], self.ranks, 0).stop
+        return math.prod(sizes)
+
+    @cached_property
+    def strides(self) -> tuple[int, ...]:
+        return cut_strides(self.shape, self.cut)
 
     @cached_property
     def padded_numel(self) -> int:
@@ -56,7 +88,12 @@ class Layout:
 
     @cached_property
     def nbytes(self) -> int:
-        return self.padded_numel * self.dtype.itemsize
+        return self.part_offsets[-1] if self.encoded else self.padded_numel * self.dtype.itemsize
+
+    @cached_property
+    def part_offsets(self) -> tuple[int, ...]:
+        """Where each part begins, and where the last one ends."""
+        return tuple(accumulate((align(size * self.ranks) for size in self.encoded), initial=0))
 
     @cached_property
     def gradient_nbytes(self) -> int:
@@ -67,9 +104,21 @@ class Layout:
         return self.wider_sum or self.gradient_dtype
 
     def shard_shape(self, rank: int) -> tuple[int, ...]:
-        if not self.shape:
-            return ()
-        return len(range(self.shape[0])[own_rows(self.shape[0], self.ranks, rank)]), *self.shape[1:]
+        sizes = list(self.shape)
+        if sizes:
+            sizes[self.cut] = len(range(sizes[self.cut])[own_rows(sizes[self.cut], self.ranks, rank)])
+        return tuple(sizes)
+
+    def own_part(self, full: torch.Tensor, rank: int) -> torch.Tensor:
+        """The view of a full weight or gradient that is a rank's shard."""
+        return (
+            full[(*[slice(None)] * self.cut, own_rows(full.shape[self.cut], self.ranks, rank))] if self.shape else full
+        )
+
+    def in_pieces(self, flat: torch.Tensor, rank: int | None = None) -> torch.Tensor:
+        """Views pieces that lie end to end as the full weight, or one rank's piece as its shard."""
+        shape = self.shape if rank is None else self.shard_shape(rank)
+        return flat.as_strided(shape, cut_strides(shape, self.cut))
 
     def narrowed(self) -> Layout:
         """A gradient that was computed in `dtype` loses nothing by travelling in it."""

@@ -33,9 +33,12 @@ class Instruction:
 
 @dataclass(frozen=True)
 class Program:
+    """For each exchange of tokens with other ranks' experts, `exchanges` counts the starts that come before it."""
+
     layouts: tuple[Layout, ...]
     instructions: tuple[Instruction, ...]
     backward: bool
+    exchanges: tuple[int, ...] = ()
 
     def extent(self, instruction: Instruction) -> tuple[int, int]:
         """The first byte of the arena that the instruction covers, and the one after its last."""

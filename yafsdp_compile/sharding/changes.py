@@ -9,13 +9,13 @@ from torch import Tensor, nn
 from torch.distributed.tensor import DTensor
 
 from yafsdp_compile import _torch
+from yafsdp_compile.encodings.choosing import is_plain
 from yafsdp_compile.runtime.gathers import as_integers
 from yafsdp_compile.runtime.records import Record, Writes
 from yafsdp_compile.sharding import registry
 from yafsdp_compile.sharding.reads import install_reads
 from yafsdp_compile.sharding.retire import repoint_optimizers
 from yafsdp_compile.sharding.shard import shard_anew
-from yafsdp_compile.sharding.split import own_shard
 
 Shards = dict[nn.Module, dict[str, DTensor]]
 
@@ -44,8 +44,8 @@ def take_back(
     others: dict[int, Tensor] = {}
     taken: set[int] = set()
     for shard, new in pairs:
-        if id(shard) not in taken and (new.shape, new.dtype) == (shard.shape, shard.dtype):
-            _keep_changes(shard, new)
+        if id(shard) not in taken and (value := _in_form_of(shard, new)) is not None:
+            _keep_changes(shard, value, new.requires_grad)
             kept[id(new)] = shard
         else:
             others[id(new)] = shard
@@ -57,7 +57,12 @@ def take_back(
             if added := back.keys() - modules.get(module, {}).keys():
                 record = _record(back[min(added)])
                 device = record.runtime.groups.device if record.offload else None
-                install_reads(module, record.precision.param_dtype, dict.fromkeys(sorted(added)), device=device)
+                install_reads(
+                    module,
+                    record.precision.param_dtype,
+                    {name: _record(back[name]).encoding for name in sorted(added)},
+                    device=device,
+                )
     fresh: dict[str, Tensor] = {name: value for name, value in model.named_parameters() if id(value) in others}
     if marks and (
         fresh or any(registry.mark_of(module) is None for module in model.modules() if _holds_shards(module))
@@ -78,11 +83,20 @@ def _record(shard: Tensor) -> Record:
     return record
 
 
-def _keep_changes(shard: Tensor, whole: Tensor) -> None:
+def _in_form_of(shard: Tensor, whole: Tensor) -> Tensor | None:
+    """The plain tensor that `shard` would be cut from, if `whole` is a parameter of the same kind."""
+    if (encoding := _record(shard).encoding) is not None:
+        return encoding.plain(whole) if encoding.fits(whole) else None
+    return whole if is_plain(whole) and (whole.shape, whole.dtype) == (shard.shape, shard.dtype) else None
+
+
+def _keep_changes(shard: Any, whole: Tensor, trains: bool) -> None:
     record = _record(shard)
-    local = _torch.distributed.local_tensor(whole) if isinstance(whole, DTensor) else whole
-    rows = own_shard(local, record.runtime.groups).to(record.shard)
+    if isinstance(whole, DTensor):
+        rows = record.layout.own_part(_torch.distributed.local_tensor(whole), record.groups.rank).to(record.shard)
+    else:
+        rows = _torch.distributed.cut_like(whole.detach(), shard).to(record.shard)
     if not torch.equal(*as_integers(rows, record.shard)):
         record.shard.copy_(rows)
-    shard.requires_grad_(whole.requires_grad)
+    shard.requires_grad_(trains)
     Writes.count += 1

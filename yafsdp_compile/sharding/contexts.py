@@ -99,12 +99,14 @@ def _gather(record: Record, split: TensorParallel | None) -> nn.Parameter:
     if parameter.is_meta:
         raise ShardingError(no_storage_message(record.name))
     dims = record.runtime.groups.mesh.ndim
-    placements = (Replicate(),) * dims + parameter.placements[dims:]
+    kept = () if split is None else parameter.placements[dims:]
+    placements = (Replicate(),) * (parameter.device_mesh.ndim - len(kept)) + kept
     gathered = host_meshes.on_device(cast(DTensor, parameter.detach())).redistribute(None, placements)
     value = _torch.distributed.finish_collective(gathered.to_local()).clone()
     if split is not None:
         value = DTensor.from_local(value, split.mesh, split.placements, shape=gathered.shape, stride=gathered.stride())
-    return nn.Parameter(value, parameter.requires_grad)
+    whole = nn.Parameter(value, parameter.requires_grad)
+    return whole if record.encoding is None else record.encoding.original(whole)
 
 
 def _forbid_training(record: Record, whole: Tensor) -> Any:

@@ -14,10 +14,12 @@ from torch.distributed.device_mesh import DeviceMesh
 from torch.distributed.tensor import DTensor, Placement
 
 from yafsdp_compile import _torch
+from yafsdp_compile.encodings.base import Encoding, decoded
 from yafsdp_compile.errors import ShardingError
 from yafsdp_compile.runtime.eager import read_weight
 from yafsdp_compile.runtime.scope import model_is_running, watches_backward
-from yafsdp_compile.sharding import registry
+from yafsdp_compile.sharding import experts, registry
+from yafsdp_compile.sharding.experts import Experts
 from yafsdp_compile.sharding.layers import with_layer
 from yafsdp_compile.sharding.methods import overrides
 
@@ -29,6 +31,9 @@ class TensorParallel:
     mesh: DeviceMesh
     placements: tuple[Placement, ...]
     shape: tuple[int, ...]
+
+
+Read = TensorParallel | Experts | Encoding | None
 
 
 @torch.compiler.allow_in_graph
@@ -68,7 +73,7 @@ def no_storage_message(name: str) -> str:
 def install_reads(
     module: nn.Module,
     dtype: torch.dtype | None,
-    reads: Mapping[str, TensorParallel | None],
+    reads: Mapping[str, Read],
     dry: bool = False,
     device: torch.device | None = None,
 ) -> None:
@@ -85,32 +90,37 @@ def install_reads(
 
 
 def split_of(module: nn.Module, name: str) -> TensorParallel | None:
-    return getattr(type(module), "_yafsdp_reads", {}).get(name)
+    return read if isinstance(read := registry.read_of(module, name), TensorParallel) else None
 
 
 @functools.cache  # Equal modules get the same class, so that Dynamo gives them the same graph.
 def _subclass(
     base: Any,
     dtype: torch.dtype | None,
-    reads: tuple[tuple[str, TensorParallel | None], ...],
+    reads: tuple[tuple[str, Read], ...],
     dry: bool,
     device: torch.device | None,
     shapes: tuple[object, ...],
 ) -> Any:
-    namespace = {name: _parameter_property(name, dtype, split, dry, device) for name, split in reads}
+    namespace: dict[str, Any] = {name: _parameter_property(name, dtype, read, dry, device) for name, read in reads}
+    for name, read in reads:
+        if isinstance(read, (Experts, Encoding)):
+            namespace |= read.methods(base) if isinstance(read, Encoding) else experts.methods(base, name, read, dry)
     identity = {"__module__": base.__module__, "__qualname__": base.__qualname__, "__doc__": base.__doc__}
     extras = {"_yafsdp_base": base, "_yafsdp_reads": dict(reads), **overrides(base)}
     return type(base)(base.__name__, with_layer(base), {**namespace, **identity, **extras})
 
 
 def _parameter_property(
-    name: str, dtype: torch.dtype | None, split: TensorParallel | None, dry: bool, device: torch.device | None
+    name: str, dtype: torch.dtype | None, read: Read, dry: bool, device: torch.device | None
 ) -> property:
-    mesh, placements, shape = (split.mesh, split.placements, split.shape) if split else (None, None, None)
+    mesh, placements = (read.mesh, read.placements) if isinstance(read, TensorParallel) else (None, None)
+    shape = read.shape if isinstance(read, (TensorParallel, Experts)) else None
+    encoding, is_usual = read.number if isinstance(read, Encoding) else None, read is None
 
     def get(module: nn.Module) -> Any:
         # Dynamo traces this for every read, so the usual one is short.
-        if mesh is None and is_dynamo_compiling() and isinstance(shard := module._parameters.get(name), DTensor):
+        if is_usual and is_dynamo_compiling() and isinstance(shard := module._parameters.get(name), DTensor):
             return full_weight(shard, dtype, None, device)
         if name not in module._parameters:
             # Pruning and reparametrization put something else under a parameter's name.
@@ -124,6 +134,7 @@ def _parameter_property(
             weight = _read_eagerly(module, name, is_shard, dtype, shape)
         elif dry or is_shard:
             weight = full_weight(parameter, dtype, shape, device)
+            weight = weight if encoding is None else decoded(weight, encoding)
         else:
             weight = _cast(parameter, dtype)
         if mesh is None or weight is parameter or isinstance(weight, DTensor):
@@ -164,8 +175,10 @@ def _read_eagerly(
     if mark and runtime and not is_shard and weight is not parameter and type(weight) is Tensor:
         runtime.findings.watch(mark.name(name), weight)
     gradient = parameter.grad if is_shard and parameter.is_leaf else None
-    if gradient is not None and all(
-        getattr(gradient, it) == getattr(weight, it) for it in ("shape", "dtype", "device")
+    if (
+        gradient is not None
+        and type(weight) is Tensor
+        and all(getattr(gradient, it) == getattr(weight, it) for it in ("shape", "dtype", "device"))
     ):
         weight.grad = gradient
     return weight

@@ -6,8 +6,6 @@ from collections.abc import Iterable, Mapping
 
 import torch
 from torch import Tensor, nn
-from torch.distributed.device_mesh import DeviceMesh
-from torch.distributed.tensor import DTensor
 
 from yafsdp_compile.errors import ShardingError
 from yafsdp_compile.runtime.records import Precision
@@ -55,24 +53,8 @@ def refuse_parameters(parameters: Mapping[str, Tensor]) -> None:
     for name, parameter in parameters.items():
         if nn.parameter.is_lazy(parameter):
             raise ShardingError(f"{name} has no shape yet. Run the model once before you shard it.")
-        if type(parameter) not in (nn.Parameter, DTensor) or parameter.layout != torch.strided:
-            raise ShardingError(
-                f"{name} is a {type(parameter).__name__} with layout {parameter.layout}, which cannot be cut into "
-                f"rows. Keep it whole with shard(model, replicate=[{name!r}])."
-            )
         if parameter.grad is not None and bool(parameter.grad.any()):
             raise ShardingError(
                 f"{name} holds a gradient from before the sharding, which was never averaged over the ranks. "
                 f"Call model.zero_grad() first, or call yafsdp_compile.shard(model) before any backward."
             )
-
-
-def refuse_uneven_tensor_parallelism(parameters: Mapping[str, Tensor], mesh: DeviceMesh) -> None:
-    for name, parameter in parameters.items():
-        if isinstance(parameter, DTensor) and parameter.placements[0].is_shard(0):
-            parts = parameter.device_mesh.size() * mesh.size(mesh.ndim - 1)
-            if len(parameter) % parts:
-                raise ShardingError(
-                    f"Tensor parallelism and sharding both cut the {len(parameter)} rows of {name}, into {parts} "
-                    f"parts in all. Pad it to a multiple of {parts}, or change the mesh."
-                )

@@ -6,9 +6,10 @@ kept on the modules, and records are made from it whenever an unknown parameter 
 
 from __future__ import annotations
 
+import math
 import weakref
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from functools import partial
 from typing import Any
 
@@ -17,11 +18,15 @@ from torch import Tensor, nn
 from torch.distributed.tensor import DTensor
 
 from yafsdp_compile import _torch
+from yafsdp_compile.encodings.base import Encoding
 from yafsdp_compile.errors import ShardingError
+from yafsdp_compile.runtime.experts import teams
 from yafsdp_compile.runtime.records import Precision, Record
 from yafsdp_compile.runtime.replication import is_replicated
 from yafsdp_compile.runtime.runtime import Runtime
 from yafsdp_compile.sharding import host_meshes
+from yafsdp_compile.sharding.experts import Experts
+from yafsdp_compile.sharding.forms import Placer
 
 _MARK = "_yafsdp_mark"
 
@@ -33,6 +38,7 @@ class Sharding:
     runtime: Runtime | None
     precision: Precision
     offload: bool = False
+    placement: Placer | None = field(default=None, compare=False)
 
     @property
     def compute_device(self) -> torch.device | None:
@@ -87,6 +93,11 @@ def marked_modules() -> list[nn.Module]:
     return list(_modules.values())
 
 
+def read_of(module: nn.Module, attribute: str) -> Any:
+    """What happens to a parameter between its gather and its use, if anything does. See `install_reads`."""
+    return getattr(type(module), "_yafsdp_reads", {}).get(attribute)
+
+
 def own_shards(module: nn.Module) -> Iterator[tuple[str, DTensor]]:
     if (mark := mark_of(module)) is not None and mark.sharding.runtime is not None:
         for attribute, parameter in _torch.tensors.own_parameters(module).items():
@@ -136,28 +147,40 @@ def find(runtime: Runtime, names: Sequence[tuple[int, str]]) -> tuple[Record, ..
     return records if len(records) == len(names) else None
 
 
+def find_encoded(runtime: Runtime, model: int) -> dict[Record, nn.Module]:
+    found = {}
+    for module in marked_modules():
+        if (mark := mark_of(module)) is not None and (mark.model, mark.sharding.runtime) == (model, runtime):
+            records = (record_of(shard) for name, shard in own_shards(module) if read_of(module, name) is not None)
+            found.update({one: module for one in records if one and one.encoding and one.encoding.sent_bytes})
+    return dict(sorted(found.items(), key=lambda item: item[0].name))
+
+
 def _add_records() -> None:
     for module in marked_modules():
         for attribute, parameter in own_shards(module):
             if (old := _records.get(id(parameter))) is not None and old.dtype != parameter.dtype:
                 _drop_record(_records, id(parameter))
             if id(parameter) not in _records:
-                _add_record(parameter, vars(module)[_MARK], attribute)
+                _add_record(parameter, vars(module)[_MARK], attribute, read_of(module, attribute))
 
 
-def _add_record(parameter: DTensor, mark: Mark, attribute: str) -> None:
+def _add_record(parameter: DTensor, mark: Mark, attribute: str, read: object) -> None:
     runtime, key = mark.sharding.runtime, id(parameter)
     assert runtime is not None
     name, dims = mark.name(attribute), runtime.groups.mesh.ndim
-    _refuse_other_cuts(name, parameter, dims)
+    encoding = read if isinstance(read, Encoding) else None
+    cut = _find_cut(name, parameter, dims, encoding)
     if mark.sharding.offload != (host_meshes.original_of(parameter) is not None):
         raise ShardingError(
             f"The tensor in the place of {name} was sharded with offload={not mark.sharding.offload}, unlike its "
             f"module. Copy its values into the parameter, as load_state_dict does without assign=True."
         )
     reference = weakref.ref(parameter, partial(_drop_record, _records, key))
-    facts = mark.sharding.precision, runtime, mark.model_numel, parameter.dtype, mark.sharding.offload
-    _records[key] = Record(reference, name, mark.model, full_weight_shape(parameter, dims), *facts)
+    groups = teams[read.team].groups if isinstance(read, Experts) else runtime.groups
+    facts = mark.sharding.precision, runtime, mark.model_numel, parameter.dtype, groups, mark.sharding.offload
+    shape = _full_weight_shape(parameter, dims, cut)
+    _records[key] = Record(reference, name, mark.model, shape, *facts, cut, encoding)
 
 
 def _drop_record(records: dict[int, Record], key: int, _: object = None) -> None:
@@ -166,23 +189,23 @@ def _drop_record(records: dict[int, Record], key: int, _: object = None) -> None
         record.reference, record.kept = lambda: None, None
 
 
-def _refuse_other_cuts(name: str, tensor: DTensor, dims: int) -> None:
+def _find_cut(name: str, tensor: DTensor, dims: int, encoding: Encoding | None) -> int:
     *outer, inner = tensor.placements[:dims]
-    is_cut = getattr(inner, "dim", None) == 0 if tensor.ndim else inner.is_replicate()
-    if not is_cut or not all(one.is_replicate() for one in outer):
+    cut = getattr(inner, "dim", None) if tensor.ndim else 0 if inner.is_replicate() else None
+    if cut is None or not all(one.is_replicate() for one in outer) or (cut and encoding):
         raise ShardingError(
-            f"The tensor in the place of {name} has the placements {tensor.placements}, but weights are cut by rows. "
+            f"The tensor in the place of {name} has the placements {tensor.placements}, and is no shard of it. "
             f"Use tensor.redistribute(placements=parameter.placements)."
         )
+    if encoding is not None and tensor.shape != encoding.plain_shape:
+        raise ShardingError(f"{name} is quantized. Replace it inside `with yafsdp_compile.unsharded(model):`.")
+    return cut
 
 
-def full_weight_shape(parameter: DTensor, data_parallel_dims: int) -> tuple[int, ...]:
-    """The parameter's shape, or under tensor parallelism that of this rank's part."""
-    local = _torch.distributed.local_tensor(parameter).shape
-    if not local:
-        return ()
-    rows = parameter.shape[0]
-    for dim in range(data_parallel_dims, parameter.device_mesh.ndim):
-        if parameter.placements[dim].is_shard(0):
-            rows //= parameter.device_mesh.size(dim)
-    return (rows, *local[1:])
+def _full_weight_shape(parameter: DTensor, data_parallel_dims: int, cut: int) -> tuple[int, ...]:
+    """The parameter's shape, or under tensor or expert parallelism that of this rank's part."""
+    sizes = list(_torch.distributed.local_tensor(parameter).shape)
+    if sizes:
+        inner = zip(parameter.placements[data_parallel_dims:], parameter.device_mesh.shape[data_parallel_dims:])
+        sizes[cut] = parameter.shape[cut] // math.prod(ranks for one, ranks in inner if one.is_shard(cut))
+    return tuple(sizes)

@@ -8,6 +8,7 @@ from typing import Any, TypeVar
 
 import torch
 from torch import Tensor, nn
+from torch.distributed.tensor import DTensor
 from torch.optim import Optimizer
 
 from yafsdp_compile import _torch
@@ -56,7 +57,7 @@ def retire(old: Tensor, name: str) -> None:
         old.data = old.new_empty(0)
         old.__class__ = RetiredParameter
         vars(old)["retired_name"] = name
-    else:
+    elif isinstance(old, DTensor):
         _torch.distributed.local_tensor(old).data = _torch.distributed.local_tensor(old).new_empty(0)
 
 

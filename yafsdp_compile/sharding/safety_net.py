@@ -12,7 +12,7 @@ from collections.abc import Callable
 from typing import Any
 
 import torch
-from torch import nn
+from torch import Tensor, nn
 from torch.distributed.tensor import DTensor
 from torch.optim import Optimizer
 from torch.optim.optimizer import register_optimizer_step_post_hook, register_optimizer_step_pre_hook
@@ -89,6 +89,7 @@ def _check(optimizer: Optimizer) -> None:
             )
     if not _torch.distributed.SUBCLASS_SEES_OPERATORS:
         _refuse_mixed_groups(optimizer)
+    _refuse_blind_optimizer(optimizer)
     _claim_state(optimizer)
     if optimizer not in _checked:
         optimizer.register_load_state_dict_post_hook(_claim_state)
@@ -101,6 +102,30 @@ def _claim_state(optimizer: Optimizer) -> None:
     wholes.refuse_other_ranks_shards(pairs)
     for _, value in pairs:
         adopt(value)
+    for parameter, state in optimizer.state.items():
+        # It may be from a run that cut the parameter along another dimension.
+        state.update({key: _cut_like(parameter, value) for key, value in state.items() if _is_miscut(parameter, value)})
+
+
+def _is_miscut(parameter: Any, value: object) -> bool:
+    if not isinstance(value, DTensor) or not registry.is_known(parameter) or value.shape != parameter.shape:
+        return False
+    return value.device_mesh.shape == parameter.device_mesh.shape and value.placements != parameter.placements
+
+
+def _cut_like(parameter: Any, value: Tensor) -> Tensor:
+    return _torch.distributed.wrap_as(wholes.recut(value, parameter), parameter, parameter.placements)
+
+
+def _refuse_blind_optimizer(optimizer: Optimizer) -> None:
+    """The optimizers of bitsandbytes hand a tensor's address to their kernels, and a `DTensor` has none."""
+    is_theirs = any(kind.__module__.startswith("bitsandbytes.") for kind in type(optimizer).__mro__)
+    if is_theirs and any(registry.record_of(p) for group in optimizer.param_groups for p in group["params"]):
+        raise ShardingError(
+            f"bitsandbytes' {type(optimizer).__name__} cannot step shards. Use torchao.optim.AdamW8bit, which in a "
+            f'Trainer is optim="adamw_torch_8bit". Or keep the trained parameters whole, as suits LoRA, with '
+            f"shard(model, replicate=[...])."
+        )
 
 
 def _refuse_mixed_groups(optimizer: Optimizer) -> None:

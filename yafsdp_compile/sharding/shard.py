@@ -16,13 +16,18 @@ from torch.distributed.device_mesh import DeviceMesh
 from torch.distributed.tensor import DTensor
 
 from yafsdp_compile import _torch
+from yafsdp_compile.encodings.choosing import is_plain
+from yafsdp_compile.encodings.four_bits import FourBits
 from yafsdp_compile.errors import ShardingError
 from yafsdp_compile.names import listing, nearest
 from yafsdp_compile.runtime.agreement import agree, digest
+from yafsdp_compile.runtime.experts import Team
 from yafsdp_compile.runtime.records import Precision
 from yafsdp_compile.sharding import refusals, registry, safety_net, world
+from yafsdp_compile.sharding.experts import Experts
+from yafsdp_compile.sharding.forms import Form, Placer, choose_forms
 from yafsdp_compile.sharding.methods import claim_parameters, saves_itself
-from yafsdp_compile.sharding.reads import TensorParallel, install_reads
+from yafsdp_compile.sharding.reads import Read, TensorParallel, install_reads
 from yafsdp_compile.sharding.registry import Mark, Sharding
 from yafsdp_compile.sharding.retire import repoint_optimizers, retire
 from yafsdp_compile.sharding.split import Splitter
@@ -45,6 +50,8 @@ def shard(
     replicate: Iterable[nn.Module | nn.Parameter | str] = (),
     broadcast_buffers: bool | None = None,
     offload: bool = False,
+    placement: Placer | None = None,
+    expert_ranks: int | None = None,
 ) -> Model:
     """Replaces each parameter with this rank's shard of rank 0's value, in place, and returns `model`.
 
@@ -68,6 +75,10 @@ def shard(
             as under DDP. That costs a small collective in each step. By default they do so only here.
         offload: keeps shards, their gradients and optimizer state in host memory, where the optimizer then steps.
             That frees the device of all three, and costs a copy before each gather and after each reduce.
+        placement: gives the `Shard` that cuts a parameter, or `None` for the default: by rows, unless another
+            dimension needs less padding. A cut by rows makes the whole weight contiguous.
+        expert_ranks: each this many neighbouring ranks divide a layer's experts between them, and send each other
+            tokens in place of weights. The ranks that hold the same experts shard them.
     """
     if not isinstance(model, nn.Module):
         raise TypeError(f"shard takes an nn.Module, not {type(model).__name__}.")
@@ -96,8 +107,9 @@ def shard(
         if earlier is not None and earlier.sharding != sharding:
             raise ShardingError("The model is already sharded with other settings. Pass them all in one call.")
 
+    sharding = sharding if placement is None else replace(sharding, placement=placement)
     wholes = {name: value for name, value in root.named_parameters() if id(value) in replicated}
-    _convert(root, sharding, mesh, fresh, wholes, ignored, broadcast_buffers)
+    _convert(root, sharding, mesh, fresh, wholes, ignored, broadcast_buffers, expert_ranks)
     if earlier is None and param_dtype is not None:
         root.register_forward_pre_hook(functools.partial(_cast_inputs, param_dtype), prepend=True, with_kwargs=True)
     if earlier is None and sharding.runtime is not None:
@@ -116,7 +128,9 @@ def shard_anew(root: nn.Module, sharding: Sharding, fresh: dict[str, Tensor]) ->
     """Shards only these of the parameters of `root`."""
     assert sharding.runtime is not None
     refusals.refuse_parameters(fresh)
-    _convert(root, sharding, sharding.runtime.groups.mesh, fresh, {}, set(), None, buffers=False)
+    reads = (read for module in root.modules() for read in getattr(type(module), "_yafsdp_reads", {}).values())
+    expert_ranks = next((read.ranks for read in reads if isinstance(read, Experts)), None)
+    _convert(root, sharding, sharding.runtime.groups.mesh, fresh, {}, set(), None, expert_ranks, buffers=False)
 
 
 def _convert(
@@ -127,22 +141,35 @@ def _convert(
     wholes: dict[str, Any],
     ignored: set[int],
     broadcast_buffers: bool | None,
+    expert_ranks: int | None,
     buffers: bool = True,
 ) -> None:
-    splits = {id(value): _tensor_parallel(value) for value in fresh.values()}
-    splitter = None
-    if mesh is not None and sharding.runtime is not None:
-        refusals.refuse_uneven_tensor_parallelism(fresh, mesh)
-        splitter = Splitter(sharding.runtime.groups, mesh, world.tensor_parallel_mesh(list(fresh.values())))
-        settings = f"{sharding.precision}, broadcast_buffers={bool(broadcast_buffers)}, offload={sharding.offload}"
-        _check_ranks_agree(root, fresh, wholes, settings, splitter)
+    reads: dict[int, Read] = {id(value): _tensor_parallel(value) for value in fresh.values()}
+    replicated = {id(value) for value in wholes.values()}
+    if mesh is None or sharding.runtime is None:
+        safety_net.install()
+        _mark(root, sharding, ignored, replicated, reads)
+        return
+    groups = sharding.runtime.groups
+    with _torch.dynamo.real_tensors():
+        forms = choose_forms(
+            root, fresh, groups.ranks, sharding.precision, sharding.placement, expert_ranks, groups.shard_mesh
+        )
+    splitter = Splitter(groups, mesh, world.tensor_parallel_mesh(list(fresh.values())))
+    settings = f"{sharding.precision}, broadcast_buffers={bool(broadcast_buffers)}, offload={sharding.offload}"
+    _check_ranks_agree(root, fresh, forms, wholes, f"{settings}, expert_ranks={expert_ranks}", splitter)
+    splitters = {1: splitter}
+    for key, form in forms.items():
+        if form.expert_ranks > 1:
+            team = Team.of(sharding.runtime, form.expert_ranks)
+            splitters[team.ranks] = splitters.get(team.ranks) or Splitter(team.groups, team.groups.mesh, team.mesh)
+            reads[key] = Experts(team.ranks, team.number, form.shape)
+        reads[key] = form.encoding or reads[key]
 
     safety_net.install()
-    _mark(root, sharding, ignored, {id(value) for value in wholes.values()}, splits)
-    if splitter is None or sharding.runtime is None:
-        return
+    _mark(root, sharding, ignored, replicated, reads)
     with _torch.dynamo.real_tensors():
-        _replace_parameters(root, fresh, splitter)
+        _replace_parameters(root, fresh, forms, splitters)
         _broadcast([*wholes.values(), *(root.buffers() if buffers else ())], splitter)
     for module in root.modules():
         claim_parameters(module)
@@ -195,10 +222,17 @@ def _tensor_parallel(parameter: Tensor) -> TensorParallel | None:
 
 
 def _check_ranks_agree(
-    root: nn.Module, fresh: dict[str, Tensor], wholes: dict[str, Any], settings: object, splitter: Splitter
+    root: nn.Module,
+    fresh: dict[str, Tensor],
+    forms: dict[int, Form],
+    wholes: dict[str, Any],
+    settings: object,
+    splitter: Splitter,
 ) -> None:
     def describe(name: str, tensor: Tensor) -> str:
         notes = " frozen" * (isinstance(tensor, nn.Parameter) and not tensor.requires_grad) + " meta" * tensor.is_meta
+        if (form := forms.get(id(tensor))) is not None and (form.cut or form.encoding):
+            notes += f" as {form.encoding.parts}" if form.encoding else f" cut along {form.cut}"
         return f"{name} {list(tensor.shape)} {tensor.dtype}{notes}"
 
     intent = {
@@ -217,7 +251,7 @@ def _mark(
     sharding: Sharding,
     ignored: set[int],
     replicated: set[int],
-    splits: dict[int, TensorParallel | None],
+    splits: dict[int, Read],
 ) -> None:
     earlier = registry.mark_of(root)
     number = earlier.model if earlier else next(_model_numbers[sharding.runtime and sharding.runtime.groups.side])
@@ -234,18 +268,26 @@ def _mark(
             install_reads(module, mark.sharding.precision.param_dtype, reads, device=mark.sharding.compute_device)
 
 
-def _replace_parameters(root: nn.Module, fresh: dict[str, Tensor], splitter: Splitter) -> None:
+def _replace_parameters(
+    root: nn.Module, fresh: dict[str, Tensor], forms: dict[int, Form], splitters: dict[int, Splitter]
+) -> None:
     # A module that an earlier call has marked keeps that call's settings.
     marked = (module for module in root.modules() if (mark := registry.mark_of(module)) and mark.sharding.offload)
     offloaded = {id(parameter) for module in marked for parameter in module.parameters(recurse=False)}
 
     def cut(value: Tensor, old: Tensor) -> Tensor:
-        return splitter.shard(value, id(old) in offloaded)
+        form = forms[id(old)]
+        splitter = splitters[form.expert_ranks]
+        if form.encoding is not None and not is_plain(value):
+            value = form.encoding.plain(value)
+        value = value if form.expert_ranks == 1 else splitter.own_experts(value)
+        return splitter.shard(value, form.cut, id(old) in offloaded)
 
     replacements = {}
     for old in fresh.values():
         replacements[id(old)] = new = nn.Parameter(cut(old, old), old.requires_grad)
-        vars(new).update({key: value for key, value in vars(old).items() if key not in vars(new)})
+        # What a subclass has there is its data.
+        vars(new).update({key: value for key, value in vars(old).items() if key not in vars(new) and is_plain(old)})
         _torch.tensors.copy_hooks(old, new)
         if old.requires_grad and type(old) is nn.Parameter and not old.is_inference():
             _torch.autograd.copy_accumulator_hooks(old, new)
@@ -255,6 +297,9 @@ def _replace_parameters(root: nn.Module, fresh: dict[str, Tensor], splitter: Spl
         own.update({name: replacements[id(old)] for name, old in own.items() if id(old) in replacements})
         if isinstance(module, nn.RNNBase):
             _torch.tensors.refresh_rnn(module)
+        if isinstance(registry.read_of(module, "weight"), FourBits):
+            # It is a second reference to all the scales.
+            module.quant_state = None  # type: ignore[assignment]
     for name, old in fresh.items():
         retire(old, name)
 

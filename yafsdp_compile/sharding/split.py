@@ -16,7 +16,7 @@ from yafsdp_compile.sharding.tensor import adopt
 
 
 class Splitter:
-    """Shards over `mesh`, which is the data-parallel one. `inner` is the tensor-parallel mesh, if any."""
+    """Shards over `mesh`, which is the data-parallel one. `inner` is that of tensor or expert parallelism."""
 
     def __init__(self, groups: Groups, mesh: DeviceMesh, inner: DeviceMesh | None) -> None:
         self.groups, self.mesh, self.inner = groups, mesh, inner
@@ -38,29 +38,37 @@ class Splitter:
             dist.broadcast(value.view(-1).view(torch.uint8), group=group, group_src=0)
         return value
 
-    def shard(self, tensor: Tensor, offload: bool) -> DTensor:
+    def shard(self, tensor: Tensor, cut: int, offload: bool) -> DTensor:
         groups = self.mesh.get_all_groups()
         if self.inner is not None and (not isinstance(tensor, DTensor) or tensor.placements[0].is_replicate()):
             groups.append(self.inner.get_group())
-        rows, mesh = own_shard(self._broadcast(tensor, groups), self.groups), self.joint
+        rows, mesh = self._broadcast(tensor, groups), self.joint
+        if rows.ndim:
+            rows = rows.movedim(cut, 0)[own_rows(rows.shape[cut], self.groups.ranks, self.groups.rank)].movedim(0, cut)
         if offload:
             local, mesh = host_meshes.to_host(rows, self.groups.device), host_meshes.twin_of(mesh, self.groups.device)
             world.meshes[id(mesh)] = mesh
         else:
             local = rows.clone(memory_format=torch.contiguous_format)
-        stride = torch.empty(tensor.shape, device="meta").stride()
-        return adopt(DTensor.from_local(local, mesh, self._placements(tensor), shape=tensor.shape, stride=stride))
+        return adopt(_placed(local, mesh, self._placements(tensor, cut), tensor))
 
-    def _placements(self, tensor: Tensor) -> tuple[Placement, ...]:
+    def own_experts(self, stack: Tensor) -> DTensor:
+        """This rank's share of the first rank's experts. `shard` then makes all who hold that share agree."""
+        assert self.inner is not None
+        whole = self._broadcast(stack, [self.inner.get_group()])
+        return _placed(whole.chunk(self.inner.size())[self.inner.get_local_rank()], self.inner, (Shard(0),), stack)
+
+    def _placements(self, tensor: Tensor, cut: int) -> tuple[Placement, ...]:
         inner: tuple[Placement, ...] = ()
-        rows: Placement = Shard(0) if tensor.ndim else Replicate()
+        rows: Placement = Shard(cut) if tensor.ndim else Replicate()
         if self.inner is not None:
             inner = tensor.placements if isinstance(tensor, DTensor) else (Replicate(),)
-            if inner[0].is_shard(0):
-                # Tensor parallelism cut the rows first, although its mesh dimension comes last.
-                rows = _torch.distributed.StridedShard(0, split_factor=self.inner.size())
+            if inner[0].is_shard(cut):
+                # The inner mesh cut that dimension first, although it comes last.
+                rows = _torch.distributed.StridedShard(cut, split_factor=self.inner.size())
         return (*[Replicate()] * (self.mesh.ndim - 1), rows, *inner)
 
 
-def own_shard(full: Tensor, groups: Groups) -> Tensor:
-    return full[own_rows(len(full), groups.ranks, groups.rank)] if full.ndim else full
+def _placed(local: Tensor, mesh: DeviceMesh, placements: tuple[Placement, ...], whole: Tensor) -> DTensor:
+    stride = torch.empty(whole.shape, device="meta").stride()
+    return DTensor.from_local(local, mesh, placements, shape=whole.shape, stride=stride)

@@ -16,6 +16,7 @@ from torch.distributed.tensor import DTensor
 
 from yafsdp_compile import _torch
 from yafsdp_compile.errors import ShardingError
+from yafsdp_compile.runtime.experts import teams
 from yafsdp_compile.runtime.records import Writes
 from yafsdp_compile.sharding import host_meshes, refusals, wholes
 
@@ -109,8 +110,11 @@ def _dispatch(func: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
         with _as_dtensors(ours):
             result = func(*args, **kwargs)
         return adopt(result) if func is aten.detach.default else result
-    if plain and _is_foreach(func) and len({type(one) in _PLAIN for one in args[0]}) > 1:
-        return _in_halves(func, args, kwargs)
+    spans_meshes = bool(teams) and len({one.device_mesh for one in ours}) > 1
+    if (plain or spans_meshes) and _is_foreach(func) and len({*map(_home, args[0])}) > 1:
+        return _by_homes(func, args, kwargs)
+    if spans_meshes and (moved := wholes.on_one_mesh(func, args, kwargs, ours)) is not None:
+        return _dispatch(func, *moved)
     targets = _torch.tensors.written_by(func, args, kwargs)
     if targets and type(targets[0]) in _OURS:
         Writes.count += _changes_parameter(targets[0])
@@ -188,11 +192,15 @@ def _is_foreach(func: Any) -> bool:
     return func.__name__.startswith(("_foreach_", "_fused_", "_amp_foreach_"))
 
 
-def _in_halves(func: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
-    """Runs a foreach operator once for the shards in its lists, and once for the parameters that are whole."""
-    count, results = len(args[0]), dict[int, Tensor]()
-    for is_plain in (False, True):
-        places = [place for place, one in enumerate(args[0]) if (type(one) in _PLAIN) == is_plain]
+def _home(tensor: Any) -> object:
+    return getattr(tensor, "device_mesh", None)
+
+
+def _by_homes(func: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
+    """Runs a foreach operator once for the shards of each mesh in its lists, and once for parameters that are whole."""
+    count, results, homes = len(args[0]), dict[int, Tensor](), [*map(_home, args[0])]
+    for home in dict.fromkeys(homes):
+        places = [place for place, one in enumerate(homes) if one == home]
         half = [[arg[place] for place in places] if type(arg) is list and len(arg) == count else arg for arg in args]
         results.update(zip(places, func(*half, **kwargs) or ()))
     return [results[place] for place in range(count)] if results else None

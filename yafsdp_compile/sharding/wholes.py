@@ -78,12 +78,38 @@ def run_plain(func: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
     return func(*args, **kwargs)
 
 
+def on_one_mesh(
+    func: Any, args: Sequence[Any], kwargs: dict[str, Any], tensors: Sequence[DTensor]
+) -> tuple[Any, Any] | None:
+    """Experts have a mesh of their own, and a scalar such as a norm may pass from either mesh to the other."""
+    home = max(tensors, key=lambda one: one.ndim > 0)
+    strangers = [one for one in tensors if one.device_mesh != home.device_mesh]
+    if any(one.ndim for one in strangers):
+        return None
+    # The norms of all parameters take one collective for each mesh.
+    alike: dict[object, list[DTensor]] = {}
+    for one in tensors if func is torch.ops.aten.stack.default else strangers:
+        alike.setdefault((one.device_mesh, one.placements, one.dtype), []).append(one)
+    moved = {}
+    for group in alike.values():
+        values = _torch.distributed.local_as(torch.stack([*group]))
+        moved.update({id(one): _torch.distributed.replica_on(value, home) for one, value in zip(group, values)})
+    return _torch.tensors.tree_map_only(DTensor, lambda one: moved.get(id(one), one), (args, kwargs))
+
+
 def part_for(tensor: DTensor, value: Tensor) -> Tensor:
     """What this rank holds of `value`, if it is placed as `tensor` is. Of a plain one, that is its own rows."""
     if not isinstance(value, DTensor):
         return _torch.distributed.cut_like(value.detach().expand(tensor.shape), tensor)
     refuse_other_ranks_shards([(tensor, value)])
-    return _torch.distributed.local_as(value, tensor.placements).detach()
+    return recut(value, tensor)
+
+
+def recut(value: Any, like: DTensor) -> Tensor:
+    """This rank's part of `value` under the placements of `like`. A mesh from a file has no working groups."""
+    if is_from_elsewhere(value) and value.device_mesh.shape == like.device_mesh.shape and value.shape == like.shape:
+        value = _torch.distributed.wrap_as(_local(value), like, value.placements)
+    return _torch.distributed.local_as(value, like.placements).detach().contiguous()
 
 
 def is_from_elsewhere(value: Any) -> bool:

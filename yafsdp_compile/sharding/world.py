@@ -128,5 +128,9 @@ def runtime_for(mesh: DeviceMesh, secondary_ranks: int | None) -> Runtime:
     secondary_ranks = None if secondary_ranks == ranks else secondary_ranks
     key = (*mesh.get_all_groups(), mesh.device_type, secondary_ranks)
     if key not in runtimes:
-        runtimes[key] = Runtime(Groups(mesh, secondary_ranks), lambda names: registry.find(runtimes[key], names))
+        runtimes[key] = Runtime(
+            Groups(mesh, secondary_ranks),
+            lambda names: registry.find(runtimes[key], names),
+            lambda model: registry.find_encoded(runtimes[key], model),
+        )
     return runtimes[key]

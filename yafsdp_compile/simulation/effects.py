@@ -2,12 +2,14 @@
 
 from __future__ import annotations
 
+from collections.abc import Iterable
 from dataclasses import dataclass
 
 import torch
 
 from yafsdp_compile.schedule.calls import Call, Range
 from yafsdp_compile.schedule.costs import Costs
+from yafsdp_compile.schedule.layout import Layout
 from yafsdp_compile.schedule.planning.search import natural_bucket_bytes
 from yafsdp_compile.schedule.planning.types import Price
 from yafsdp_compile.simulation.network import Network
@@ -82,43 +84,56 @@ class SimulatedEffects:
         return end
 
     def gather(self, part: Range, from_kept: bool, keep: bool) -> Content:
-        secondary, nbytes, since = self.topology.secondary_ranks, _bytes(part), self.now
-        for key, layout in zip(part.keys, part.layouts) if keep else ():
-            is_kept = bool(secondary or layout.dtype != self.shard_dtype or layout.offload)
-            self.kept[key] = layout.nbytes // (secondary or layout.ranks) * is_kept
+        since = self.now
+        for key, layout in zip(part.keys, part.layouts):
+            secondary = self.costs.for_experts(layout.expert_ranks).topology.secondary_ranks
+            is_kept = bool(secondary or layout.dtype not in (self.shard_dtype, torch.uint8) or layout.offload)
+            if layout.encoded or keep:
+                self.kept[key] = sum(layout.encoded) or layout.nbytes // (secondary or layout.ranks) * is_kept
         own = sum(layout.nbytes / layout.ranks for layout in part.layouts if not layout.offload)
         cast = 0 if from_kept else self._shard_bytes(part, offloaded=False) + own
         self._handle(part, cast + 2 * keep * sum(self.kept.get(key, 0) for key in part.keys))
         ready = max(self.now, self._uploaded.pop(part, 0.0))
-        done = self._send("gather", part, ready, self.costs.gather(from_kept), nbytes)
+        done = max(
+            self._send("gather", part, ready, costs.gather(from_kept), _bytes(part, layouts))
+            for costs, layouts in self._by_ranks(part)
+        )
         self.contents.append(Content(self, part, since, done, done))
         return self.contents[-1]
 
     def compare(self, part: Range) -> None:
         """Forward makes sure that prefetched weights still equal their shards."""
-        own = _bytes(part) / self.topology.shard_ranks
+        own = sum(layout.nbytes / layout.ranks for layout in part.layouts)
         if part.offloaded and not self.on_cpu:
             self.wait("upload", part, self.copy("upload", part, self.now))
         self.work((self._shard_bytes(part) + own * (1 if self.on_cpu else 5)) / self.hardware.memory_bandwidth)
 
     def reduce(self, part: Range, call: Call, void: bool) -> Content:
-        since, nbytes, ranks = (
-            min(self.first_write.pop(key, self.now) for key in part.keys),
-            _bytes(part),
-            self.topology.shard_ranks,
-        )
+        since, nbytes = min(self.first_write.pop(key, self.now) for key in part.keys), _bytes(part, part.layouts)
         self._handle(part, 0)
         layout = max(part.layouts, key=lambda one: one.numel)
-        done = self._send("reduce", part, self.now, self.costs.reduce(layout), nbytes)
+        done = max(
+            self._send("reduce", part, self.now, costs.reduce(layout), _bytes(part, layouts))
+            for costs, layouts in self._by_ranks(part)
+        )
         self.contents.append(content := Content(self, part, since, done, done))
         if self.topology.replicas > 1:
             content.joined = self._send("all_reduce", part, done, self.costs.all_reduce(), self._shard_bytes(part))
-        content.inbox = nbytes // ranks * (ranks - 1) if self.on_cpu else self._shard_bytes(part)
+        own = sum(one.gradient_nbytes // one.ranks for one in part.layouts)
+        content.inbox = nbytes - own if self.on_cpu else self._shard_bytes(part)
         self.use(content.inbox)
         if layout.wider_sum is not None and not self.on_cpu:
             passing = nbytes // -(-2 * nbytes // natural_bucket_bytes(self.costs.prices()) or 1)
             self.use(passing, passing)
         return content
+
+    def exchange(self, nbytes: int, ranks: int) -> None:
+        """Tokens queue behind the collectives that have started, and compute waits for them."""
+        self.close_span()
+        start, end = self.network.send(self.now, self.costs.exchange(ranks), nbytes)
+        self.spans.append(Span("tokens", "tokens", start, end, self.backward, self.region, None, ()))
+        self.spans.append(Span("wait", "wait for tokens", self.now, end, self.backward, self.region, None, ()))
+        self.now = self.began = end
 
     def deliver(self, content: Content) -> None:
         part, shards = content.part, self._shard_bytes(content.part, offloaded=False)
@@ -180,6 +195,13 @@ class SimulatedEffects:
             memory=memory,
         )
 
+    def _by_ranks(self, part: Range) -> list[tuple[Costs, list[Layout]]]:
+        """Experts are shared by other ranks than the rest of a bucket, and travel by themselves."""
+        return [
+            (self.costs.for_experts(ranks), [one for one in part.layouts if one.expert_ranks == ranks])
+            for ranks in dict.fromkeys(one.expert_ranks for one in part.layouts)
+        ]
+
     def _handle(self, part: Range, moved: float) -> None:
         """The work around a collective. The runtime's Python for each weight holds up compute only on CPUs."""
         self.work(self.hardware.launch_seconds * len(part.keys) * self.on_cpu + moved / self.hardware.memory_bandwidth)
@@ -197,8 +219,8 @@ class SimulatedEffects:
 
     def _shard_bytes(self, part: Range, offloaded: bool | None = None) -> int:
         layouts = (layout for layout in part.layouts if offloaded in (None, layout.offload))
-        return sum(layout.piece_numel for layout in layouts) * self.shard_dtype.itemsize
+        return sum(one.piece_numel * (1 if one.dtype == torch.uint8 else self.shard_dtype.itemsize) for one in layouts)
 
 
-def _bytes(part: Range) -> int:
-    return sum(layout.gradient_nbytes if part.instruction.gradients else layout.nbytes for layout in part.layouts)
+def _bytes(part: Range, layouts: Iterable[Layout]) -> int:
+    return sum(layout.gradient_nbytes if part.instruction.gradients else layout.nbytes for layout in layouts)

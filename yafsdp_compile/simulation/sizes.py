@@ -13,7 +13,7 @@ from torch.fx import Node
 from torch.fx.node import map_aggregate, map_arg
 from torch.utils.flop_counter import flop_registry
 
-from yafsdp_compile.passes import loss_ops, ops
+from yafsdp_compile.passes import expert_ops, loss_ops, ops
 from yafsdp_compile.passes.graphs import Graphs
 
 # For a size that depends on the data and has no upper bound.
@@ -27,6 +27,9 @@ def at_hint(size: Any) -> int:
         return int(size)
     if size.node.hint is not None:
         return int(size.node.hint)
+    expected = getattr(size.node.shape_env, expert_ops.EXPECTED_SIZES, {})
+    if expected and (guess := size.node.expr.subs({key: at_hint(one) for key, one in expected.items()})).is_number:
+        return int(guess)
     upper = size.node.shape_env.bound_sympy(size.node.expr).upper
     return int(upper) if upper < 2**40 else _UNKNOWN_SIZE
 

@@ -8,7 +8,7 @@ from typing import NamedTuple
 import torch
 from torch.fx import GraphModule
 
-from yafsdp_compile.passes import ops
+from yafsdp_compile.passes import expert_ops, ops
 from yafsdp_compile.passes.graphs import Graphs
 from yafsdp_compile.passes.programs import instruction_of, program_of
 from yafsdp_compile.schedule.calls import Binding, Call, Range
@@ -16,6 +16,7 @@ from yafsdp_compile.schedule.costs import Costs
 from yafsdp_compile.schedule.executor import Executor
 from yafsdp_compile.schedule.hardware import Hardware
 from yafsdp_compile.schedule.joining import join
+from yafsdp_compile.simulation import sizes
 from yafsdp_compile.simulation.effects import Content, SimulatedEffects
 from yafsdp_compile.simulation.kernels import Kernel, Kernels, find_kernels
 from yafsdp_compile.simulation.timeline import Timeline
@@ -190,6 +191,8 @@ class _Step:
         if self.counts_activations:
             effects.use(kernel.allocated, kernel.freed)
         effects.work(kernel.seconds(effects.hardware, written.end - written.start if written else 0))
+        if kernel.node.target in (expert_ops.route, expert_ops.exchange):
+            effects.exchange(sizes.nbytes(kernel.node.all_input_nodes[0]), expert_ops.ranks_of(kernel.node))
         effects.touched += kernel.weights
         for index in kernel.weights if written is None else ():
             for part, content in self.executor.weights.items():

@@ -5,7 +5,7 @@ from __future__ import annotations
 from dataclasses import dataclass
 from typing import Literal
 
-Lane = Literal["compute", "gather", "reduce", "all_reduce", "upload", "download", "wait"]
+Lane = Literal["compute", "gather", "reduce", "all_reduce", "tokens", "upload", "download", "wait"]
 
 
 @dataclass(frozen=True)

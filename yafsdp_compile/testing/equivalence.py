@@ -14,7 +14,9 @@ from yafsdp_compile import _torch
 from yafsdp_compile.passes import ops
 from yafsdp_compile.passes.graphs import Graphs
 from yafsdp_compile.passes.nodes import arguments
+from yafsdp_compile.passes.parts import part_of
 from yafsdp_compile.report.graph_text import weight_names
+from yafsdp_compile.schedule.layout import Layout
 
 # As any floating dtype, bytes of this value are NaN.
 _POISON = 0xFF
@@ -28,8 +30,7 @@ def assert_equivalent(before: Graphs, after: Graphs, *, rtol: float | None = Non
     """
     with torch.random.fork_rng([]):
         torch.default_generator.manual_seed(0)
-        weights = [_random(w.shape, w.dtype) / math.sqrt(max(1, math.prod(w.shape[1:]))) for w in before.weights]
-        weights = [value.to(before.device, weight.dtype) for value, weight in zip(weights, before.weights)]
+        weights = [_random_weight(weight).to(before.device) for weight in before.weights]
         inputs = {node.name: _input(node) for module in before.modules.values() for node in _inputs(module)}
         saved = saved_positions(before)
         results = []
@@ -80,6 +81,12 @@ def _input(node: Node) -> Any:
     return _random([numel], value.dtype).to(value.device).as_strided(sizes, strides)
 
 
+def _random_weight(layout: Layout) -> Tensor:
+    if layout.encoded or not layout.dtype.is_floating_point:
+        return _random([layout.nbytes], torch.uint8) if layout.encoded else _random(layout.shape, layout.dtype)
+    return _random(layout.shape, layout.dtype) / math.sqrt(max(1, math.prod(layout.shape[1:])))
+
+
 def _random(shape: Sequence[int], dtype: torch.dtype) -> Tensor:
     return torch.randn(shape).to(dtype) if dtype.is_floating_point else torch.randint(2, shape).to(dtype)
 
@@ -104,8 +111,11 @@ class _Machine(Interpreter):
         method = getattr(self, target.__name__.removesuffix(".default"))
         return method(*args[1:]) if target in ops.ARENA_OPS else method(*args)
 
-    def unshard(self, token: Tensor, anchor: Tensor, weight: int, shape: list[int], dtype: torch.dtype) -> Tensor:
-        return self.values[weight].to(dtype)
+    def unshard(
+        self, token: Tensor, anchor: Tensor, weight: int, shape: list[int], dtype: torch.dtype, *offset: int
+    ) -> Tensor:
+        value = self.values[weight]
+        return part_of(value, shape, dtype, *offset) if offset else value.to(dtype)
 
     def reduce_grad(self, token: Tensor, gradient: Tensor, weight: int) -> Tensor:
         self.gradients[weight] = gradient.to(self.weights[weight].gradient_dtype)
@@ -121,7 +131,9 @@ class _Machine(Interpreter):
 
     def gather_wait(self, bucket: int) -> None:
         for weight, offset in self.gathering.pop(bucket):
-            self._view(weight, offset, self.weights[weight].dtype).copy_(self.values[weight])
+            found, value = self.weights[weight], self.values[weight]
+            place = self.memory[offset:][: found.nbytes] if found.encoded else self._view(weight, offset, found.dtype)
+            place.copy_(value)
 
     def write_gradients(self, weights: list[int], offsets: list[int], gradients: list[Tensor]) -> None:
         for weight, offset, gradient in zip(weights, offsets, gradients):
@@ -150,4 +162,4 @@ class _Machine(Interpreter):
 
     def _view(self, weight: int, offset: int, dtype: torch.dtype) -> Tensor:
         found = self.weights[weight]
-        return self.memory[offset : offset + found.numel * dtype.itemsize].view(dtype).view(found.shape)
+        return found.in_pieces(self.memory[offset : offset + found.numel * dtype.itemsize].view(dtype))

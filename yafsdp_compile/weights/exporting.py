@@ -59,7 +59,7 @@ def _parts(model: nn.Module, folder: Path) -> list[_Part]:
         raise ShardingError(f"These are on the meta device: {listing(empty)}. Call initialize() or load() first.")
     if names := adapters.adapter_names(model):
         return [_adapter_part(model, state, name, folder) for name in names]
-    if getattr(model, "hf_quantizer", None) is not None:
+    if getattr(model, "hf_quantizer", None) is not None or any(map(shards.packing_of, state.values())):
         raise ShardingError("The model is quantised. Use torch.distributed.checkpoint.")
     if ranks.is_first() and (folder / adapters.CONFIG).exists():
         raise ShardingError(

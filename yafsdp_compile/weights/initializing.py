@@ -11,6 +11,7 @@ from torch import Tensor, nn
 
 from yafsdp_compile.errors import ShardingError
 from yafsdp_compile.names import listing
+from yafsdp_compile.sharding import registry
 from yafsdp_compile.weights import adapters, pretrained, ranks, shards, tree
 from yafsdp_compile.weights.standins import Draft
 
@@ -54,6 +55,8 @@ def initial_shards(
     """
     if not wanted:
         return []
+    if packed := [record.name for one in wanted if shards.packing_of(one) and (record := registry.record_of(one))]:
+        raise ShardingError(f"{heading} {listing(packed)} are quantized, and so must be loaded from a checkpoint.")
     device = shards.device_of(model)
     with _shared_seed(device), ranks.together(heading):
         bench = _Workbench(model, wanted, device)

@@ -9,10 +9,12 @@ from collections import defaultdict
 from collections.abc import Iterator
 from dataclasses import dataclass, field
 from pathlib import Path
+from typing import Any
 
 import torch
 from torch import Tensor, nn
 
+from yafsdp_compile.encodings.packed import Packed
 from yafsdp_compile.errors import ShardingError
 from yafsdp_compile.names import listing
 from yafsdp_compile.weights import adapters, casts, copies, folders, pretrained, ranks, shards, tree
@@ -28,7 +30,8 @@ def load(model: nn.Module, folder: str | os.PathLike[str], *, strict: bool = Tru
     """Loads a Hugging Face folder of safetensors, or one such file, into a sharded model.
 
     Call it on all ranks; each reads only its own shards. The model may be on the meta device. Values take
-    the model's dtypes, and buffers that checkpoints leave out, such as rotary frequencies, are computed.
+    the model's dtypes, and buffers that checkpoints leave out, such as rotary frequencies, are computed. A weight
+    that the model has quantized is read whole, one at a time, and quantized by its own library.
     A PEFT model takes either its base model's folder or an adapter's.
 
     With `strict=False`, as for a new head, tensors that only the checkpoint has are skipped and those that
@@ -103,7 +106,7 @@ class _Plan:
     conversions: list[tuple[Conversion, list[str]]] = field(default_factory=list)
     # The ids of the tensors that the checkpoint fills.
     ids: set[int] = field(default_factory=set)
-    # Those of them whose dtype has a smaller range than the checkpoint's.
+    # Those of them whose dtype has a smaller range than the checkpoint's, or that are quantized.
     narrowed: set[int] = field(default_factory=set)
     leftovers: str = ""
 
@@ -129,7 +132,7 @@ def _plan(
             extra.append(name)
         for tensor in targets.get(name, ()):
             plan.ids.add(id(tensor))
-            if casts.narrows(source.dtype, tensor.dtype):
+            if shards.packing_of(tensor) or casts.narrows(source.dtype, tensor.dtype):
                 plan.narrowed.add(id(tensor))
             if (misfit := _misfit(source, tensor)) is not None:
                 misfits.append(f"{name} ({misfit})")
@@ -176,11 +179,14 @@ def _targets(model: nn.Module, path: Path, adapter_name: str | None) -> tuple[nn
 
 
 def _misfit(source: Stored | Tensor, tensor: Tensor) -> str | None:
-    if tuple(source.shape) != tuple(tensor.shape):
-        return f"{list(source.shape)} in the checkpoint, {list(tensor.shape)} in the model"
+    shape, wanted = tuple(source.shape), tuple(tensor.shape)
+    if (packed := shards.packing_of(tensor)) is not None:
+        shape, wanted = tuple(packed.from_stored(torch.empty(shape, device="meta")).shape), packed.shape
+    if shape != wanted:
+        return f"{list(shape)} in the checkpoint, {list(wanted)} in the model"
     # Quantised values mean nothing without their scales. Old checkpoints hold masks in any dtype.
     wide = source.dtype.is_floating_point and source.dtype.itemsize > 1
-    if source.dtype != tensor.dtype and isinstance(tensor, nn.Parameter) and not wide:
+    if (packed or source.dtype != tensor.dtype) and isinstance(tensor, nn.Parameter) and not wide:
         return f"{source.dtype} in the checkpoint, {tensor.dtype} in the model"
     return None
 
@@ -200,13 +206,30 @@ def _read_shard(source: Stored, tensor: Tensor, device: torch.device) -> Tensor:
         return _cut(source.name, reader, source.dtype, tensor, device)
 
 
-def _cut(name: str, whole: object, dtype: torch.dtype, tensor: Tensor, device: torch.device) -> Tensor:
+def _cut(name: str, whole: Any, dtype: torch.dtype, tensor: Tensor, device: torch.device) -> Tensor:
     """This rank's shard of `whole`, a tensor or a file's reader of `dtype`, in the dtype of `tensor`."""
+    if (packed := shards.packing_of(tensor)) is not None:
+        return shards.cut(_quantized(name, whole[...].to(device), packed), tensor, shards.allocate(tensor, device))
     if not casts.narrows(dtype, tensor.dtype):
         return shards.cut(whole, tensor, shards.allocate(tensor, device))
     values = shards.cut(whole, tensor, shards.allocate(tensor, torch.device("cpu"), dtype))
     casts.check_range(name, values, tensor.dtype)
     return shards.allocate(tensor, device).copy_(values)
+
+
+def _quantized(name: str, weight: Tensor, packed: Packed) -> Tensor:
+    """Scales may depend on the whole weight, so each rank reads it whole."""
+    if casts.narrows(weight.dtype, packed.dtype):
+        casts.check_range(name, weight, packed.dtype)
+    try:
+        return packed.plain(packed.quantize(packed.from_stored(weight)))
+    except torch.OutOfMemoryError:
+        raise
+    except Exception as error:
+        raise ShardingError(
+            f"The library that quantized {name} cannot fill it from a plain tensor: {error}. Load the model, then "
+            f"quantize it, then shard it."
+        ) from error
 
 
 def _read_whole(source: Stored) -> Tensor:

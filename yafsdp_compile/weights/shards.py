@@ -11,9 +11,10 @@ from torch import Tensor, nn
 from torch.distributed.tensor import DTensor, Replicate, distribute_tensor
 
 from yafsdp_compile import _torch
+from yafsdp_compile.encodings.packed import Packed
 from yafsdp_compile.errors import ShardingError
 from yafsdp_compile.runtime.host import host_empty
-from yafsdp_compile.sharding import host_meshes
+from yafsdp_compile.sharding import host_meshes, registry
 from yafsdp_compile.sharding.world import has_other_ranks
 from yafsdp_compile.weights import ranks
 
@@ -32,6 +33,12 @@ def device_of(model: nn.Module) -> torch.device:
     # A single process has no mesh, and its shards are plain tensors.
     accelerator = torch.accelerator.current_accelerator() if torch.accelerator.is_available() else None
     return real[0] if real else torch.empty(0, device=accelerator or "cpu").device
+
+
+def packing_of(tensor: Tensor) -> Packed | None:
+    """If `tensor` holds the bytes of a quantized weight."""
+    record = registry.record_of(tensor) if tensor.dtype == torch.uint8 else None
+    return record.encoding if record is not None and isinstance(record.encoding, Packed) else None
 
 
 def allocate(like: Tensor, device: torch.device, dtype: torch.dtype | None = None) -> Tensor:

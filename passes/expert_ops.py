@@ -1,0 +1,67 @@
+"""The operators that take tokens to the ranks of their experts, and back. The runtime gives their kernels.
+
+`ranks` is how many share a layer's experts, and `team` tells the runtime which those are.
+"""
+
+from __future__ import annotations
+
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.fx import Graph, Node
+from torch.utils.checkpoint import CheckpointPolicy
+
+from yafsdp_compile.passes import ops
+from yafsdp_compile.passes.nodes import arguments
+
+# The rows of zeros that follow the tokens that a rank receives. With them no size is ever 0 or 1, so one graph
+# serves every step, and a rank that gets no token still has a gradient to reduce.
+SPARE_ROWS = 2
+# The attribute of a shape environment that holds what its unknown sizes are expected to be.
+EXPECTED_SIZES = "yafsdp_expected_sizes"
+
+# Takes this rank's number of tokens for each expert, `total` in all. Returns, on the CPU, how many rows go to each rank
+# and come from it, and for each row that comes, its expert among this rank's own.
+ops.library.define("route(Tensor counts, SymInt total, int ranks, int team) -> (Tensor, Tensor)")
+# Returns `count` rows.
+ops.library.define("exchange(Tensor rows, Tensor sizes, SymInt count, int ranks, int team, bool back) -> Tensor")
+route, exchange = torch.ops.yafsdp.route.default, torch.ops.yafsdp.exchange.default
+
+
+@torch.library.register_fake(route, lib=ops.library)
+def _(counts: Tensor, total: int, ranks: int, team: int) -> tuple[Tensor, Tensor]:
+    count = torch.library.get_ctx().new_dynamic_size(min=SPARE_ROWS)
+    vars(count.node.shape_env).setdefault(EXPECTED_SIZES, {})[count.node.expr] = total
+    return torch.empty(2, ranks, dtype=torch.int64, device="cpu"), counts.new_empty(count)
+
+
+@torch.library.register_fake(exchange, lib=ops.library)
+def _(rows: Tensor, sizes: Tensor, count: int, ranks: int, team: int, back: bool) -> Tensor:
+    return rows.new_empty(count, *rows.shape[1:])
+
+
+def _remember(ctx: Any, inputs: tuple[Any, ...], output: Tensor) -> None:
+    rows, sizes, _, ranks, team, back = inputs
+    ctx.save_for_backward(sizes)
+    ctx.reverse = rows.shape[0], ranks, team, not back
+
+
+def _differentiate(ctx: Any, gradient: Tensor) -> tuple[Tensor | None, ...]:
+    return exchange(gradient, *ctx.saved_tensors, *ctx.reverse), None, None, None, None, None
+
+
+torch.library.register_autograd(exchange, _differentiate, setup_context=_remember, lib=ops.library)
+
+
+def ranks_of(node: Node) -> int:
+    return arguments(node)[2 if node.target is route else 3]
+
+
+def forbid_repeating(joint: Graph) -> None:
+    """Even in a checkpointed block. Otherwise each rank would decide by its own batch, and wait for the others."""
+    for target in (route, exchange):
+        for node in joint.find_nodes(op="call_function", target=target):
+            if node.meta.get("partitioner_tag") != "is_backward":
+                for one in (node, *(node.users if target is route else ())):
+                    one.meta["recompute"] = CheckpointPolicy.MUST_SAVE

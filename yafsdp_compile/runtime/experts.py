@@ -1,0 +1,79 @@
+"""The ranks among which a layer's experts are divided, and the kernels that send tokens between them."""
+
+from __future__ import annotations
+
+from typing import Any
+
+import torch
+import torch.distributed as dist
+from torch import Tensor
+from torch.distributed.device_mesh import DeviceMesh
+
+from yafsdp_compile.errors import ShardingError
+from yafsdp_compile.passes import expert_ops, ops
+from yafsdp_compile.runtime.device import Job
+from yafsdp_compile.runtime.groups import Groups
+from yafsdp_compile.runtime.runtime import Runtime, active
+from yafsdp_compile.runtime.waiting import labelled
+from yafsdp_compile.schedule.turns import Aim
+
+teams: list[Team] = []
+
+
+class Team:
+    """Each `ranks` neighbours hold all experts between them, and exchange tokens over `mesh`.
+
+    The ranks that hold the same experts shard them, and are the `groups`.
+    """
+
+    def __init__(self, runtime: Runtime, ranks: int) -> None:
+        self.runtime, self.ranks, self.number, whole = runtime, ranks, len(teams), runtime.groups.mesh
+        if whole.size() != dist.get_world_size():
+            raise ShardingError("expert_ranks needs a mesh of all ranks, and so cannot join tensor parallelism.")
+        names = (*("experts_replicate", "experts_shard")[-whole.ndim :], "experts")
+        places = whole.mesh.view(*whole.shape[:-1], -1, ranks)
+        root = DeviceMesh(whole.device_type, places, mesh_dim_names=names)
+        self.mesh, self.groups = root[names[-1]], Groups(root[names[:-1]], None)
+        # On one stream, the collectives of all communicators run in the order in which every rank starts them.
+        self.groups.runner, self._group = runtime.groups.runner, self.mesh.get_group()
+        # A rank that left the contract could send zeros for its gradients, but could not run its experts.
+        runtime.conductor.contracts.is_wary = True
+        teams.append(self)
+
+    @classmethod
+    def of(cls, runtime: Runtime, ranks: int) -> Team:
+        return next((one for one in teams if (one.runtime, one.ranks) == (runtime, ranks)), None) or cls(runtime, ranks)
+
+    def all_to_all(self, received: Tensor, sent: Tensor, receiving: Any = None, sending: Any = None) -> None:
+        def job() -> Job[None]:
+            yield [dist.all_to_all_single(received, sent, receiving, sending, self._group, not runner.queues)]
+
+        runner = self.groups.runner
+        if not active:
+            self.runtime.halt(Aim.OTHER, {"about to run": "an exchange of tokens"})
+        labelled("token_exchange", (), lambda: runner.run(job()).wait())
+
+
+def _route(counts: Tensor, total: int, ranks: int, team: int) -> tuple[Tensor, Tensor]:
+    sent = counts.contiguous().view(ranks, -1)
+    received = torch.empty_like(sent)
+    teams[team].all_to_all(received, sent)
+    # The host waits here for the device, once in each layer's forward.
+    sizes = torch.stack([sent, received]).sum(2).cpu()
+    count = int(sizes[1].sum())
+    experts = counts.new_zeros(count + expert_ops.SPARE_ROWS)
+    own = torch.arange(sent.shape[1], device=counts.device).repeat(ranks)
+    experts[:count] = own.repeat_interleave(received.view(-1), output_size=count)
+    return sizes, experts
+
+
+def _exchange(rows: Tensor, sizes: Tensor, count: int, ranks: int, team: int, back: bool) -> Tensor:
+    sent, received = sizes.tolist()[:: -1 if back else 1]
+    result = rows.new_empty(count, *rows.shape[1:])
+    result[sum(received) :].zero_()
+    teams[team].all_to_all(result[: sum(received)], rows[: sum(sent)].contiguous(), received, sent)
+    return result
+
+
+ops.library.impl("route", _route, "CompositeExplicitAutograd")
+ops.library.impl("exchange", _exchange, "CompositeExplicitAutograd")

@@ -1,0 +1,101 @@
+"""Finds a model's layers of experts, and has each compute on the tokens that its rank's experts were chosen for."""
+
+from __future__ import annotations
+
+import inspect
+from collections.abc import Callable, Collection
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from torch.distributed.tensor import DTensor
+
+from yafsdp_compile.errors import ShardingError
+from yafsdp_compile.names import listing
+from yafsdp_compile.passes import expert_ops
+
+_CONTRACT = (
+    "A layer of experts is a module with an attribute num_experts, parameters of its own whose first dimension is that "
+    "number, and a forward(tokens, chosen_experts, their_weights), as in transformers."
+)
+
+
+@dataclass(frozen=True)
+class Experts:
+    """How a stack of experts is divided. `shape` is that of this rank's share, and `team` the number of its ranks."""
+
+    ranks: int
+    team: int
+    shape: tuple[int, ...]
+
+
+def find_layers(
+    root: nn.Module, ranks: object, sharing: int, candidates: Collection[int]
+) -> dict[int, tuple[int, ...]]:
+    """The shape of a rank's share of each stacked parameter among the `candidates`, by its id."""
+    if type(ranks) is not int:
+        raise TypeError(f"expert_ranks must be a number of ranks, not {ranks!r}.")
+    if ranks < 1 or sharing % ranks:
+        raise ShardingError(f"expert_ranks={ranks} does not divide the {sharing} ranks that share the model.")
+    layers = {name: module for name, module in root.named_modules() if _is_layer(module)}
+    if not layers:
+        raise ShardingError(f"expert_ranks is set, but the model has no layer of experts. {_CONTRACT}")
+    shapes = {}
+    for name, layer in layers.items():
+        if not (chosen := [one for one in layer.parameters() if id(one) in candidates]):
+            continue
+        if (
+            len(chosen) < len([*layer.parameters()])
+            or [*layer.buffers()]
+            or any(type(p) is not nn.Parameter for p in chosen)
+        ):
+            raise ShardingError(
+                f"{name} has buffers, or parameters that are quantized, split or left whole, so its experts cannot be "
+                f"divided. Leave expert_ranks out."
+            )
+        if (count := len(chosen[0])) % ranks:
+            raise ShardingError(f"expert_ranks={ranks} does not divide the {count} experts of {listing([name])}.")
+        shapes.update({id(one): (count // ranks, *one.shape[1:]) for one in chosen})
+    return shapes if ranks > 1 else {}
+
+
+def _is_layer(module: nn.Module) -> bool:
+    own, count = [*module.parameters(recurse=False)], vars(module).get("num_experts")
+    is_stack = len(own) == len([*module.parameters()]) and all(one.ndim > 1 and len(one) == count for one in own)
+    return bool(own) and is_stack and len(inspect.signature(module.forward).parameters) == 3
+
+
+def methods(base: Any, name: str, share: Experts, dry: bool) -> dict[str, Any]:
+    """For a layer that has the parameter `name`. Inside `unsharded` it is whole, and the layer is what it was."""
+    ranks, team, own = share.ranks, share.team, share.shape[0]
+    signature = inspect.signature(base.forward)
+    keywords = tuple(signature.parameters)[1:]
+
+    def is_divided(layer: nn.Module) -> bool:
+        return dry or isinstance(layer._parameters[name], DTensor)
+
+    def forward(layer: nn.Module, *args: Tensor, **kwargs: Tensor) -> Tensor:
+        args = (*args, *[kwargs[keyword] for keyword in keywords[len(args) :]])
+        if not is_divided(layer):
+            return base.forward(layer, *args)
+        return _at_experts(lambda *routed: base.forward(layer, *routed), own, ranks, team, *args)
+
+    forward.__signature__ = signature  # type: ignore[attr-defined]
+    return {"forward": forward, "num_experts": property(lambda layer: own if is_divided(layer) else own * ranks)}
+
+
+def _at_experts(
+    compute: Callable[..., Tensor], own: int, ranks: int, team: int, tokens: Tensor, chosen: Tensor, weights: Tensor
+) -> Tensor:
+    """Each token travels once for each of its experts. The router's weights stay, and are applied on its return."""
+    each, experts = chosen.shape[-1], chosen.reshape(-1).long()
+    order = experts.argsort(stable=True)
+    counts = experts.new_zeros(own * ranks).scatter_add(0, experts, torch.ones_like(experts))
+    sizes, theirs = expert_ops.route(counts, experts.shape[0], ranks, team)
+    rows = tokens.reshape(-1, tokens.shape[-1])[order // each]
+    rows = expert_ops.exchange(rows, sizes, theirs.shape[0], ranks, team, False)
+    rows = compute(rows, theirs.unsqueeze(1), weights.new_ones(theirs.shape[0], 1))
+    rows = expert_ops.exchange(rows, sizes, experts.shape[0], ranks, team, True)
+    rows = torch.empty_like(rows).index_copy(0, order, rows).view(*chosen.shape, rows.shape[-1])
+    return (rows * weights.unsqueeze(-1)).sum(-2).to(tokens.dtype).view(*tokens.shape[:-1], rows.shape[-1])
