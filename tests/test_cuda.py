@@ -29,11 +29,14 @@ from tests.harness import (
 from tests.runtime.test_accumulation import every_write_accumulates, small_terms_are_not_lost_in_bfloat16
 from tests.runtime.test_offloading import offloaded_blocks
 from tests.runtime.test_transport import averages_do_not_overflow, narrow_sums_are_as_accurate_as_wide_ones
+from tests.sharding.test_cuts import cut
+from tests.sharding.test_experts import divided, moe
 from tests.sharding.test_offload import (
     conversions_leave_shards_on_the_host,
     trains_and_clips,
     weights_come_in_and_go_out,
 )
+from tests.test_optim import muon_is_exact
 from yafsdp_compile import ShardingError, no_sync, shard, unsharded
 from yafsdp_compile.llama import Llama, LlamaShape
 from yafsdp_compile.runtime.offloading import saved_to_host
@@ -344,6 +347,18 @@ def the_peak_stays_below_its_target(device):
 @pytest.mark.parametrize(("device", "ranks"), [gpus(2), pytest.param("cpu", 2, marks=pytest.mark.slow)])
 def test_peak_memory(device, ranks):
     run([the_peak_stays_below_its_target], device, ranks)
+
+
+def other_cuts_and_divided_experts(device):
+    matches(device, prepare=cut(functools.partial(compiled, inductor=True)))
+    matches(device, moe(3), prepare=divided(prepare=functools.partial(compiled, inductor=True), mesh=new_mesh(device)))
+    muon_is_exact(shard, device=device)
+
+
+@pytest.mark.inductor
+@pytest.mark.parametrize(("device", "ranks"), [gpus(2), gpus(4), pytest.param("cpu", 2, marks=pytest.mark.slow)])
+def test_layouts(device, ranks):
+    run([other_cuts_and_divided_experts], device, ranks)
 
 
 def follows_the_models_device(device):
