@@ -16,7 +16,7 @@ from torch.distributed.fsdp.wrap import CustomPolicy
 from torch.distributed.tensor import DTensor
 from torch.nn.parallel import DistributedDataParallel
 
-from benchmarks import compiled_fsdp, simple_fsdp
+from benchmarks import compiled_fsdp, fsdp_experts, simple_fsdp
 from benchmarks.settings import ABLATIONS, CHECKPOINTING, SCHEDULE_ABLATIONS, Entry
 from benchmarks.workloads import Workload
 
@@ -98,6 +98,8 @@ def _peer(entry: Entry, model: nn.Module, blocks: list[nn.Module], device: torch
         )
     # FSDP2 prefetches in both directions by default.
     mesh = _own_mesh(entry, device)
+    if entry.layout == "experts":
+        fsdp_experts.divide(model, device.type, mesh.mesh_dim_names[0])
     for block in blocks:
         if entry.system == "fsdp2-blocks":
             block.compile(backend=backend)
@@ -121,7 +123,8 @@ def _yafsdp(entry: Entry, model: nn.Module, blocks: list[nn.Module], device: tor
         from yafsdp_compile import shard
 
         secondary_ranks = ranks_per_host() if entry.layout == "secondary" else None
-        shard(model, mesh=_own_mesh(entry, device), secondary_ranks=secondary_ranks)
+        expert_ranks = fsdp_experts.EXPERT_RANKS if entry.layout == "experts" else None
+        shard(model, mesh=_own_mesh(entry, device), secondary_ranks=secondary_ranks, expert_ranks=expert_ranks)
     if entry.system != "yafsdp-blocks":
         return torch.compile(model, backend="yafsdp", options=options or None)
     for block in blocks:

@@ -46,7 +46,10 @@ def run_under_torchrun(race: Race) -> dict:
 def run(race: Race, device: torch.device) -> dict:
     """Every rank returns the same results."""
     entries = [Entry.parse(name) for name in race.contenders]
-    if any(entry.layout != "flat" for entry in entries) and not 1 < ranks_per_host() < dist.get_world_size():
+    if (
+        any(entry.layout in ("hybrid", "secondary") for entry in entries)
+        and not 1 < ranks_per_host() < dist.get_world_size()
+    ):
         raise SystemExit("hybrid and secondary layouts need 2 hosts of 2 ranks or more; see benchmarks.hosts")
     track = _Track(race, device)
     # Dynamo's default at its limit is to carry on eagerly.

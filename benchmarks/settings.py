@@ -7,6 +7,7 @@ import re
 from dataclasses import dataclass
 
 WORKLOADS = ("reference", "hf-llama", "deep-narrow", "hf-deep-narrow", "long", "hf-long", "lora", "microbatches")
+WORKLOADS += ("moe",)
 WORKLOADS += ("llama-1b", "tiny")
 # With the head and the loss compiled too, and with no, selective or full checkpointing.
 CHECKPOINTING = ("fsdp2-none", "fsdp2-selective", "fsdp2-full")
@@ -26,7 +27,7 @@ SYSTEMS += CHECKPOINTING
 # The budget of yafsdp-peak is its `peak_memory`. It may also be the measured peak of an earlier contender, or a
 # percentage of the way from the least that fits to the peak of yafsdp.
 PEAKS = (*CHECKPOINTING, "yafsdp", *(f"yafsdp-peak@{n}%" for n in range(0, 101, 25)), "yafsdp-peak@fsdp2-full")
-LAYOUTS = ("flat", "hybrid", "secondary")
+LAYOUTS = ("flat", "hybrid", "secondary", "experts")
 
 
 @dataclass(frozen=True)

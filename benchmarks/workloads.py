@@ -32,11 +32,12 @@ class Workload:
     microbatches: int = 1
     hugging_face: bool = False
     lora: bool = False
+    experts: int = 0
 
     def build(self, owner: str) -> nn.Module:
         """The same weights every time, in a model whose compiled code only `owner` uses."""
         torch.manual_seed(0)
-        model = self._hugging_face_llama() if self.hugging_face else Llama(self.shape)
+        model = self._hugging_face() if self.hugging_face else Llama(self.shape)
         if self.lora:
             model.requires_grad_(False)
             for block in self.blocks(model):
@@ -60,20 +61,22 @@ class Workload:
             return model(input_ids=tokens, labels=tokens).loss
         return model(tokens, tokens.roll(-1, dims=1))
 
-    def _hugging_face_llama(self) -> nn.Module:
-        from transformers import LlamaConfig, LlamaForCausalLM
+    def _hugging_face(self) -> nn.Module:
+        from transformers import AutoConfig, AutoModelForCausalLM
 
-        return LlamaForCausalLM(
-            LlamaConfig(
-                hidden_size=self.shape.width,
-                num_hidden_layers=self.shape.layers,
-                num_attention_heads=self.shape.heads,
-                intermediate_size=self.shape.mlp,
-                vocab_size=self.shape.vocabulary,
-                max_position_embeddings=self.tokens,
-                use_cache=False,
-            )
+        config = AutoConfig.for_model(
+            "mixtral" if self.experts else "llama",
+            hidden_size=self.shape.width,
+            num_hidden_layers=self.shape.layers,
+            num_attention_heads=self.shape.heads,
+            num_key_value_heads=self.shape.heads,
+            intermediate_size=self.shape.mlp,
+            vocab_size=self.shape.vocabulary,
+            max_position_embeddings=self.tokens,
+            use_cache=False,
+            **({"num_local_experts": self.experts} if self.experts else {}),
         )
+        return AutoModelForCausalLM.from_config(config)
 
 
 @functools.cache
@@ -98,6 +101,7 @@ _WORKLOADS = {
     # Activations and logits dominate.
     "long": Workload(LlamaShape(width=256, heads=4, mlp=704, vocabulary=16384), tokens=2048),
     "hf-long": Workload(LlamaShape(width=256, heads=4, mlp=704, vocabulary=16384), tokens=2048, hugging_face=True),
+    "moe": Workload(LlamaShape(width=256, layers=4, heads=4, mlp=512), hugging_face=True, experts=8),
     "lora": Workload(LlamaShape(), lora=True),
     "microbatches": Workload(LlamaShape(), microbatches=4),
     # For GPUs.
