@@ -3,9 +3,9 @@
 from typing import TYPE_CHECKING, Any
 
 from yafsdp_compile.errors import RankMismatchError, ShardingError
-from yafsdp_compile.sharding.contexts import no_sync, unsharded
+from yafsdp_compile.sharding.contexts import no_sync, uneven, unsharded
 from yafsdp_compile.sharding.shard import shard
-from yafsdp_compile.weights import export, initialize, load
+from yafsdp_compile.weights import export, full_weights, initialize, load
 
 if TYPE_CHECKING:
     from yafsdp_compile.report import explain
@@ -15,10 +15,12 @@ __all__ = [
     "ShardingError",
     "explain",
     "export",
+    "full_weights",
     "initialize",
     "load",
     "no_sync",
     "shard",
+    "uneven",
     "unsharded",
 ]
 

@@ -101,20 +101,19 @@ def test_what_is_advised_fits(plan, tmp_path):
 
 @pytest.mark.slow
 @pytest.mark.extras
-def test_replicas_are_advised_for_few_experts_only_if_they_fit(plan, tmp_path):
+def test_few_experts_need_no_padding_and_can_be_divided(plan):
     pytest.importorskip("transformers")
+    usual, divided = (
+        plan("--ranks", 64, "--seq-len", 128, *flags, model_type="mixtral") for flags in ((), ("--expert-ranks", 8))
+    )
+    assert "Fits: " in usual and "adding" not in usual and "\ntokens " not in usual
+    assert "Fits: " in divided and "\ntokens " in divided
 
-    def mixtral(memory_bytes, *flags):
-        hardware = machine(tmp_path, memory_bytes=memory_bytes)
-        return plan("--ranks", 64, "--seq-len", 128, "--hardware", hardware, *flags, model_type="mixtral")
 
-    assert "For less padding, try --replicas 8: " in mixtral(2**30)
-    assert "Try --replicas 8: " in mixtral(80 * 2**20)
-    advised = mixtral(80 * 2**20, "--replicas", 8)
-    assert "Fits: " in advised and "adding" not in advised
-    hopeless = mixtral(20 * 2**20)
-    assert "split among 8 ranks at most" in hopeless and "even of --replicas" in hopeless
-    assert "try " not in hopeless.lower() and hopeless.endswith("tensor parallelism.\n")
+def test_replicas_are_advised_where_no_dimension_divides(plan):
+    report = plan("--ranks", 248, "--seq-len", 128)
+    assert "Padding makes the weights" in report and "divides well among 248 ranks" in report
+    assert "For less padding, try --replicas " in report
 
 
 @pytest.mark.slow

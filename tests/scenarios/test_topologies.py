@@ -354,7 +354,7 @@ def bad_meshes():
     refused("named dimensions of one mesh", split, mesh=mesh["tp"])
     refused("named dimensions of one mesh", split, mesh=mesh_of(world=4))
     refused("named dimensions of one mesh", split_blocks(even_stack(), mesh_of(tp=4)))
-    refused("13 rows of layers.0.up.weight", split_blocks(Stack(), mesh["tp"]), mesh=mesh["dp"])
+    refused("13 rows of layers.0.up.bias", split_blocks(Stack(), mesh["tp"]), mesh=mesh["dp"])
     parallelize_module(split, mesh["dp"], {"head": RowwiseParallel()})
     refused("several meshes", split)
 

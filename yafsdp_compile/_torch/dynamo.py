@@ -66,9 +66,9 @@ def restart_tracing() -> NoReturn:
     raise TensorifyScalarRestartAnalysis
 
 
-def allow_another_recompile() -> None:
+def allow_another_recompile(count: int = 1) -> None:
     """At its limit, Dynamo runs the model eagerly."""
-    torch._dynamo.config.recompile_limit += 1
+    torch._dynamo.config.recompile_limit += count
 
 
 def forget_graphs() -> None:

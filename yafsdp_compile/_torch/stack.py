@@ -2,11 +2,15 @@
 
 from __future__ import annotations
 
+import bisect
+import dis
+import functools
 import sys
 from collections.abc import Callable, Iterator
-from types import FrameType
+from types import CodeType, FrameType
 from typing import Any
 
+import torch._dynamo.external_utils
 from torch import nn
 from torch._dynamo.eval_frame import OptimizedModule
 
@@ -86,11 +90,49 @@ def unwrap(module: nn.Module) -> nn.Module:
 
 def backend_of(module: nn.Module) -> Any:
     """The backend function that `torch.compile(module)` or `module.compile()` was given, if any."""
+    return [None, *_layers(_callback_of(module))][-1]
+
+
+def options_of(module: nn.Module) -> Any:
+    """The `options` that went with that backend."""
+    *_, wrapper, _ = [None, None, *_layers(_callback_of(module))]
+    return getattr(wrapper, "kwargs", {}).get("options")
+
+
+def _callback_of(module: nn.Module) -> Any:
     if isinstance(module, OptimizedModule):
-        backend = module.dynamo_ctx.callback
-    elif (call := vars(module).get("_compiled_call_impl")) is not None:
-        cells = dict(zip(call.__code__.co_freevars, call.__closure__ or ()))
-        backend = cells["callback"].cell_contents if "callback" in cells else None
-    else:
+        return module.dynamo_ctx.callback
+    if (call := vars(module).get("_compiled_call_impl")) is None:
         return None
-    return [None, *_layers(backend)][-1]
+    cells = dict(zip(call.__code__.co_freevars, call.__closure__ or ()))
+    return cells["callback"].cell_contents if "callback" in cells else None
+
+
+def compile_in_place(module: nn.Module, **settings: Any) -> None:
+    """Like `module.compile`, which leaves torch's own modules, such as a `Sequential`, untraced."""
+    is_torchs = type(module).forward.__module__.startswith("torch.")
+    call = torch._dynamo.external_utils.wrap_inline(module._call_impl) if is_torchs else module._call_impl
+    module._compiled_call_impl = torch.compile(call, **settings)
+
+
+def attribute_taken_next(getter: str) -> str | None:
+    """In `module.weight.device`, the name "device", if the innermost function called `getter` is finding `weight`.
+
+    The tensor is then dropped at once, so it need not have values. Only the caller's bytecode can tell that.
+    """
+    frame = next(frame for frame in frames() if frame.f_code.co_name == getter)
+    while (frame := frame.f_back) is not None:  # type: ignore[assignment]
+        current, following = _instructions_at(frame.f_code, frame.f_lasti)
+        if current.opname != "LOAD_ATTR" or following.opname not in ("LOAD_ATTR", "LOAD_METHOD", "RETURN_VALUE"):
+            return None
+        # A property may hand the weight on, as those of PEFT's layers do.
+        if following.opname != "RETURN_VALUE":
+            return following.argval
+    return None
+
+
+@functools.lru_cache(4096)
+def _instructions_at(code: CodeType, offset: int) -> tuple[dis.Instruction, dis.Instruction]:
+    real = [one for one in dis.get_instructions(code) if one.opname != "EXTENDED_ARG"]
+    position = max(bisect.bisect(real, offset, key=lambda one: one.offset) - 1, 0)
+    return real[position], real[min(position + 1, len(real) - 1)]

@@ -79,10 +79,8 @@ def _warnings(report: Report) -> Iterator[str]:
     weights = _weights(report)
     if (growth := _growth(weights)) > _HARMLESS_GROWTH:
         worst = max(weights, key=lambda weight: weight.padded_numel - weight.numel)
-        yield (
-            f"Padding makes the weights {growth:.1f} times as large, since no dimension of a weight of shape "
-            f"{list(worst.shape)} divides well among {worst.ranks} ranks."
-        )
+        yield f"Padding makes the weights {growth:.1f} times as large."
+        yield f"No dimension of a weight of shape {list(worst.shape)} divides well among {worst.ranks} ranks."
 
 
 def unpadded(job: Job, report: Report) -> Job | None:

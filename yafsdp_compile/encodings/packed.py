@@ -33,8 +33,15 @@ class Packed(Encoding):
     def quantize(self, weight: Tensor) -> Tensor:
         """Has the subclass's own library quantize a weight as this one was."""
 
+    def dequantize(self, raw: Tensor) -> Tensor:
+        weight = self.from_bytes(raw)
+        if type(weight) is Tensor:
+            return weight
+        # torchao's NF4 has a method of that name which does something else.
+        return weight.get_original_weight() if hasattr(weight, "get_original_weight") else weight.dequantize()
+
     def from_stored(self, weight: Tensor) -> Tensor:
-        """The weight to quantize, given its tensor in a checkpoint."""
+        """The weight to quantize, given its tensor in a checkpoint, and the reverse."""
         return weight
 
     @property

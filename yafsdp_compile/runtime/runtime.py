@@ -19,11 +19,12 @@ from yafsdp_compile.runtime.bindings import Bound, Settings
 from yafsdp_compile.runtime.conductor import OTHERS_LOST_WRITE, Conductor
 from yafsdp_compile.runtime.encoder import Encoder, FindEncoded
 from yafsdp_compile.runtime.findings import Findings
+from yafsdp_compile.runtime.following import Following
 from yafsdp_compile.runtime.gradients import BackwardPass, deferred_gradient
 from yafsdp_compile.runtime.groups import Groups
 from yafsdp_compile.runtime.records import Record
 from yafsdp_compile.runtime.replication import Replication
-from yafsdp_compile.runtime.scope import outermost_call
+from yafsdp_compile.runtime.scope import Caller, outermost_call
 from yafsdp_compile.runtime.waiting import start_watch
 from yafsdp_compile.schedule.calls import Binding, Call
 from yafsdp_compile.schedule.program import Program, one_bucket
@@ -55,7 +56,9 @@ class Runtime:
         self.anchors: list[weakref.ref[Any]] = []
         # The id of the module whose return ends the forward, unless a compiled call's does.
         self.outermost: int | None = None
-        self._in_forward = False
+        self._in_forward, self._caller = False, Caller()
+        # It is set while ranks may make different numbers of forward calls.
+        self.following: Following | None = None
         # Among the pieces of one graph: whether one has run already. Elsewhere it is `None`.
         self._follows_piece: bool | None = None
         self._scope: object = None
@@ -134,6 +137,13 @@ class Runtime:
             self._follows_piece = before
             self.groups.runner.finish_reading()
 
+    def as_one_call(self, function: Callable[[], T]) -> T:
+        """Runs it as if it were a module's forward."""
+        result = self._caller(function)
+        if self.outermost == id(self._caller):
+            self.end_forward()
+        return result
+
     def end_epoch(self) -> None:
         """Says that shards may change now, even if a module call is still on the stack."""
         self._scope = None
@@ -192,6 +202,8 @@ class Runtime:
         self._follows_piece = None if self._follows_piece is None else True
         call, epoch = Call(bound, False, scope is not self._scope, trains=trains), None
         if call.opens:
+            if self.following is not None:
+                self.following.before_forward()
             # Whatever is still in flight was mispredicted, or belongs to a step that raised.
             self._forget_passes(scope)
             self.anchors = [anchor for anchor in self.anchors if anchor()]

@@ -5,9 +5,17 @@ Hooks could tell us too, but an exception would leave their state behind.
 
 from __future__ import annotations
 
+from collections.abc import Callable
+from typing import Any
+
 from torch import nn
 
 from yafsdp_compile import _torch
+
+
+class Caller(nn.Module):
+    def forward(self, function: Callable[[], Any]) -> Any:
+        return function()
 
 
 def model_is_running() -> bool:

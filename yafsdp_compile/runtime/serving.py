@@ -98,7 +98,9 @@ class Serving:
         return None if self._nested else (wish, standing)
 
     def wish_to_halt(self, aim: Aim, what: int, standing: Standing) -> tuple[Wish, Standing]:
-        return Wish(aim, what, writes=Writes.count - self._writes, calls=standing.calls), standing
+        # A rank that only follows the others is between epochs, and lets theirs begin.
+        opens = self._runtime.following is not None and self._runtime.following.is_done
+        return Wish(aim, what, opens=opens, writes=Writes.count - self._writes, calls=standing.calls), standing
 
     def choose(
         self, wishes: Sequence[Wish], standings: Sequence[Standing], own: Request | None, error: RankMismatchError
@@ -125,7 +127,7 @@ class Serving:
             if first.aim is Aim.FORWARD:
                 (self._ran if is_own else self._served).update(names)
             self._warn(names)
-        opens = all(wish.opens and wish.aim is first.aim for wish in wishes)
+        opens = all(wish.opens and wish.aim in (first.aim, Aim.OTHER) for wish in wishes)
         call = Call(cast(Bound, bound), *fields)._replace(opens=opens)
         return first.aim, Request(call, deferring, epoch if opens else None), is_own
 

@@ -63,6 +63,6 @@ def _watch(rank: int) -> None:
                 "yafsdp: rank %d has waited over %g s for the other ranks, in %s of [%s]. Unless one is still "
                 "compiling or loading data, it most likely waits in a collective of your own, such as a barrier or "
                 "a gather of metrics, while this rank still needs its shards. Call the model as often on every rank "
-                "before that collective, or evaluate and generate inside `with yafsdp_compile.unsharded(model):`.",
+                "before that collective, or evaluate inside `with yafsdp_compile.uneven(model):`.",
                 *(rank, PATIENCE_SECONDS, action, listing(record.name for record in records)),
             )

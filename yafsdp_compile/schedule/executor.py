@@ -123,16 +123,20 @@ class Executor(Generic[G]):
             self.start()
         for call, cue in rest:
             self.enter(call, cue, void=True)
-            # It waits where the graph would, because on gloo a wait may start a collective that others need.
-            for step in call.binding.program.instructions:
-                if step.writes:
-                    self.write(step.weights, step.offsets)
-                elif step.kind.endswith("start"):
-                    self.start()
-                elif step.kind == "gather_wait":
-                    self.wait_for_gather(step.bucket)
-                elif step.kind == "reduce_wait":
-                    self.wait_for_reduce(step.bucket)
+            self.play()
+
+    def play(self) -> None:
+        """Runs the collectives of the call that has been entered, and none of its compute."""
+        # It waits where the graph would, because on gloo a wait may start a collective that others need.
+        for step in self.call.binding.program.instructions:
+            if step.writes:
+                self.write(step.weights, step.offsets)
+            elif step.kind.endswith("start"):
+                self.start()
+            elif step.kind == "gather_wait":
+                self.wait_for_gather(step.bucket)
+            elif step.kind == "reduce_wait":
+                self.wait_for_reduce(step.bucket)
 
     def drop(self, parts: Iterable[Range]) -> None:
         for part in parts:

@@ -1,4 +1,4 @@
-"""`no_sync` and `unsharded`."""
+"""`no_sync`, `uneven` and `unsharded`."""
 
 from __future__ import annotations
 
@@ -14,7 +14,7 @@ from yafsdp_compile import _torch
 from yafsdp_compile.errors import ShardingError
 from yafsdp_compile.runtime.records import Record
 from yafsdp_compile.schedule.turns import Aim
-from yafsdp_compile.sharding import changes, host_meshes, registry
+from yafsdp_compile.sharding import changes, host_meshes, inference, registry
 from yafsdp_compile.sharding.reads import TensorParallel, no_storage_message, split_of
 from yafsdp_compile.sharding.shard import shard
 
@@ -36,6 +36,17 @@ def no_sync(model: nn.Module) -> Iterator[None]:
     finally:
         for record, deferring in zip(records, before):
             record.deferring = deferring
+
+
+@contextlib.contextmanager
+def uneven(model: nn.Module) -> Iterator[None]:
+    """Lets ranks evaluate or generate a different number of times, while the model stays sharded.
+
+    Every rank must enter it. One that reaches the end goes on sending its shards until all have. So put your own
+    collectives, such as a sum of metrics, after it. Inside, ranks may not run a backward.
+    """
+    with inference.following(_records_of(model, "uneven")):
+        yield
 
 
 @contextlib.contextmanager

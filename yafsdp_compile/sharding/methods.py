@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import functools
+import inspect
 from collections.abc import Callable
 from typing import Any
 
@@ -11,7 +13,7 @@ from torch import Tensor, nn
 from yafsdp_compile import _torch
 from yafsdp_compile.errors import ShardingError
 from yafsdp_compile.runtime.records import Writes
-from yafsdp_compile.sharding import host_meshes, registry, wholes
+from yafsdp_compile.sharding import host_meshes, inference, registry, wholes
 from yafsdp_compile.sharding.tensor import adopt
 
 
@@ -51,8 +53,13 @@ def overrides(base: Any) -> dict[str, Any]:
             )
         return base.save_pretrained(self, *args, **kwargs)
 
+    def generate(self: nn.Module, *args: Any, **kwargs: Any) -> Any:
+        return inference.generate(self, base.generate, args, kwargs)
+
     methods = [__setstate__, register_parameter, _load_from_state_dict, _apply]
     found: dict[str, Any] = {one.__name__: one for one in methods + [save_pretrained] * saves_itself(base)}
+    if generates(base):
+        found["generate"] = functools.wraps(base.generate)(generate)
     if issubclass(base, nn.RNNBase):
         # On CUDA it would move each gathered weight into one buffer, which counts as a write to it.
         found["flatten_parameters"] = lambda self: None
@@ -61,6 +68,11 @@ def overrides(base: Any) -> dict[str, Any]:
 
 def saves_itself(kind: type) -> bool:
     return hasattr(kind, "save_pretrained")
+
+
+def generates(kind: type) -> bool:
+    method = inspect.getattr_static(kind, "generate", None)
+    return inspect.isfunction(method) and not inspect.isgeneratorfunction(method)
 
 
 def claim_parameters(module: nn.Module) -> None:

@@ -15,8 +15,10 @@ from torch.distributed.tensor import DTensor, Placement
 
 from yafsdp_compile import _torch
 from yafsdp_compile.encodings.base import Encoding, decoded
+from yafsdp_compile.encodings.packed import Packed
 from yafsdp_compile.errors import ShardingError
 from yafsdp_compile.runtime.eager import read_weight
+from yafsdp_compile.runtime.records import Record
 from yafsdp_compile.runtime.scope import model_is_running, watches_backward
 from yafsdp_compile.sharding import experts, registry
 from yafsdp_compile.sharding.experts import Experts
@@ -33,6 +35,24 @@ class TensorParallel:
     shape: tuple[int, ...]
 
 
+_DESCRIPTIONS = frozenset(
+    [
+        "device",
+        "dim",
+        "dtype",
+        "element_size",
+        "is_cpu",
+        "is_cuda",
+        "is_floating_point",
+        "is_meta",
+        "itemsize",
+        "ndim",
+        "numel",
+        "requires_grad",
+        "shape",
+        "size",
+    ]
+)
 Read = TensorParallel | Experts | Encoding | None
 
 
@@ -64,6 +84,23 @@ def full_weight(
 def cast_weight(parameter: Tensor, dtype: torch.dtype) -> Tensor:
     """A whole parameter in the dtype that is computed with. By this name the backend finds writes to the copy."""
     return parameter.to(dtype)
+
+
+class _Description(Tensor):
+    """What is known of a full weight without a gather."""
+
+    __torch_function__ = _torch.tensors.no_torch_function
+
+    def __new__(cls, record: Record, module: nn.Module, name: str) -> _Description:
+        shape, dtype = record.shape if split_of(module, name) is None else record.live.shape, record.layout.dtype
+        if isinstance(record.encoding, Packed):
+            shape, dtype = record.encoding.shape, record.encoding.dtype
+        new = _torch.tensors.without_storage(cls, shape, dtype, record.groups.device)
+        return new.requires_grad_(record.live.requires_grad)
+
+    @classmethod
+    def __torch_dispatch__(cls, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:  # type: ignore[override]
+        raise ShardingError("A weight was read for its shape, dtype or device, and then kept. Read it again.")
 
 
 def no_storage_message(name: str) -> str:
@@ -137,7 +174,7 @@ def _parameter_property(
             weight = weight if encoding is None else decoded(weight, encoding)
         else:
             weight = _cast(parameter, dtype)
-        if mesh is None or weight is parameter or isinstance(weight, DTensor):
+        if mesh is None or weight is parameter or isinstance(weight, (DTensor, _Description)):
             return weight
         return DTensor.from_local(weight, mesh, placements, shape=parameter.shape, stride=parameter.stride())
 
@@ -166,6 +203,8 @@ def _read_eagerly(
     # Dynamo looks at real attributes while it traces, and no collective may run then.
     if _torch.dynamo.dynamo_is_running() or not model_is_running():
         return parameter
+    if (record := registry.record_of(parameter)) and _torch.stack.attribute_taken_next("get") in _DESCRIPTIONS:
+        return _Description(record, module, name)
     runtime = mark.sharding.runtime if mark else None
     if runtime is not None and watches_backward():
         runtime.finish_gradients()

@@ -21,7 +21,7 @@ from yafsdp_compile import _torch
 from yafsdp_compile.errors import ShardingError
 from yafsdp_compile.names import listing
 from yafsdp_compile.runtime.records import Writes
-from yafsdp_compile.sharding import refusals, registry, wholes, world
+from yafsdp_compile.sharding import inference, refusals, registry, wholes, world
 from yafsdp_compile.sharding.retire import live_objects
 from yafsdp_compile.sharding.tensor import adopt
 
@@ -39,6 +39,8 @@ def _before_wrapping(parent: nn.Module, name: str, child: nn.Module | None) -> N
     """DDP takes its model under this name, before it touches a parameter."""
     if name == "module" and child is not None and any(map(_is_ours, child.modules())):
         refusals.refuse_wrappers([parent])
+    if isinstance(parent, _torch.stack.OptimizedModule) and child is not None:
+        inference.wrappers[child] = weakref.ref(parent)
 
 
 @torch.compiler.disable

@@ -26,7 +26,7 @@ from yafsdp_compile.runtime.records import Precision
 from yafsdp_compile.sharding import refusals, registry, safety_net, world
 from yafsdp_compile.sharding.experts import Experts
 from yafsdp_compile.sharding.forms import Form, Placer, choose_forms
-from yafsdp_compile.sharding.methods import claim_parameters, saves_itself
+from yafsdp_compile.sharding.methods import claim_parameters, generates, saves_itself
 from yafsdp_compile.sharding.reads import Read, TensorParallel, install_reads
 from yafsdp_compile.sharding.registry import Mark, Sharding
 from yafsdp_compile.sharding.retire import repoint_optimizers, retire
@@ -189,6 +189,12 @@ def unsharded_parameters(root: nn.Module) -> dict[str, Tensor]:
     return {name: parameter for name, parameter in root.named_parameters() if id(parameter) not in done}
 
 
+def names_in(root: nn.Module, argument: str, items: Iterable[Any]) -> list[str]:
+    """The names of the parameters that such an argument of `shard` stands for."""
+    ids = _ids(root, argument, items)
+    return [name for name, parameter in root.named_parameters() if id(parameter) in ids]
+
+
 def _ids(root: nn.Module, argument: str, items: Iterable[Any]) -> set[int]:
     named: dict[str, Any] = dict(root.named_modules(remove_duplicate=False))
     named.update(root.named_parameters(remove_duplicate=False))
@@ -264,7 +270,7 @@ def _mark(
         copies = {name for name, value in own.items() if id(value) in replicated}
         registry.set_mark(module, replace(mark, whole=mark.whole | whole, replicated=mark.replicated | copies))
         reads = {name: splits.get(id(value)) for name, value in own.items() if id(value) in splits or name in copies}
-        if reads or (sharding.runtime is not None and saves_itself(type(module))):
+        if reads or (sharding.runtime is not None and (saves_itself(type(module)) or generates(type(module)))):
             install_reads(module, mark.sharding.precision.param_dtype, reads, device=mark.sharding.compute_device)
 
 

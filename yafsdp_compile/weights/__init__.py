@@ -3,5 +3,6 @@
 from yafsdp_compile.weights.exporting import export
 from yafsdp_compile.weights.initializing import initialize
 from yafsdp_compile.weights.loading import load
+from yafsdp_compile.weights.streaming import full_weights
 
-__all__ = ["export", "initialize", "load"]
+__all__ = ["export", "full_weights", "initialize", "load"]

@@ -38,7 +38,7 @@ def _is_peft_model(model: nn.Module) -> bool:
     return "peft" in sys.modules and isinstance(model, sys.modules["peft"].PeftModel)
 
 
-def _tuner_layers(model: nn.Module) -> list[Any]:
+def tuner_layers(model: nn.Module) -> list[Any]:
     library = sys.modules.get("peft.tuners.tuners_utils")
     return [module for module in model.modules() if library and isinstance(module, library.BaseTunerLayer)]
 
@@ -47,7 +47,7 @@ def adapter_modules(model: nn.Module) -> set[nn.Module]:
     """The modules that PEFT added, which the base model's initialisation must leave alone."""
     return {
         module
-        for layer in _tuner_layers(model)
+        for layer in tuner_layers(model)
         for name, child in layer.named_children()
         if name != "base_layer"
         for module in child.modules()
@@ -61,7 +61,7 @@ def initialisers(model: nn.Module) -> dict[nn.Module, Callable[[nn.Module], None
         configs.update(vars(module).get("peft_config", {}))
     kinds = {name: c.init_lora_weights for name, c in configs.items() if c.peft_type == "LORA"}
     plain = {name: kind for name, kind in kinds.items() if kind in (True, False, "gaussian")}
-    layers = [layer for layer in _tuner_layers(model) if hasattr(layer, "reset_lora_parameters")]
+    layers = [layer for layer in tuner_layers(model) if hasattr(layer, "reset_lora_parameters")]
     return dict.fromkeys(layers, partial(_reset_lora, plain))
 
 

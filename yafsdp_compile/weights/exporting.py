@@ -66,7 +66,7 @@ def _parts(model: nn.Module, folder: Path) -> list[_Part]:
             "It holds a PEFT adapter, which from_pretrained would apply to this model. Choose another folder."
         )
     renamed, conversions = pretrained.to_checkpoint(model, state)
-    files = _pack([*(_renaming(*pair) for pair in renamed), *conversions], state)
+    files = _pack([*(pretrained.renaming(*pair) for pair in renamed), *conversions], state)
     return [_Part(folder, folders.WEIGHTS, state, files, partial(pretrained.save_config, model))]
 
 
@@ -76,13 +76,9 @@ def _adapter_part(model: nn.Module, state: dict[str, Tensor], adapter: str, fold
         adapters.folder_of(adapter, folder),
         folders.ADAPTER_WEIGHTS,
         own,
-        [[_renaming(name, name) for name in own]],  # PEFT reads one file only.
+        [[pretrained.renaming(name, name) for name in own]],  # PEFT reads one file only.
         partial(adapters.save_config, model, adapter),
     )
-
-
-def _renaming(stored: str, name: str) -> Conversion:
-    return Conversion([name], lambda tensors: {stored: tensors[name]})
 
 
 def _pack(conversions: list[Conversion], state: dict[str, Tensor]) -> list[list[Conversion]]:

@@ -30,6 +30,10 @@ class Conversion:
     apply: Callable[[dict[str, Tensor]], dict[str, Tensor]]
 
 
+def renaming(stored: str, name: str) -> Conversion:
+    return Conversion([name], lambda tensors: {stored: tensors[name]})
+
+
 def is_pretrained(module: nn.Module) -> bool:
     library = sys.modules.get("transformers.modeling_utils")
     return library is not None and isinstance(module, library.PreTrainedModel)

@@ -41,6 +41,13 @@ def packing_of(tensor: Tensor) -> Packed | None:
     return record.encoding if record is not None and isinstance(record.encoding, Packed) else None
 
 
+def as_stored(tensor: Tensor) -> Tensor:
+    """A meta tensor like the one that an unquantized checkpoint would have for it."""
+    if (packed := packing_of(tensor)) is None:
+        return torch.empty(tensor.shape, dtype=tensor.dtype, device="meta")
+    return packed.from_stored(torch.empty(packed.shape, dtype=packed.dtype, device="meta"))
+
+
 def allocate(like: Tensor, device: torch.device, dtype: torch.dtype | None = None) -> Tensor:
     shape = like.to_local().shape if isinstance(like, DTensor) else like.shape
     if device.type != "meta" and host_meshes.original_of(like) is not None:

@@ -1,0 +1,76 @@
+"""Hands a sharded model's weights to an inference engine, whole and one at a time."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+
+import torch
+from torch import Tensor, nn
+
+from yafsdp_compile.errors import ShardingError
+from yafsdp_compile.names import listing
+from yafsdp_compile.sharding.gathering import Wanted, gathered
+from yafsdp_compile.weights import adapters, lora, pretrained, ranks, shards, tree
+from yafsdp_compile.weights.pretrained import Conversion
+
+
+def full_weights(
+    model: nn.Module, *, dtype: torch.dtype | None = None, merge_lora: bool = False, bucket_bytes: int = 2**28
+) -> Iterator[tuple[str, Tensor]]:
+    """Yields each weight whole, under its name in a Hugging Face checkpoint, as vLLM's `load_weights` takes them.
+
+    Call it on all ranks, and run it to its end on all. Each gets every tensor, on its device, and may keep it.
+
+    Args:
+        dtype: of the floating-point weights. By default each keeps its own. Quantized ones are dequantized.
+        merge_lora: adds the active LoRA adapters to the weights that they adapt. Otherwise those are the base's.
+        bucket_bytes: what is gathered together, or the largest weight if that is more. The next bucket travels while
+            one is being used.
+    """
+    if dtype is not None and not (isinstance(dtype, torch.dtype) and dtype.is_floating_point):
+        raise TypeError(f"dtype must be a floating-point dtype such as torch.bfloat16, not {dtype!r}.")
+    if type(bucket_bytes) is not int or bucket_bytes < 1:
+        raise ValueError(f"bucket_bytes must be a positive number of bytes, not {bucket_bytes!r}.")
+    with tree.unwrapped(model) as model:
+        ranks.require_same("full_weights", tree.distinct_tensors(model))
+        base, targets = adapters.base_state(model, tree.saved_tensors(model))
+        state = {name: lora.choose(model, tensors, merge_lora) for name, tensors in targets.items()}
+        if empty := [name for name, tensor in state.items() if tensor.is_meta]:
+            raise ShardingError(f"These are on the meta device: {listing(empty)}. Call initialize() or load() first.")
+        merges = lora.merges(model) if merge_lora else {}
+        hollows = {id(tensor): shards.as_stored(tensor) for tensor in state.values()}
+        renamed, conversions = pretrained.to_checkpoint(base, {name: hollows[id(one)] for name, one in state.items()})
+    conversions = [*(pretrained.renaming(*pair) for pair in renamed), *conversions]
+    return _stream(conversions, state, merges, dtype, bucket_bytes)
+
+
+@torch.no_grad()
+def _stream(
+    conversions: list[Conversion],
+    state: dict[str, Tensor],
+    merges: dict[int, lora.Merge],
+    dtype: torch.dtype | None,
+    bucket_bytes: int,
+) -> Iterator[tuple[str, Tensor]]:
+    def final(tensor: Tensor) -> torch.dtype:
+        return dtype if dtype is not None and tensor.is_floating_point() else tensor.dtype
+
+    def wanted(tensor: Tensor) -> list[Wanted]:
+        # A sum is rounded once, after the adapters are added.
+        merge = merges.get(id(tensor))
+        return (
+            [Wanted(one, one.dtype) for one in (tensor, *merge.factors)] if merge else [Wanted(tensor, final(tensor))]
+        )
+
+    def arrival(tensor: Tensor) -> Tensor:
+        weight = next(arriving)
+        if (packed := shards.packing_of(tensor)) is not None:
+            weight = packed.from_stored(packed.dequantize(weight))
+        if (merge := merges.get(id(tensor))) is not None:
+            weight = merge.apply(weight, [next(arriving) for _ in merge.factors])
+        return weight.to(final(weight))
+
+    order = [one for conversion in conversions for name in conversion.inputs for one in wanted(state[name])]
+    arriving = gathered(order, bucket_bytes)
+    for conversion in conversions:
+        yield from conversion.apply({name: arrival(state[name]) for name in conversion.inputs}).items()
