@@ -34,7 +34,7 @@ def _count(low: int, high: int) -> Callable[[str], int]:
 
 
 def _parser() -> argparse.ArgumentParser:
-    parser = argparse.ArgumentParser("yafsdp", description="Plans sharded training without a cluster.")
+    parser = argparse.ArgumentParser("yafsdp", description="Plans sharded training, and runs scripts with it.")
     commands = parser.add_subparsers(dest="command", required=True)
 
     def command(name: str, text: str) -> Callable[..., argparse.Action]:
@@ -64,6 +64,11 @@ def _parser() -> argparse.ArgumentParser:
     add("--whole-graph", action="store_true", help="trace every layer, as torch.compile(model) does; slower")
     add("--json", action="store_true", help="print JSON instead of text")
     add("--html", metavar="FILE", help="also write the timeline and the graphs as one page")
+
+    add = command("run", "Run a script for transformers, TRL or Accelerate unchanged, with its model sharded.")
+    add("--settings", metavar="FILE", help="a YAML file with arguments of shard() and options of the backend")
+    add("script", help="a Python file, or a module such as trl.scripts.dpo")
+    add("arguments", nargs=argparse.REMAINDER, help="for the script")
 
     add = command("published", "Simulate the 16 set-ups that Yandex measured with YaFSDP, and compare.")
     add("--json", action="store_true", help="print JSON instead of text")

@@ -16,7 +16,8 @@ from torch.optim import Optimizer
 
 from yafsdp_compile.errors import ShardingError
 from yafsdp_compile.integrations import states
-from yafsdp_compile.integrations.preparing import Preparer, other_engine, refuse_setup, require_methods
+from yafsdp_compile.integrations.preparing import Preparer, other_engine, refuse_setup
+from yafsdp_compile.integrations.versions import require_methods
 from yafsdp_compile.sharding import registry
 from yafsdp_compile.weights import adapters, pretrained, ranks, shards, tree
 

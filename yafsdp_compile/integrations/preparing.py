@@ -2,10 +2,10 @@
 
 from __future__ import annotations
 
-import inspect
+import operator
 import os
 import weakref
-from collections.abc import Callable, Collection, Mapping
+from collections.abc import Mapping
 from typing import Any, cast
 
 import torch
@@ -15,27 +15,15 @@ from torch import nn
 from torch.distributed.tensor import DTensor
 
 from yafsdp_compile import _torch
-from yafsdp_compile.backend import yafsdp
-from yafsdp_compile.backend.options import parse_options
 from yafsdp_compile.errors import ShardingError
-from yafsdp_compile.names import nearest
+from yafsdp_compile.integrations.settings import Settings
 from yafsdp_compile.sharding import registry
-from yafsdp_compile.sharding.shard import shard, unsharded_parameters
+from yafsdp_compile.sharding.shard import names_in, shard, unsharded_parameters
 from yafsdp_compile.sharding.world import has_other_ranks
 
 # "inductor" is what `torch_compile=True` stands for, and it is what this backend generates code with.
 _BACKENDS = ("no", "inductor", "yafsdp")
 _OTHER_ENGINES = ("DEEPSPEED", "FSDP", "MEGATRON_LM", "XLA")
-
-
-def require_methods(base: type, names: Collection[str]) -> None:
-    """An override that nobody calls would fail silently: each rank might resume from rank 0's shards."""
-    if missing := [name for name in names if not hasattr(base, name)]:
-        package = base.__module__.partition(".")[0]
-        raise ImportError(
-            f"This version of {package} has no {base.__name__}.{missing[0]}, which yafsdp_compile.integrations "
-            f"extends. Install a version that docs/trainers.md lists."
-        )
 
 
 def other_engine(name: str) -> ShardingError:
@@ -72,19 +60,15 @@ class Preparer:
         backend = str(backend or os.environ.get("ACCELERATE_DYNAMO_BACKEND", "no")).lower()
         if backend not in _BACKENDS:
             raise ValueError(f"A sharded model cannot be compiled with {backend!r}. Name 'yafsdp', or no backend.")
-        self._shard_kwargs = _checked("shard_kwargs", shard_kwargs, shard)
-        self._compile_kwargs = {
-            # `torch.compile` refuses any mode beside options.
-            "mode": None if plugin.mode == "default" else plugin.mode,
-            **{key: getattr(plugin, key) for key in ("fullgraph", "dynamic", "options", "disable")},
-            **_checked("compile_kwargs", compile_kwargs, torch.compile),
-            "backend": yafsdp,
-        }
-        parse_options(self._compile_kwargs["options"], self._compile_kwargs["mode"])
+        # `torch.compile` refuses any mode beside options.
+        defaults = {"mode": None if plugin.mode == "default" else plugin.mode}
+        defaults |= {key: getattr(plugin, key) for key in ("fullgraph", "dynamic", "options", "disable")}
+        self._settings = Settings(shard_kwargs, compile_kwargs, defaults)
         self._regional = plugin.use_regional_compilation
         self._sharded: weakref.WeakSet[nn.Module] = weakref.WeakSet()
+        self._backbones: weakref.WeakSet[nn.Module] = weakref.WeakSet()
 
-    def shard(self, model: nn.Module, accelerator: Accelerator) -> None:
+    def shard(self, model: nn.Module, accelerator: Accelerator, **changes: Any) -> None:
         """Shards first and moves after, so that no device holds the whole model."""
         model = _torch.stack.unwrap(model)
         if model in self._sharded and not unsharded_parameters(model):
@@ -93,37 +77,66 @@ class Preparer:
         marks = ((module, registry.mark_of(module)) for module in model.modules())
         root = next((module for module, mark in marks if mark is not None), model)
         handler = accelerator.ddp_handler
-        kwargs = {"broadcast_buffers": handler is None or handler.broadcast_buffers, **self._shard_kwargs}
+        kwargs: dict[str, Any] = {"broadcast_buffers": handler is None or handler.broadcast_buffers}
+        kwargs |= self._settings.shard_kwargs(accelerator.device) | changes
         shard(root, **kwargs)
         if unsharded_parameters(model):
             shard(model, **kwargs)
         _refuse_partial_mesh(model, accelerator.num_processes)
         _move_plain_tensors(model, accelerator.device)
         self._sharded.add(model)
+        self._backbones.update(module.base_model for module in model.modules() if _has_fused_head(module))  # type: ignore[misc]
 
     def prepare(self, model: nn.Module, accelerator: Accelerator) -> None:
         self.shard(model, accelerator)
         # For evaluation, Accelerate adds autocast in place, and no DDP.
         Accelerator.prepare_model(accelerator, _torch.stack.unwrap(model), device_placement=False, evaluation_mode=True)
 
+    def prepare_helper(self, helper: nn.Module, policy: nn.Module, accelerator: Accelerator) -> None:
+        """For a reference, reward or teacher model. A copy of the policy is cut alike, so that it can follow it."""
+        helper, given = _torch.stack.unwrap(helper).requires_grad_(False), self._settings.sharding
+        shapes = ({name: one.shape for name, one in each.named_parameters()} for each in (helper, policy))
+        changes: dict[str, Any] = {"broadcast_buffers": False}
+        if operator.eq(*shapes):
+            changes |= {key: names_in(policy, key, given.get(key, ())) for key in ("ignore", "replicate")}
+        else:
+            changes |= {"ignore": (), "replicate": (), "expert_ranks": None}
+        self.shard(helper, accelerator, **changes)
+        self.prepare(helper, accelerator)
+        # Models of one class share Dynamo's limit, and each needs graphs of its own.
+        _torch.dynamo.allow_another_recompile(4)
+        self._settings.compile_in_place(next(iter(self._backbones_of(helper)), helper))
+
+    def _backbones_of(self, model: nn.Module) -> list[nn.Module]:
+        return [module for module in model.modules() if module in self._backbones]
+
     def compile(self, model: nn.Module) -> nn.Module:
         if any(_torch.stack.backend_of(module) is not None for module in model.modules()):
             return model
-        if self._regional and (blocks := _repeated_blocks(model)):
-            for block in blocks:
-                block.compile(**self._compile_kwargs)
+        backbones = self._backbones_of(model)
+        if parts := (self._regional and _repeated_blocks(model)) or backbones:
+            for part in parts:
+                self._settings.compile_in_place(part)
+            if backbones:
+                model.register_forward_pre_hook(_drop_leaked_hooks)
             return model
-        return cast(nn.Module, torch.compile(model, **self._compile_kwargs))
+        return cast(nn.Module, torch.compile(model, **self._settings.compiling))
 
 
-def _checked(argument: str, given: Mapping[str, Any] | None, function: Callable[..., Any]) -> dict[str, Any]:
-    if given is not None and not isinstance(given, Mapping):
-        raise TypeError(f"{argument} must be a dict, not {type(given).__name__}.")
-    known = [name for name in inspect.signature(function).parameters if name not in ("model", "backend")]
-    for key in given or ():
-        if key not in known:
-            raise TypeError(f"{argument} has the unknown key {key!r}. Did you mean {nearest(key, known)!r}?")
-    return dict(given or {})
+def _drop_leaked_hooks(model: Any, args: object) -> None:
+    """TRL turns checkpointing off and on in each step, which adds an equal hook, and Dynamo would compile again."""
+    if (embedding := getattr(model, "get_input_embeddings", lambda: None)()) is not None:
+        _torch.tensors.drop_repeated_hooks(embedding, "make_inputs_require_grads")
+
+
+def _has_fused_head(module: nn.Module) -> bool:
+    """TRL replaces a model's forward with one that ends in a head of its own, and only the rest gains from compiling.
+
+    That head is a loop over chunks of tokens, with Triton kernels on a GPU. Dynamo would cut it into many graphs, and
+    compile them again for each length.
+    """
+    function = getattr(vars(module).get("forward"), "__func__", None)
+    return getattr(function, "__globals__", {}).get("__name__", "").startswith("trl.")
 
 
 def _refuse_partial_mesh(model: nn.Module, processes: int) -> None:

@@ -5,6 +5,9 @@ from __future__ import annotations
 import trl
 
 from yafsdp_compile.integrations.trainer import Trainer
+from yafsdp_compile.integrations.versions import check_version
+
+check_version("trl")
 
 
 class SFTTrainer(Trainer, trl.SFTTrainer):

@@ -15,16 +15,17 @@ from transformers.trainer import OPTIMIZER_NAME, SCHEDULER_NAME, TRAINING_ARGS_N
 from yafsdp_compile import _torch
 from yafsdp_compile.errors import ShardingError
 from yafsdp_compile.integrations import states
-from yafsdp_compile.integrations.preparing import Preparer, other_engine, refuse_setup, require_methods
+from yafsdp_compile.integrations.preparing import Preparer, other_engine, refuse_setup
+from yafsdp_compile.integrations.versions import require_methods
 from yafsdp_compile.sharding.contexts import unsharded
 from yafsdp_compile.weights import export, ranks
 from yafsdp_compile.weights.loading import restore
 
 
 class Trainer(transformers.Trainer):
-    """`transformers.Trainer` with the model sharded over all ranks, and compiled for training.
+    """`transformers.Trainer` with the model sharded over all ranks, and compiled.
 
-    To extend another subclass of `transformers.Trainer`, list this class before it among the bases.
+    For another subclass of `transformers.Trainer`, see `adapt`.
 
     Args:
         shard_kwargs: keyword arguments for `yafsdp_compile.shard`.
@@ -39,7 +40,8 @@ class Trainer(transformers.Trainer):
         compile_kwargs: Mapping[str, Any] | None = None,
         **kwargs: Any,
     ) -> None:
-        self._yafsdp_kwargs = (shard_kwargs, compile_kwargs)
+        # A class from `adapt` has taken them already.
+        self._yafsdp_kwargs = vars(self).get("_yafsdp_kwargs", (shard_kwargs, compile_kwargs))
         # The base class reads the labels and loss arguments off the signature, which torch.compile's wrapper hides.
         self._given_model = model
         super().__init__(_torch.stack.unwrap(model), *args, **kwargs)
@@ -69,8 +71,6 @@ class Trainer(transformers.Trainer):
 
     def _wrap_model(self, model: nn.Module, training: bool = True, dataloader: Any = None) -> nn.Module:
         self._preparer.prepare(self.model, self.accelerator)
-        if not training:
-            return model
         return self._preparer.compile(self._given_model if _torch.stack.unwrap(self._given_model) is model else model)
 
     # Saving

@@ -1,0 +1,128 @@
+"""The file of settings, and scripts that are run unchanged."""
+
+import importlib.metadata
+import json
+
+import pytest
+import torch
+import torch.distributed as dist
+
+from tests.integrations.common import SETTINGS, on_ranks, save_llama, stored
+from yafsdp_compile.cli import main
+from yafsdp_compile.sharding import registry
+
+pytestmark = pytest.mark.extras
+yaml = pytest.importorskip("yaml")
+
+from yafsdp_compile.integrations.settings import Settings  # noqa: E402
+from yafsdp_compile.integrations.versions import check_version  # noqa: E402
+
+
+@pytest.fixture
+def read(tmp_path, monkeypatch):
+    def read(content, *arguments):
+        (file := tmp_path / "settings.yaml").write_bytes(content)
+        monkeypatch.setenv("YAFSDP_CONFIG", str(file))
+        return Settings(*arguments or (None, None))
+
+    return read
+
+
+@pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16"])
+def test_a_file_reads_as_users_save_it_and_arguments_override_it(read, encoding):
+    text = "param_dtype: bf16\r\noffload: true # größer\r\nreduce_dtype:\r\n"
+    text += "peak_memory: 70GiB\r\nprogress: false\r\ndynamic: true"
+    settings = read(text.encode(encoding), {"offload": False}, {"options": {"progress": True}})
+    assert settings.sharding == {"param_dtype": torch.bfloat16, "offload": False}
+    assert (settings.options.peak_memory, settings.options.progress, settings.compiling["dynamic"]) == (
+        70 * 2**30,
+        True,
+        True,
+    )
+    assert not read(b"").sharding
+
+
+@pytest.mark.parametrize(
+    ("content", "message"),
+    [
+        (b"peak_mem: 1GiB", "unknown key 'peak_mem'. Did you mean 'peak_memory'"),
+        (b"param_dtype: half-ish", "Write bfloat16"),
+        (b"peak_memory: lots", "peak_memory"),
+        (b"- offload", "must hold lines"),
+        (b"offload: [", "Cannot read the settings"),
+        (b"\xff\xff\xff", "Cannot read the settings"),
+        (b"mode: max-autotune-no-cudagraphs\nprogress: false", "options or a mode"),
+    ],
+)
+def test_a_wrong_file_is_refused_with_its_cause(read, content, message):
+    with pytest.raises(ValueError, match=message):
+        read(content)
+
+
+@pytest.mark.parametrize("version", ["0.26.2", "1.19.9", "2.0.0.dev0"])
+def test_an_unsupported_version_says_so(monkeypatch, version):
+    monkeypatch.setattr(importlib.metadata, "version", lambda package: version)
+    with pytest.warns(UserWarning, match=rf"does not support trl {version}.*'trl>=1.20,<2'"):
+        check_version("trl")
+
+
+def test_a_missing_script_is_named(capsys):
+    assert main(["run", "trl.scripts.dpo2"]) == 2
+    assert "neither a file nor a module" in capsys.readouterr().err
+
+
+SCRIPT = """
+import sys
+
+import accelerate
+import torch
+
+accelerator = accelerate.Accelerator(cpu=True)
+model = torch.nn.Sequential(torch.nn.Linear(4, 4), torch.nn.Linear(4, 1))
+model, optimizer = accelerator.prepare(model, torch.optim.SGD(model.parameters()))
+accelerator.backward(loss := model(torch.ones(2, 4)).sum())
+weight = next(model.parameters())
+assert sys.argv[1:] == ["--settings", "x"] and loss.dtype == torch.bfloat16 and weight.device_mesh.shape == (1, 2)
+assert sys.modules["accelerate"].Accelerator is not type(accelerator)
+"""
+
+
+def _run_script(folder):
+    assert main(["run", "--settings", str(folder / "settings.yaml"), str(folder / "train.py"), "--settings", "x"]) == 0
+
+
+def test_an_accelerate_script_runs_unchanged(tmp_path):
+    (tmp_path / "settings.yaml").write_text("inductor: false\nparam_dtype: bfloat16\nmesh: [1, 2]")
+    (tmp_path / "train.py").write_text(SCRIPT)
+    on_ranks(_run_script, 2, tmp_path)
+
+
+def _run_trl(folder):
+    import runpy
+    import sys
+
+    sys.argv = ["dpo", "--config", str(folder / "dpo.yaml"), "--output_dir", str(folder / "ddp")]
+    runpy.run_module("trl.scripts.dpo", run_name="__main__")
+    assert not registry.marked_modules()
+    assert main(["run", "trl.scripts.dpo", *sys.argv[1:-1], str(folder / "ours")]) == 0
+    assert torch._dynamo.utils.counters["stats"]["unique_graphs"] and registry.marked_modules()
+    dist.barrier()
+
+
+@pytest.mark.slow
+def test_trls_own_script_follows_ddp(tmp_path, monkeypatch):
+    pytest.importorskip("trl")
+    monkeypatch.setenv("HF_DATASETS_CACHE", str(tmp_path / "cache"))
+    (tmp_path / "data").mkdir()
+    rows = ({"prompt": f"{n} is", "chosen": f" {n}", "rejected": " no"} for n in range(24))
+    (tmp_path / "data/train.jsonl").write_text("".join(json.dumps(row) + "\n" for row in rows))
+    (tmp_path / "settings.yaml").write_text("inductor: false")
+    config = {**SETTINGS, "eval_strategy": "no", "bf16": False, "dataset_name": str(tmp_path / "data")}
+    config |= {
+        "model_name_or_path": save_llama(tmp_path / "base"),
+        "env": {"YAFSDP_CONFIG": str(tmp_path / "settings.yaml")},
+    }
+    (tmp_path / "dpo.yaml").write_text(yaml.safe_dump(config))
+    on_ranks(_run_trl, 2, tmp_path)
+    assert stored(tmp_path / "ours")
+    torch.testing.assert_close(stored(tmp_path / "ours"), stored(tmp_path / "ddp"), rtol=0, atol=1e-5)

@@ -1,0 +1,129 @@
+"""Strategies for Lightning's `Trainer` and for Fabric."""
+
+from __future__ import annotations
+
+import contextlib
+import functools
+from collections.abc import Callable, Iterator, Mapping
+from typing import Any
+
+import torch
+from lightning import LightningModule
+from lightning.fabric.strategies import ModelParallelStrategy as FabricBase
+from lightning.pytorch.strategies import ModelParallelStrategy
+from lightning.pytorch.trainer.states import TrainerFn
+from torch import nn
+
+from yafsdp_compile import _torch
+from yafsdp_compile.errors import ShardingError
+from yafsdp_compile.integrations.settings import Settings
+from yafsdp_compile.integrations.versions import require_methods
+from yafsdp_compile.sharding import registry
+from yafsdp_compile.sharding.contexts import no_sync
+from yafsdp_compile.sharding.shard import shard, unsharded_parameters
+from yafsdp_compile.weights import initialize
+
+require_methods(ModelParallelStrategy, ["setup", "setup_environment", "training_step", "setup_precision_plugin"])
+require_methods(FabricBase, ["setup_environment", "setup_module"])
+
+
+class LightningStrategy(ModelParallelStrategy):
+    """Shards the `LightningModule` over all ranks, and compiles the models in it.
+
+    Args:
+        shard_kwargs: keyword arguments for `yafsdp_compile.shard`.
+        compile_kwargs: keyword arguments for `torch.compile`, other than the backend.
+        kwargs: those of `ModelParallelStrategy`, other than the sizes.
+    """
+
+    def __init__(
+        self,
+        shard_kwargs: Mapping[str, Any] | None = None,
+        compile_kwargs: Mapping[str, Any] | None = None,
+        **kwargs: Any,
+    ) -> None:
+        super().__init__(data_parallel_size="auto", tensor_parallel_size=1, **kwargs)
+        self._settings = Settings(shard_kwargs, compile_kwargs)
+
+    def setup_environment(self) -> None:
+        self._data_parallel_size = self.num_nodes * self.num_processes
+        super().setup_environment()
+
+    def setup(self, trainer: Any) -> None:
+        if getattr(self.lightning_module, "_compiler_ctx", None) is not None:
+            raise ShardingError("LightningStrategy compiles the model itself. Pass the Trainer the uncompiled module.")
+        self.accelerator.setup(trainer)
+        self.model: nn.Module = _prepare(
+            self._settings, self.precision_plugin.convert_module(self.model), self.root_device
+        )
+        self.barrier()
+        if trainer.state.fn == TrainerFn.FITTING:
+            self.setup_optimizers(trainer)
+        self.setup_precision_plugin()
+
+    def training_step(self, *args: Any, **kwargs: Any) -> Any:
+        return self._as_forward(functools.partial(super().training_step, *args, **kwargs))
+
+    def validation_step(self, *args: Any, **kwargs: Any) -> Any:
+        return self._as_forward(functools.partial(super().validation_step, *args, **kwargs))
+
+    def test_step(self, *args: Any, **kwargs: Any) -> Any:
+        return self._as_forward(functools.partial(super().test_step, *args, **kwargs))
+
+    def predict_step(self, *args: Any, **kwargs: Any) -> Any:
+        return self._as_forward(functools.partial(super().predict_step, *args, **kwargs))
+
+    def _as_forward(self, step: Callable[[], Any]) -> Any:
+        """In a forward, `self.head.weight` is whole, and the calls of several models share one schedule."""
+        mark = registry.mark_of(self.model)
+        return mark.sharding.runtime.as_one_call(step) if mark and mark.sharding.runtime else step()
+
+
+class FabricStrategy(FabricBase):
+    """Has `fabric.setup` shard and compile each model. It takes the arguments of `LightningStrategy`."""
+
+    def __init__(
+        self,
+        shard_kwargs: Mapping[str, Any] | None = None,
+        compile_kwargs: Mapping[str, Any] | None = None,
+        **kwargs: Any,
+    ) -> None:
+        super().__init__(self._parallelize, data_parallel_size="auto", tensor_parallel_size=1, **kwargs)
+        self._settings, self._backward_sync_control = Settings(shard_kwargs, compile_kwargs), _SyncControl()
+
+    def setup_environment(self) -> None:
+        self._data_parallel_size = self.num_nodes * self.num_processes
+        super().setup_environment()
+
+    def _parallelize(self, model: nn.Module, mesh: object) -> nn.Module:
+        return _prepare(self._settings, model, self.root_device)
+
+
+class _SyncControl:
+    def no_backward_sync(self, module: nn.Module, enabled: bool) -> contextlib.AbstractContextManager[None]:
+        return no_sync(module) if enabled else contextlib.nullcontext()
+
+
+def _prepare(settings: Settings, model: nn.Module, device: torch.device) -> nn.Module:
+    """Shards first and moves after, so that no device holds the whole model."""
+    if unsharded_parameters(model):
+        # `configure_model` may have sharded a part, with settings of its own.
+        shard(model, **{"broadcast_buffers": True, **settings.shard_kwargs(device)})
+    if any(parameter.is_meta for parameter in model.parameters()):
+        initialize(model)
+    model.to(device)
+    if not any(_torch.stack.backend_of(module) is not None for module in model.modules()):
+        for module in _callables(model):
+            settings.compile_in_place(module)
+    return model
+
+
+def _callables(module: nn.Module) -> Iterator[nn.Module]:
+    """The outermost modules that can be called. A `LightningModule`'s steps may call it, or go past it."""
+    can_be_called = type(module).forward not in (nn.Module.forward, LightningModule.forward)
+    # A single layer computes in the arena without being compiled.
+    if can_be_called and list(module.children()) and list(module.parameters()):
+        yield module
+    if not can_be_called or isinstance(module, LightningModule):
+        for child in module.children():
+            yield from _callables(child)
