@@ -48,6 +48,8 @@ def shard(model: nn.Module, mesh: DeviceMesh, checkpointing: str, backend: str) 
         whole, embedding = _Model(model.model, model.lm_head), model.model.embed_tokens
     else:
         whole, embedding, model.head = _Model(model, model.head), model.embedding, nn.Identity()
+    # transformers sets a context variable in each layer, which would keep a checkpointed one uncompiled.
+    torch._dynamo.config.skip_fwd_side_effects_in_bwd_under_checkpoint = True
     selective = {"context_fn": functools.partial(create_selective_checkpoint_contexts, _save_products)}
     for number, block in enumerate(whole.body.layers):
         if checkpointing != "none":

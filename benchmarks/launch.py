@@ -46,7 +46,7 @@ def launch(race: Race, hosts: Sequence[Host], ranks_per_host: int, timeout: floa
             host.popen([*torchrun(hosts, index, ranks_per_host), *program], **options)
             for index, host in enumerate(hosts)
         ] or [subprocess.Popen([*torchrun([], 0, ranks_per_host, _free_port()), *program], **options)]
-        _wait(agents, timeout)
+        wait(agents, timeout)
         return json.loads(Path(folder, "results.json").read_text())
 
 
@@ -55,7 +55,7 @@ def _free_port() -> int:
         return server.getsockname()[1]
 
 
-def _wait(agents: list[subprocess.Popen], timeout: float) -> None:
+def wait(agents: list[subprocess.Popen], timeout: float) -> None:
     deadline = time.monotonic() + timeout
     try:
         while set(codes := [agent.poll() for agent in agents]) != {0}:

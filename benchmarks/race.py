@@ -8,6 +8,7 @@ from __future__ import annotations
 
 import argparse
 import contextlib
+import json
 import os
 import sys
 import tempfile
@@ -33,17 +34,23 @@ def main(argv: list[str] | None = None) -> None:
         action="store_true",
         help="also time each first step in new processes, with empty caches and then with the ones that it left",
     )
+    parser.add_argument("--only-cold", action="store_true", help="print those first steps, and race nothing")
     arguments = parser.parse_args(argv)
     race = replace(settings.from_arguments(arguments), device=arguments.device)
 
     if "LOCAL_WORLD_SIZE" in os.environ:
-        if arguments.ranks or arguments.links or arguments.cold:
+        if arguments.ranks or arguments.links or arguments.cold or arguments.only_cold:
             parser.error("--ranks, --links and --cold start their own processes; drop them under torchrun")
         from benchmarks.measure import run_under_torchrun
 
         results = run_under_torchrun(replace(race, links=(Link("the launcher's network"),)))
         if os.environ["RANK"] != "0":
             return
+    elif arguments.only_cold:
+        with network.one_host() as host:
+            times = _first_steps(replace(race, network="loopback"), [host], arguments.ranks or 2, arguments.timeout)
+        print(json.dumps(times, indent=2))
+        return
     else:
         race = replace(race, links=arguments.links or settings.link_list("loopback,3gbit"))
         results = _run_here(race, arguments.ranks or 2, arguments.timeout, arguments.cold)
@@ -63,15 +70,17 @@ def _run_here(race: Race, ranks: int, timeout: int, cold: bool) -> dict:
         if _uses_gpus(race, ranks):
             race = _without_limits(race, "NCCL bypasses the loopback; --device cpu races on gloo")
 
-        results = launch(race, hosts, ranks, timeout)
-        for name in race.contenders if cold else ():
-            with tempfile.TemporaryDirectory() as caches:
-                for key in ("cold_first_step_seconds", "warm_first_step_seconds"):
-                    alone = launch(replace(race, contenders=[name], links=()), hosts, ranks, timeout, caches)
-                    results.setdefault(key, {})[name] = max(
-                        rank["first_step_seconds"] for rank in alone["samples"][name]
-                    )
-        return results
+        return launch(race, hosts, ranks, timeout) | (_first_steps(race, hosts, ranks, timeout) if cold else {})
+
+
+def _first_steps(race: Race, hosts: list[network.Host], ranks: int, timeout: int) -> dict[str, dict[str, float]]:
+    times: dict[str, dict[str, float]] = {}
+    for name in race.contenders:
+        with tempfile.TemporaryDirectory() as caches:
+            for key in ("cold_first_step_seconds", "warm_first_step_seconds"):
+                alone = launch(replace(race, contenders=[name], links=()), hosts, ranks, timeout, caches)
+                times.setdefault(key, {})[name] = max(rank["first_step_seconds"] for rank in alone["samples"][name])
+    return times
 
 
 def _uses_gpus(race: Race, ranks: int) -> bool:
