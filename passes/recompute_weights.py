@@ -43,14 +43,9 @@ def recompute_weights(joint: GraphModule, forward_outputs: int) -> dict[Node, se
     in_forward = forward_nodes(joint, forward_outputs)
     derived: dict[Node, set[int]] = {}
     readers: dict[Node, set[int]] = {}
-    decoded, constants = set[Node](), set[Node]()
+    decoded = _decoding(joint)
     for node in joint.graph.nodes:
-        sources = [arg for arg in node.all_input_nodes if not is_number(arg)]
-        inputs, is_fixed = [derived.get(arg, set()) for arg in sources], not _is_random(node)
-        if is_fixed and node.op in ("call_function", "get_attr") and constants.issuperset(node.all_input_nodes):
-            constants.add(node)
-        elif PART in node.meta or (is_fixed and decoded.intersection(sources) and node.op == "call_function"):
-            decoded.update([node] if PART in node.meta or all(x in derived or x in constants for x in sources) else [])
+        inputs = [derived.get(arg, set()) for arg in node.all_input_nodes if not is_number(arg)]
         if node.target is ops.unshard or node in decoded or (inputs and all(inputs) and _is_cheap(node)):
             derived[node] = {arguments(node)[2]} if node.target is ops.unshard else set().union(*inputs)
             node.meta["recompute"] = CheckpointPolicy.MUST_RECOMPUTE
@@ -61,6 +56,18 @@ def recompute_weights(joint: GraphModule, forward_outputs: int) -> dict[Node, se
                 readers[node] = set().union(*inputs)
             node.meta["recompute"] = CheckpointPolicy.MUST_SAVE
     return readers
+
+
+def _decoding(joint: GraphModule) -> set[Node]:
+    """The parts of quantized weights, and whatever follows from those and from constants alone."""
+    decoded, constants = set[Node](), set[Node]()
+    for node in joint.graph.nodes:
+        sources = [arg for arg in node.all_input_nodes if not is_number(arg) and arg not in constants]
+        if PART in node.meta:
+            decoded.add(node)
+        elif node.op in ("call_function", "get_attr") and not _is_random(node) and decoded.issuperset(sources):
+            (decoded if sources else constants).add(node)
+    return decoded
 
 
 def forward_nodes(joint: GraphModule, forward_outputs: int) -> set[Node]:
