@@ -2,10 +2,11 @@
 
 import importlib.metadata
 import json
+import runpy
+import sys
 
 import pytest
 import torch
-import torch.distributed as dist
 
 from tests.integrations.common import SETTINGS, on_ranks, save_llama, stored
 from yafsdp_compile.cli import main
@@ -97,16 +98,15 @@ def test_an_accelerate_script_runs_unchanged(tmp_path):
     on_ranks(_run_script, 2, tmp_path)
 
 
-def _run_trl(folder):
-    import runpy
-    import sys
-
-    sys.argv = ["dpo", "--config", str(folder / "dpo.yaml"), "--output_dir", str(folder / "ddp")]
-    runpy.run_module("trl.scripts.dpo", run_name="__main__")
-    assert not registry.marked_modules()
-    assert main(["run", "trl.scripts.dpo", *sys.argv[1:-1], str(folder / "ours")]) == 0
-    assert torch._dynamo.utils.counters["stats"]["unique_graphs"] and registry.marked_modules()
-    dist.barrier()
+def _run_trl(folder, output):
+    """The script ends by destroying the process group."""
+    arguments = ["--config", str(folder / "dpo.yaml"), "--output_dir", str(folder / output)]
+    if output == "ours":
+        assert main(["run", "trl.scripts.dpo", *arguments]) == 0
+    else:
+        sys.argv = ["dpo", *arguments]
+        runpy.run_module("trl.scripts.dpo", run_name="__main__")
+    return torch._dynamo.utils.counters["stats"]["unique_graphs"] > 0
 
 
 @pytest.mark.slow
@@ -123,6 +123,7 @@ def test_trls_own_script_follows_ddp(tmp_path, monkeypatch):
         "env": {"YAFSDP_CONFIG": str(tmp_path / "settings.yaml")},
     }
     (tmp_path / "dpo.yaml").write_text(yaml.safe_dump(config))
-    on_ranks(_run_trl, 2, tmp_path)
+    assert on_ranks(_run_trl, 2, tmp_path, "ddp") == [False, False]
+    assert on_ranks(_run_trl, 2, tmp_path, "ours") == [True, True]
     assert stored(tmp_path / "ours")
     torch.testing.assert_close(stored(tmp_path / "ours"), stored(tmp_path / "ddp"), rtol=0, atol=1e-5)

@@ -28,6 +28,24 @@ def keywords(node: Node) -> dict[str, Any]:
     return {**node.kwargs, "constant_args_idx": kernel_side_table.get_constant_args(node.kwargs["constant_args_idx"])}  # type: ignore[arg-type]
 
 
+def is_checkpoint(node: Node) -> bool:
+    """Its arguments are a subgraph, and then that graph's inputs."""
+    return node.target is torch.ops.higher_order.tag_activation_checkpoint
+
+
+def is_surely(condition: Any) -> bool:
+    """It adds no guard."""
+    return statically_known_true(condition)
+
+
+def maybe_written(node: Node) -> list[Tensor]:
+    """Of a node's tensors, those that the graph may change in place. A Triton kernel leaves no trace of that."""
+    is_kernel = "constant_args_idx" in node.kwargs
+    values = tree_leaves([one.meta.get("example_value") for one in (node.all_input_nodes if is_kernel else [node])])
+    plain = [value for value in values if type(value) is FakeTensor and value.layout == torch.strided]
+    return [value for value in plain if is_kernel or value.is_inference() or value._version > 0]
+
+
 def can_be_input(value: Any) -> bool:
     return isinstance(value, (Tensor, torch.SymInt, int)) and not free_unbacked_symbols(value)
 
