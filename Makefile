@@ -1,6 +1,7 @@
 PYTHON ?= python3
 TORCH ?= 2.13.0
 VENV ?= .venv
+BENCH ?= race
 BIN := $(VENV)/bin
 CORE := tests/passes tests/backend tests/sharding tests/scenarios/test_tracing.py tests/scenarios/test_loops.py
 
@@ -34,8 +35,9 @@ lint: $(VENV)/ready
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
 
+# Another module of benchmarks/: make bench BENCH=alignment
 bench: $(VENV)/ready
-	$(BIN)/python -m benchmarks.race $(ARGS)
+	$(BIN)/python -m benchmarks.$(BENCH) $(ARGS)
 
 bench-gpu: $(VENV)/ready
 	$(BIN)/python -m benchmarks.one_gpu.race $(ARGS)
