@@ -10,7 +10,6 @@ import torch
 
 from tests.integrations.common import SETTINGS, on_ranks, save_llama, stored
 from yafsdp_compile.cli import main
-from yafsdp_compile.sharding import registry
 
 pytestmark = pytest.mark.extras
 yaml = pytest.importorskip("yaml")

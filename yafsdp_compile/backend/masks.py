@@ -1,7 +1,7 @@
 """Takes away an attention mask that is provably the causal one, or that hides nothing.
 
-transformers leaves such a mask out when it runs eagerly, but builds it while it is traced. With a mask, attention cannot
-use the flash kernel, computes the hidden half too, and keeps a square of the length in each layer.
+transformers leaves such a mask out when it runs eagerly, but builds it while it is traced. With a mask, attention
+cannot use the flash kernel, computes the hidden half too, and keeps a square of the length in each layer.
 
 The proof writes each element of a tensor as a formula in its indices, so it holds for all sizes and allocates nothing.
 """
