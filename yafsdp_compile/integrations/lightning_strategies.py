@@ -122,7 +122,7 @@ def _callables(module: nn.Module) -> Iterator[nn.Module]:
     """The outermost modules that can be called. A `LightningModule`'s steps may call it, or go past it."""
     can_be_called = type(module).forward not in (nn.Module.forward, LightningModule.forward)
     # A single layer computes in the arena without being compiled.
-    if can_be_called and list(module.children()) and list(module.parameters()):
+    if can_be_called and list(module.children()) and next(module.parameters(), None) is not None:
         yield module
     if not can_be_called or isinstance(module, LightningModule):
         for child in module.children():
