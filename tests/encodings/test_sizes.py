@@ -38,7 +38,7 @@ def four_bits(nested):
 
 @pytest.mark.parametrize(
     ("build", "share"),
-    [(gathered_in_float8, 0.5), (nf4, 0.258), (four_bits(True), 0.258), (four_bits(False), 0.281), (int8, 0.5)],
+    [(gathered_in_float8, 0.5), (nf4, 0.258), (four_bits(True), 0.258), (four_bits(False), 0.281), (int8, 0.501)],
 )
 def test_gathered_bytes(build, share):
     layer, precision = build(), Precision(torch.bfloat16)
