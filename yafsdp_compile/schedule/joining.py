@@ -9,7 +9,7 @@ from __future__ import annotations
 from collections import Counter
 from collections.abc import Collection, Iterator, Sequence
 from dataclasses import dataclass
-from functools import cached_property
+from functools import cached_property, lru_cache
 from itertools import accumulate
 
 from yafsdp_compile.schedule.calls import Binding, Call, Cue, Range, first_gathers
@@ -17,7 +17,7 @@ from yafsdp_compile.schedule.costs import Costs
 from yafsdp_compile.schedule.layout import ALIGNMENT
 from yafsdp_compile.schedule.planning.placement import minimum_bytes
 from yafsdp_compile.schedule.planning.search import best_placement
-from yafsdp_compile.schedule.planning.types import Bucket, Plan, Stage
+from yafsdp_compile.schedule.planning.types import Bucket, Plan, Prices, Stage
 
 # Without a budget, cast shards are kept from forward to backward if they add no more than this to the arena.
 _CASTS_SHARE = 1 / 8
@@ -45,7 +45,7 @@ def join(calls: Sequence[Call], costs: Costs, budget: int | None, barriers: Coll
     positions = [position for position, binding in enumerate(bindings) if binding.keys not in bases]
     buckets, stages = _as_stages([calls[position] for position in positions])
     room = _default_room(buckets, stages) if budget is None else (budget - pool_bytes) // ALIGNMENT * ALIGNMENT
-    plan = best_placement([(buckets, stages)], prices, max(room, minimum_bytes(buckets, stages)))
+    plan = _placement(tuple(buckets), tuple(stages), prices, room)
 
     placed = dict(zip(positions, _read_plan(plan)))
     cues, wanted = [], []
@@ -60,6 +60,12 @@ def join(calls: Sequence[Call], costs: Costs, budget: int | None, barriers: Coll
     casts = sum({k: one.nbytes // one.ranks for part in gathers for k, one in zip(part.keys, part.layouts)}.values())
     spare = nbytes * _CASTS_SHARE if budget is None else budget - nbytes
     return Joined(tuple(cues), nbytes, any(call.in_backward for call in calls) and casts <= spare)
+
+
+@lru_cache(maxsize=8)
+def _placement(buckets: tuple[Bucket, ...], stages: tuple[Stage, ...], prices: Prices, room: int) -> Plan:
+    """Cached, since steps that differ only in what they recompute mostly pose the same problem."""
+    return best_placement([(buckets, stages)], prices, max(room, minimum_bytes(buckets, stages)))
 
 
 def _pool(bindings: Sequence[Binding], budget: int | None) -> tuple[dict[object, int], int]:
