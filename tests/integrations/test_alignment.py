@@ -37,6 +37,13 @@ def pairs(count):
     return datasets.Dataset.from_list(rows)
 
 
+def on_disk(dataset, folder):
+    if dist.get_rank() == 0:
+        dataset.save_to_disk(folder)
+    dist.barrier()
+    return datasets.load_from_disk(folder)
+
+
 def lora():
     return peft.LoraConfig(r=3, target_modules=["q_proj", "down_proj"], task_type="CAUSAL_LM")
 
@@ -47,8 +54,11 @@ def ours(kind):
 
 def dpo_trainer(kind, folder, base, adapter=None, **settings):
     args = trl.DPOConfig(str(folder), **{**SETTINGS, "bf16": False, **settings})
-    data = {"train_dataset": pairs(24), "eval_dataset": pairs(5), "processing_class": tokenizer()}
-    return kind(base, args=args, **data, peft_config=adapter and adapter(), **ours(kind))
+    data = {"train_dataset": pairs(24), "eval_dataset": pairs(5)}
+    if args.precompute_ref_log_probs:
+        # TRL passes them to the other ranks through a file beside the dataset's own.
+        data = {name: on_disk(one, folder / name) for name, one in data.items()}
+    return kind(base, args=args, **data, processing_class=tokenizer(), peft_config=adapter and adapter(), **ours(kind))
 
 
 def finish(trainer, resume=None):
