@@ -72,8 +72,12 @@ def from_the_least_to_plenty():
 
 def a_whole_graph():
     lowest = least(share_blocks=False)
-    (treatment,) = plan_of(trains(lowest, share_blocks=False)).treatments
-    assert treatment.recomputed and treatment.saved < treatment.usual / 4, treatment
+    lean, plenty = (plan_of(trains(peak, share_blocks=False)) for peak in (lowest, "1GiB"))
+    # The lowest peak need not save the least: what is recomputed takes room in backward.
+    (treatment,) = lean.treatments
+    assert treatment.recomputed and not plenty.treatments[0].recomputed
+    assert treatment.saved < treatment.usual / 2, treatment
+    assert lean.peak <= lowest and lean.parts["activations"] < plenty.parts["activations"], (lean, plenty)
 
 
 def ranks_with_other_batches_keep_to_one_contract(**options):
