@@ -70,7 +70,8 @@ def train_sharded(name, file):
     call = torch.compile(model, backend="yafsdp", options={"inductor": False})
     result = train(name, model, call, BATCHES[:, rank::ranks])
     for parameter in model.parameters():
-        assert len(parameter.to_local()) <= -(-len(parameter) // ranks)
+        # However it is cut, a rank holds no more than its share of the rows would take.
+        assert parameter.to_local().numel() <= -(-len(parameter) // ranks) * parameter.shape[1:].numel()
     if name != "demo":
         assert model.get_output_embeddings().weight is model.get_input_embeddings().weight
     dist.all_reduce(result["losses"])
