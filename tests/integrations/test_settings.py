@@ -97,8 +97,13 @@ def test_an_accelerate_script_runs_unchanged(tmp_path):
     on_ranks(_run_script, 2, tmp_path)
 
 
+_GROUPS = []
+
+
 def _run_trl(folder, output):
     """The script ends by destroying the process group."""
+    # DDP must not be the last to hold it: it would keep the GIL while it waits for gloo's thread, which may need it.
+    _GROUPS.append(torch.distributed.group.WORLD)
     arguments = ["--config", str(folder / "dpo.yaml"), "--output_dir", str(folder / output)]
     if output == "ours":
         assert main(["run", "trl.scripts.dpo", *arguments]) == 0
