@@ -1,6 +1,6 @@
 """Random sequences of what a user may do, on two ranks, against one process that sees all the data.
 
-Hypothesis drives the ranks from outside, so that it can shrink a failure. YAFSDP_EXAMPLES makes the run longer.
+Hypothesis drives the ranks from outside. YAFSDP_EXAMPLES makes the run longer, and YAFSDP_SEED picks another.
 """
 
 import contextlib
@@ -132,15 +132,21 @@ def obey(pipes):
             pipe.send(traceback.format_exc())
 
 
+class Failure(BaseException):
+    """It gets past Hypothesis, which would replay and shrink the steps on ranks that have fallen out of step."""
+
+
 class User(RuleBasedStateMachine):
-    pipes = ()
+    pipes = orders = ()
     open_graphs = 0
 
     def order(self, *order):
+        self.orders += (order,)
         for pipe in self.pipes:
             pipe.send(order)
-        answers = [pipe.recv() if pipe.poll(60) else pytest.exit(f"A rank hangs in {order}.") for pipe in self.pipes]
-        assert not any(answers), "\n".join(filter(None, answers))
+        answers = [pipe.recv() if pipe.poll(60) else "A rank hangs." for pipe in self.pipes]
+        if any(answers):
+            raise Failure("\n".join([*filter(None, answers), "The steps:", *map(repr, self.orders)]))
 
     @initialize(way=st.sampled_from(["blocks", "whole", "eager"]), budget=st.booleans(), replicate=st.booleans())
     def begin(self, way, budget, replicate):
@@ -194,6 +200,8 @@ def test_any_sequence_of_actions_matches_one_process():
     limits = {"max_examples": EXAMPLES, "stateful_step_count": 25, "deadline": None, "database": None}
     try:
         run_state_machine_as_test(machine, settings=settings(**limits, suppress_health_check=list(HealthCheck)))
+    except Failure as failure:
+        pytest.fail(str(failure), pytrace=False)
     finally:
         for pipe in ours:
             pipe.send(None)
