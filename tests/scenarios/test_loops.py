@@ -3,6 +3,8 @@
 import contextlib
 import copy
 import functools
+import gc
+import weakref
 from unittest import mock
 
 import pytest
@@ -102,6 +104,31 @@ def deferred_gradients_are_ordinary_gradients():
 
     before = []
     assert_matches(step=remembering, prepare=sharded_and_compiled)
+
+
+def a_backward_leaves_alone_what_another_model_has_deferred():
+    torch.manual_seed(0)
+    other = Stack()
+    reference = copy.deepcopy(other)
+    yafsdp.shard(other)
+    with no_sync(other):
+        plain_step(other, dist.get_rank(), 0)
+    assert_matches()
+    assert all(parameter.grad.placements[0].is_partial() for parameter in other.parameters())
+    plain_step(other, dist.get_rank(), 1)
+    reference_step(reference, lambda model, rank, _: [plain_step(model, rank, micro) for micro in range(2)], 0)
+    assert_same_gradients(other, reference)
+
+
+def a_model_with_deferred_gradients_is_deleted_on_one_rank_first():
+    models = [yafsdp.shard(Stack())]
+    with no_sync(models[0]):
+        plain_step(models[0], dist.get_rank(), 0)
+    if dist.get_rank():
+        parameter = weakref.ref(models.pop().head.weight)
+        gc.collect()
+        assert parameter() is None
+    assert_matches()
 
 
 def several_forwards_and_backwards():
@@ -343,6 +370,8 @@ GROUPS = {
         no_sync_with_parameters_used_early_late_or_never,
         accumulation_stays_shard_sized,
         deferred_gradients_are_ordinary_gradients,
+        a_model_with_deferred_gradients_is_deleted_on_one_rank_first,
+        a_backward_leaves_alone_what_another_model_has_deferred,
     ],
     "order of calls": [
         first_call_in_inference_mode,

@@ -43,6 +43,10 @@ class Bound(Binding):
     def reduced(self) -> list[tuple[int, Record]]:
         return [(index, self.keys[index]) for index in self.program.members("reduce_start")]
 
+    @cached_property
+    def reduced_models(self) -> set[int]:
+        return {record.model for _, record in self.reduced}
+
     @property
     def summary(self) -> str:
         return self.settings.summary if self.settings else Settings.summary

@@ -24,7 +24,8 @@ class BackwardPass:
     def __init__(self, anchors: Sequence[Any]) -> None:
         """`anchors` are the nodes of all that are alive."""
         self.fills_grads = _torch.autograd.backward_fills_grads()
-        self.has_reduced = self.has_ended = False
+        self.has_ended = False
+        self.reduced_models: set[int] = set()
         self.pending: dict[Record, Tensor] = {}
         self.anchors = list(filter(_torch.autograd.will_run, anchors))
         # The weights whose gradients this rank got by serving others, and those with hooks on their accumulators.
@@ -119,7 +120,7 @@ def defer(record: Record, zeroed: bool = True) -> Tensor:
     """
     parameter, earlier = record.live, record.live.grad
     assert isinstance(parameter, DTensor)
-    record.runtime.deferred[record] = None
+    record.runtime.deferred.setdefault(record.model, set()).add(record)
     if (total := deferred_gradient(record)) is not None:
         return total
     total = record.shard.new_zeros(record.shape) if zeroed else record.shard.new_empty(record.shape)

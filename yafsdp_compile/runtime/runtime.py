@@ -51,8 +51,8 @@ class Runtime:
         self.replication = Replication(self)
         self.conductor = Conductor(self)
         start_watch()
-        # The parameters that `no_sync` has left a gradient in, and the nodes of the anchors.
-        self.deferred: dict[Record, None] = {}
+        # For each model, the parameters that `no_sync` has left a gradient in. Then the nodes of the anchors.
+        self.deferred: dict[int, set[Record]] = {}
         self.anchors: list[weakref.ref[Any]] = []
         # The id of the module whose return ends the forward, unless a compiled call's does.
         self.outermost: int | None = None
@@ -209,7 +209,7 @@ class Runtime:
             self.anchors = [anchor for anchor in self.anchors if anchor()]
             module = _torch.stack.after_outermost_call(self.end_forward)
             self._in_forward, self.outermost = True, None if module is None else id(module)
-            epoch = bound.keys[0].deferring, bool(self.deferred)
+            epoch = bound.keys[0].deferring, bound.keys[0].model in self.deferred
         conductor.enter(call, deferring, epoch)
 
     def _enter_backward(
@@ -226,7 +226,8 @@ class Runtime:
                 unsent |= 1 << index
             else:
                 merges |= backward.fills_grads and deferred_gradient(record) is not None
-        backward.has_reduced |= not defers and bool(bound.reduced)
+        if not defers:
+            backward.reduced_models |= bound.reduced_models
         backward.has_ended = False
         conductor.enter(Call(bound, True, opens, unsent, merges, False, idle, opens * len(backward.anchors)), deferring)
 
@@ -268,6 +269,8 @@ class Runtime:
             executor.drain()
             finished.hand_over_rest()
             self.replication.after_backward()
+        if self.deferred:
+            self.deferred = {model: records for model, records in self.deferred.items() if _hold_terms(records)}
         self._forget_passes()
         self.findings.check()
 
@@ -275,7 +278,7 @@ class Runtime:
         """This rank's backward has no call left. It serves the other ranks until none of them has."""
         if backward.has_ended:
             return
-        if backward.has_reduced and self.deferred:
+        if self.deferred:
             self._reduce_deferred(backward)
         conductor = self.conductor
         if conductor.must_check_end:
@@ -293,7 +296,10 @@ class Runtime:
                 )
 
     def _reduce_deferred(self, backward: BackwardPass) -> None:
-        """Reduces what `no_sync` left in parameters that the last microbatch did not use."""
+        """Reduces what `no_sync` left in parameters that the last microbatch did not use.
+
+        Other models are left alone: they may still be accumulating, or be deleted on some ranks already.
+        """
 
         def reduce_zeros(conductor: Conductor) -> None:
             conductor.write([0], conductor.executor.cue.binding.program.starts[0].offsets)[0].zero_()
@@ -302,11 +308,14 @@ class Runtime:
         if not backward.fills_grads:
             # What is pending may not be meant for `.grad`. Ranks add the terms up when the gradient is used.
             return
-        records = sorted(self.deferred, key=lambda record: (record.model, record.name))
-        for record in records:
+        records = [record for model in backward.reduced_models for record in self.deferred.get(model, ())]
+        for record in sorted(records, key=lambda record: (record.model, record.name)):
             if deferred_gradient(record) is not None and record.live.requires_grad:
                 self.run(self.bind_layer((record,), False, (0,)), reduce_zeros)
-        self.deferred.clear()
+
+
+def _hold_terms(records: set[Record]) -> bool:
+    return any(deferred_gradient(record) is not None for record in records)
 
 
 def _is_alive(binding: Binding) -> bool:

@@ -23,7 +23,7 @@ from yafsdp_compile.sharding.shard import shard
 def no_sync(model: nn.Module) -> Iterator[None]:
     """Forward calls in this context get a backward that adds to local gradients and reduces nothing.
 
-    The next backward outside it reduces the sum. That saves a reduce for each microbatch, and costs each
+    The model's next backward outside it reduces the sum. That saves a reduce for each microbatch, and costs each
     rank the gradients in full. Without it, accumulation is just as correct and stays shard-sized. Offloaded
     parameters are reduced in any case.
     """
