@@ -12,11 +12,15 @@ import torch
 import torch.distributed as dist
 from torch._dynamo.utils import counters
 from torch._inductor.runtime.cache_dir_utils import cache_dir
+from torch.distributed.device_mesh import init_device_mesh
+from torch.distributed.tensor import Replicate, Shard, distribute_tensor
+from torch.distributed.tensor.parallel import RowwiseParallel, parallelize_module
 
 import yafsdp_compile as yafsdp
-from tests.harness import Stack, assert_matches, batch, compiled, new_mesh, plain_step
+from tests.harness import Stack, assert_matches, batch, compiled, new_mesh, plain_step, run_cases
 from tests.scenarios.test_habits import decaying, first_output_only_after_step_1
 from tests.scenarios.test_taking_turns import TwoHeads
+from tests.scenarios.test_topologies import check, paired_step
 from yafsdp_compile import _torch
 from yafsdp_compile.backend import caching, lowering
 from yafsdp_compile.passes import default_passes, schedule
@@ -100,6 +104,42 @@ def is_cold():
     return misses(functools.partial(Stack, 0))
 
 
+def cold_and_warm():
+    for _ in range(2):
+        torch.compiler.reset()
+        dist.barrier()
+        yield
+
+
+def an_update_of_unequal_shards():
+    """torchao's optimizers compile theirs like this. One rank's shard is empty, so its code does nothing."""
+    for _ in cold_and_warm():
+        weight = yafsdp.shard(torch.nn.Linear(1, 1)).weight.detach()
+        expected = weight.full_tensor() + 1
+        torch.compile(lambda one: one.add_(1))(weight)
+        torch.testing.assert_close(weight.full_tensor(), expected)
+
+
+def graphs_without_weights():
+    mesh, value = init_device_mesh("cpu", (2,)), torch.arange(3.0)
+    for trains in (False, True):
+        for _ in cold_and_warm():
+            given = distribute_tensor(value, mesh, [Shard(0)]).requires_grad_(trains)
+            torch.testing.assert_close(compiled(lambda one: one * 2, True)(given).full_tensor(), value * 2)
+
+
+def weights_under_tensor_parallelism():
+    """Each rank's code holds the place of its own columns in the input."""
+    mesh = init_device_mesh("cpu", (1, 2), mesh_dim_names=("dp", "tp"))
+
+    def split(model):
+        parallelize_module(model, mesh["tp"], {"first": RowwiseParallel(input_layouts=Replicate())})
+        return yafsdp.shard(model, mesh=mesh["dp"])
+
+    for _ in cold_and_warm():
+        check(split, functools.partial(Stack, 0), paired_step, functools.partial(torch.compile, backend="yafsdp"))
+
+
 @pytest.fixture
 def empty_cache(tmp_path):
     """Generated C++ stays where it is, since it takes long to build and is stored by its text."""
@@ -112,6 +152,10 @@ def empty_cache(tmp_path):
 
 def test_warm_starts(empty_cache):
     run_ranks(warm_starts, 2, timeout=500)
+
+
+def test_no_rank_takes_code_for_the_part_of_another(empty_cache):
+    run_cases(2, an_update_of_unequal_shards, graphs_without_weights, weights_under_tensor_parallelism, timeout=300)
 
 
 @pytest.mark.slow

@@ -9,7 +9,7 @@ import hashlib
 import pickle
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, NoReturn
 
 Boxed = Callable[[list[Any]], Any]
 _open: list[Cache] = []
@@ -31,16 +31,26 @@ class Cache:
 
         # Only a bundled entry can hold more than Inductor's key, and it is written once backward is compiled.
         settings = {"bundled_autograd_cache": True, "force_non_lazy_backward_lowering": True}
-        if self.key is None:
-            # Bundling would also turn Inductor's own cache off.
-            settings.update(enable_autograd_cache=False, enable_remote_autograd_cache=False)
-            settings["bundled_autograd_cache"] = False
         _open.append(self)
         try:
-            with config.patch(settings):
+            with config.patch(settings), turned_off() if self.key is None else contextlib.nullcontext():
                 yield
         finally:
             _open.pop()
+
+
+def turned_off() -> Any:
+    """Leaves Inductor's own cache on, which bundling would not."""
+    from torch._functorch import config
+
+    return config.patch(enable_autograd_cache=False, enable_remote_autograd_cache=False, bundled_autograd_cache=False)
+
+
+def bypass(reason: str) -> NoReturn:
+    """While torch makes a graph's key, has it compile that graph without the cache."""
+    from torch._functorch._aot_autograd.autograd_cache import BypassAOTAutogradCache
+
+    raise BypassAOTAutogradCache(reason)
 
 
 def _load(digest: bytes, content: bytes) -> Any:

@@ -9,9 +9,13 @@ from pathlib import Path
 from typing import Any
 
 import torch
+from torch.distributed.tensor import DTensor
+from torch.fx import GraphModule, Node
 
 import yafsdp_compile
+from yafsdp_compile.backend.capture import nodes_of
 from yafsdp_compile.backend.idle import Reach
+from yafsdp_compile.encodings.base import decoded
 from yafsdp_compile.passes.graphs import Graphs, Pass
 from yafsdp_compile.passes.pipeline import is_built_in
 from yafsdp_compile.passes.programs import program_of
@@ -41,8 +45,10 @@ class Interface:
         )
 
 
-def cache_key(passes: list[Pass], *facts: Any) -> str | None:
+def cache_key(module: GraphModule, passes: list[Pass], *facts: Any) -> str | None:
     """torch adds the graph and its own settings. A user's pass may depend on anything, so with one there is no key."""
+    if any(map(_is_local, nodes_of(module))):
+        return None
     described = []
     for step in passes:
         function, arguments = getattr(step, "func", step), (getattr(step, "args", ()), getattr(step, "keywords", {}))
@@ -50,6 +56,14 @@ def cache_key(passes: list[Pass], *facts: Any) -> str | None:
             return None
         described.append((function.__qualname__, arguments))
     return hashlib.sha256(repr((_source_digest(), described, facts)).encode()).hexdigest()
+
+
+def _is_local(node: Node) -> bool:
+    """Whether the node's code suits only this process, in a way that torch's key does not see.
+
+    An encoding is named by a number of this process. Code for a `DTensor` holds the size and place of this rank's part.
+    """
+    return node.target is decoded or isinstance(node.meta.get("example_value"), DTensor)
 
 
 @functools.cache

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 from collections.abc import Callable, Sequence
 from dataclasses import replace
 from typing import Any, NamedTuple
@@ -12,11 +13,10 @@ from torch.fx import GraphModule, Node
 from yafsdp_compile import _torch
 from yafsdp_compile.backend import kernel_order
 from yafsdp_compile.backend.caching import Interface, cache_key
-from yafsdp_compile.backend.capture import Captured, nodes_of
+from yafsdp_compile.backend.capture import Captured
 from yafsdp_compile.backend.idle import IdleGradients, Reach
 from yafsdp_compile.backend.options import Options
 from yafsdp_compile.backend.watching import watching_names
-from yafsdp_compile.encodings.base import decoded
 from yafsdp_compile.passes import expert_ops, ops, verify
 from yafsdp_compile.passes.allow_recomputing import OPTIONAL, allow_recomputing
 from yafsdp_compile.passes.graphs import Graphs, copy_module
@@ -145,10 +145,8 @@ def lower(
 
     layouts = [replace(weight, name="") for weight in captured.weights]
     facts = layouts, captured.device.type, target.topology, target.hardware, options.memory_budget, rewriter.is_part
-    key = cache_key(list(options.passes), *facts, way, options.peak_memory is None)
-    # The number by which a graph names an encoding means nothing in another process.
-    is_local = any(node.target is decoded for node in nodes_of(module))
-    cache = _torch.caches.Cache(None if dry or is_local else key, connect)
+    key = cache_key(module, list(options.passes), *facts, way, options.peak_memory is None)
+    cache = _torch.caches.Cache(None if dry else key, connect)
     patches = options.inductor_patches if options.inductor else None
     return _torch.inductor.trace_autograd(module, captured.inputs, partition, compile_graph, patches, cache)
 
@@ -185,8 +183,10 @@ def survey(
 def lower_plain(module: GraphModule, inputs: Sequence[Any], options: Options) -> Callable[..., Any]:
     """A graph that reads no sharded parameter."""
     idle, reaches, patches = IdleGradients(), list[Reach](), dict(options.inductor_config)
+    key = cache_key(module, [])
     if not any(isinstance(value, torch.Tensor) and value.requires_grad for value in inputs):
-        return _torch.inductor.compile_with_inductor(module, inputs, patches)
+        with _torch.caches.turned_off() if key is None else contextlib.nullcontext():
+            return _torch.inductor.compile_with_inductor(module, inputs, patches)
 
     def partition(joint: GraphModule, inputs: Any, **kwargs: Any) -> tuple[GraphModule, GraphModule]:
         forward, backward = _torch.inductor.min_cut_partition(joint, inputs, **kwargs)
@@ -206,7 +206,7 @@ def lower_plain(module: GraphModule, inputs: Sequence[Any], options: Options) ->
         idle.watch(outputs := compiled(*args), first)
         return outputs
 
-    cache = _torch.caches.Cache(cache_key([]), connect)
+    cache = _torch.caches.Cache(key, connect)
     compiled = _torch.inductor.trace_autograd(module, inputs, partition, compile_graph, patches, cache)
     return run
 

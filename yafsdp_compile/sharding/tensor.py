@@ -55,6 +55,10 @@ class Sharded(DTensor):
         # A compiled optimizer insists on the type that it was traced with.
         return adopt(DTensor.__tensor_unflatten__(*args))
 
+    def _stable_hash_for_caching(self) -> str:
+        # Under DTensor's key, which all ranks share, a compiled optimizer would load the code for another rank's shard.
+        _torch.caches.bypass("The code for a shard depends on the rank.")
+
     def __deepcopy__(self, memo: dict[int, Any]) -> Tensor:
         # A copy of the mesh would pass for one from a file.
         memo.setdefault(id(self.device_mesh), self.device_mesh)
