@@ -1,0 +1,20 @@
+"""The hollow GPU: torch's real CUDA path, over kernels that compute nothing and a log of every call.
+
+    def step():
+        ...                                  # CUDA works, and this process is rank 0 of an NCCL group
+        with hollow.recording() as log:
+            model(batch).backward()
+        return log
+
+    log = hollow.run(step, ranks=64)         # in another process
+    assert log.host_waits == 0
+
+docs/performance.md has the method and its limits.
+"""
+
+from benchmarks.hollow.building import why_unavailable
+from benchmarks.hollow.launcher import HollowFailure, run
+from benchmarks.hollow.log import Collective, Log, recording
+from benchmarks.hollow.world import join
+
+__all__ = ["Collective", "HollowFailure", "Log", "join", "recording", "run", "why_unavailable"]

@@ -1,0 +1,24 @@
+// cuBLAS. Only a plain product's sizes are logged.
+#include "state.h"
+
+using namespace hollow;
+
+static thread_local size_t current;
+
+API(cublasCreate_v2, void** out) { return handle(out); }
+API(cublasSetStream_v2, void*, size_t stream) { current = stream; return 0; }
+API(cublasGemmEx, void*, int, int, int m, int n, int k) { return note("gemm %zu %d %d %d", current, m, n, k); }
+API(cublasSgemm_v2, void*, int, int, int m, int n, int k) {
+  return note("gemm %zu %d %d %d float32", current, m, n, k);
+}
+API(cublasGemmStridedBatchedEx) { return note("gemm %zu batched", current); }
+API(cublasSgemmStridedBatched) { return note("gemm %zu batched float32", current); }
+API(cublasLtMatmul, void*, void*, void*, void*, void*, void*, void*, void*, void*, void*, void*, void*, void*, void*,
+    size_t, size_t stream) {
+  return note("gemm %zu lt", stream);
+}
+API(cublasLtGetVersion) { return 130101; }
+API(cublasLtMatmulAlgoGetHeuristic, void*, void*, void*, void*, void*, void*, void*, int, void*, int* count) {
+  *count = 1;
+  return 0;
+}

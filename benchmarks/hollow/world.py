@@ -1,0 +1,76 @@
+"""Makes this process rank 0 of a job whose other ranks do not exist."""
+
+from __future__ import annotations
+
+import functools
+import os
+from typing import Any
+
+import torch
+import torch.distributed as dist
+from torch.distributed import distributed_c10d
+
+from benchmarks.hollow.log import library
+
+
+def join(ranks: int, local_rank: int = 0, bind: bool = True, backend: str = "nccl", **options: Any) -> None:
+    """Makes c10d's own process group, over the hollow NCCL. `options` are for `init_process_group`."""
+    set_up()
+    os.environ.update(RANK="0", WORLD_SIZE=str(ranks), LOCAL_RANK=str(local_rank), LOCAL_WORLD_SIZE=str(min(ranks, 8)))
+    device = torch.device("cuda", local_rank) if bind else None
+    dist.init_process_group(backend, store=dist.HashStore(), rank=0, world_size=ranks, device_id=device, **options)
+
+
+@functools.cache
+def set_up() -> None:
+    """What the stand-in cannot do from below."""
+    # cuDNN is not emulated, so attention takes torch's own kernels.
+    torch.backends.cudnn.enabled = False
+    torch.backends.cuda.enable_cudnn_sdp(False)
+    os.environ.update(GLOO_SOCKET_IFNAME="lo", TORCH_GLOO_LAZY_INIT="1")
+    _echo_messages()
+    _announce_splits()
+
+
+class _Done(dist.Work):
+    def __init__(self, finish: Any = lambda: None) -> None:
+        super().__init__()
+        self._finish = finish
+
+    def wait(self, timeout: Any = None) -> bool:
+        self._finish()
+        return True
+
+
+def _echo_messages() -> None:
+    """A message to another rank's CPU comes back as it was sent."""
+    sent, real_send, real_receive = [], dist.ProcessGroup.send, dist.ProcessGroup.recv
+
+    def send(group: dist.ProcessGroup, tensors: list[torch.Tensor], *rest: Any) -> dist.Work:
+        if tensors[0].is_cuda:
+            return real_send(group, tensors, *rest)
+        sent.append(tensors[0])
+        library().hollow_note(b"message 0")
+        return _Done()
+
+    def receive(group: dist.ProcessGroup, tensors: list[torch.Tensor], *rest: Any) -> dist.Work:
+        if tensors[0].is_cuda:
+            return real_receive(group, tensors, *rest)
+        return _Done(lambda: tensors[0].copy_(sent.pop(0)))
+
+    dist.ProcessGroup.send, dist.ProcessGroup.recv = send, receive
+
+
+def _announce_splits() -> None:
+    """NCCL would learn a split's size from the other ranks."""
+    real_new, real_split = distributed_c10d._new_process_group_helper, dist.ProcessGroup.split_group
+
+    def new(size: int, *rest: Any, **options: Any) -> Any:
+        library().hollow_next_split(size)
+        return real_new(size, *rest, **options)
+
+    def split(group: dist.ProcessGroup, ranks: list[int], *rest: Any, **options: Any) -> Any:
+        library().hollow_next_split(len(ranks))
+        return real_split(group, ranks, *rest, **options)
+
+    distributed_c10d._new_process_group_helper, dist.ProcessGroup.split_group = new, split
