@@ -1,15 +1,19 @@
 PYTHON ?= python3
-TORCH ?= 2.13.0
+# The version in requirements.txt, unless this names another.
+TORCH ?=
+# How many tests run at once. Most start two ranks, which wait for each other part of the time.
+JOBS ?= auto
 VENV ?= .venv
 BENCH ?= race
 BIN := $(VENV)/bin
+PARALLEL := --numprocesses $(JOBS) --maxprocesses 8 --dist worksteal
 CORE := tests/passes tests/backend tests/sharding tests/scenarios/test_tracing.py tests/scenarios/test_loops.py
 
-.PHONY: demo test test-passes test-all test-torch lint bench bench-gpu
+.PHONY: demo test test-passes test-all test-torch lint bench bench-gpu bench-hollow gpu-check
 
-$(VENV)/ready: pyproject.toml
+$(VENV)/ready: pyproject.toml requirements.txt
 	$(PYTHON) -m venv $(VENV)
-	$(BIN)/pip install --quiet torch==$(TORCH)
+	$(BIN)/pip install --quiet $(if $(TORCH),torch==$(TORCH),--requirement requirements.txt)
 	$(BIN)/pip install --quiet --editable '.[$(or $(EXTRAS),dev)]'
 	touch $@
 
@@ -17,16 +21,17 @@ demo: $(VENV)/ready
 	$(BIN)/torchrun --standalone --local-addr 127.0.0.1 --nproc-per-node 2 examples/demo.py
 
 test: $(VENV)/ready
-	$(BIN)/pytest -m 'not slow $(ALSO)' $(ARGS)
+	$(BIN)/pytest $(PARALLEL) -m 'not slow $(ALSO)' $(ARGS)
 
 test-passes: $(VENV)/ready
 	$(BIN)/pytest tests/passes $(ARGS)
 
 test-all: $(VENV)/ready
-	$(BIN)/pytest $(ARGS)
+	$(BIN)/pytest $(PARALLEL) $(ARGS)
 
 # The core tests on another torch, in an environment of its own: make test-torch TORCH=2.11.0
 test-torch:
+	$(if $(TORCH),,$(error Name a version, as in: make test-torch TORCH=2.11.0))
 	$(MAKE) test VENV=.venv-$(TORCH) EXTRAS=test ALSO='and not extras' \
 		ARGS='$(or $(ARGS),$(CORE))'
 
@@ -41,3 +46,9 @@ bench: $(VENV)/ready
 
 bench-gpu: $(VENV)/ready
 	$(BIN)/python -m benchmarks.one_gpu.race $(ARGS)
+
+bench-hollow: $(VENV)/ready
+	$(BIN)/python -m benchmarks.hollow $(ARGS)
+
+gpu-check: $(VENV)/ready
+	$(BIN)/python -m benchmarks.gpu_check $(ARGS)

@@ -1,11 +1,15 @@
 """`--slow-share K/N` keeps one of N fixed parts of the slow tests. Any N successive values of K cover them all."""
 
+import gc
+import importlib
+import os
 import zlib
 
-from yafsdp_compile import _torch
-
-# The server from which ranks are forked imports these.
-_torch.SLOW_IMPORTS += ("tests.one_gloo_worker",)
+# Ranks and pytest's workers already fill the cores. Pools of threads or compilers would only wait for them.
+os.environ.setdefault("OMP_NUM_THREADS", "1")
+os.environ.setdefault("TORCHINDUCTOR_COMPILE_THREADS", "1")
+# The Hub's client reads this when it is imported, and TRL would report each trainer.
+os.environ["HF_HUB_DISABLE_TELEMETRY"] = "1"
 
 
 def pytest_addoption(parser):
@@ -19,3 +23,17 @@ def pytest_collection_modifyitems(config, items):
         left_out = [item for item in slow if zlib.crc32(item.nodeid.encode()) % parts != part % parts]
         config.hook.pytest_deselected(items=left_out)
         items[:] = [item for item in items if item not in left_out]
+
+
+def pytest_collectstart():
+    # Imports make objects that stay alive, and the collector would only walk them.
+    gc.disable()
+
+
+def pytest_collection_finish(session):
+    importlib.import_module("tests.fork_server.frozen_heap")
+    gc.enable()
+    if session.items:
+        from tests import fork_server
+
+        fork_server.prepare(inductor=any(item.get_closest_marker("inductor") for item in session.items))

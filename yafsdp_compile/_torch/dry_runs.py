@@ -31,7 +31,7 @@ def fake_mode(guesses: list[str] | None = None) -> Any:
 def size_hint(size: Any) -> int:
     """The example value of a size, without adding a guard. A size that depends on data counts as 1."""
     hint = size.node.hint if isinstance(size, (torch.SymInt, torch.SymFloat, torch.SymBool)) else size
-    return 1 if hint is None else hint
+    return 1 if hint is None else hint  # type: ignore[return-value]
 
 
 @contextlib.contextmanager

@@ -129,6 +129,6 @@ def _own_group(parts: list[list[int]], timeout: timedelta, backend: str) -> dist
     """Makes a process group of the part that this rank is in."""
     if sum(map(len, parts)) == dist.get_world_size():
         # Every rank is here, so all can take part, as NCCL needs when it splits the job's communicator.
-        return dist.new_subgroups_by_enumeration(parts, timeout, backend)[0]
+        return dist.new_subgroups_by_enumeration(parts, timeout, backend)[0]  # type: ignore[return-value]
     own = next(part for part in parts if dist.get_rank() in part)
-    return dist.new_group(own, timeout, backend, use_local_synchronization=True)
+    return dist.new_group(own, timeout, backend, use_local_synchronization=True)  # type: ignore[return-value]

@@ -83,5 +83,5 @@ def _gloo_group(mesh: DeviceMesh, dim: int, timeout: timedelta) -> dist.ProcessG
     # With a bound device, the ranks outside a new group would ask NCCL for a split that those inside never join.
     if mesh.size() == world.size() and (len(own) == world.size() or world.bound_device_id is None):
         parts = mesh.mesh.movedim(dim, -1).reshape(-1, len(own)).tolist()
-        return dist.new_subgroups_by_enumeration(parts, timeout, "gloo")[0]
-    return dist.new_group(own, timeout, "gloo", use_local_synchronization=True)
+        return dist.new_subgroups_by_enumeration(parts, timeout, "gloo")[0]  # type: ignore[return-value]
+    return dist.new_group(own, timeout, "gloo", use_local_synchronization=True)  # type: ignore[return-value]

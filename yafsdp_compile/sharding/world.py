@@ -88,7 +88,7 @@ def _world_mesh(parameters: Sequence[Tensor], offload: bool) -> DeviceMesh | Non
         kind = (device or accelerator or torch.device("cpu")).type
         os.environ.setdefault(ORDERED_LAUNCHES, "1")
         dist.init_process_group(dist.get_default_backend_for_device(kind))
-        atexit.register(lambda: dist.is_initialized() and dist.destroy_process_group())
+        atexit.register(lambda: dist.is_initialized() and dist.destroy_process_group())  # type: ignore[func-returns-value]
     world = dist.group.WORLD
     assert world is not None
     supported = _torch.distributed.group_devices(world)

@@ -30,7 +30,7 @@ def at_hint(size: Any) -> int:
     expected = getattr(size.node.shape_env, expert_ops.EXPECTED_SIZES, {})
     if expected and (guess := size.node.expr.subs({key: at_hint(one) for key, one in expected.items()})).is_number:
         return int(guess)
-    upper = size.node.shape_env.bound_sympy(size.node.expr).upper
+    upper = size.node.shape_env.bound_sympy(size.node.expr).upper  # type: ignore[union-attr]
     return int(upper) if upper < 2**40 else _UNKNOWN_SIZE
 
 

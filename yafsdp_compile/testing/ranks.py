@@ -26,6 +26,9 @@ T = TypeVar("T")
 # After one rank fails, how long the others may take to report what they saw.
 _GRACE_SECONDS = 3.0
 
+# What the server from which ranks are forked imports, in this order, when the first `run_ranks` starts it.
+preloaded = list(_torch.SLOW_IMPORTS)
+
 
 class RankFailure(AssertionError):
     """A rank raised, died or ran out of time. The message has each failed rank's traceback."""
@@ -44,7 +47,7 @@ def run_ranks(
     # Forking from a server that has imported torch saves each rank several seconds.
     context = multiprocessing.get_context("forkserver")
     loaded = [name for name in sys.modules if name.startswith("transformers.") and ".modeling_" in name]
-    context.set_forkserver_preload([*_torch.SLOW_IMPORTS, __name__, *loaded])
+    context.set_forkserver_preload([__name__, *loaded, *preloaded])
     with tempfile.TemporaryDirectory() as folder:
         pipes = [context.Pipe(duplex=False) for _ in range(world_size)]
         setup = (world_size, backend, timeout, folder, dict(os.environ))

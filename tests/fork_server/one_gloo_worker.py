@@ -10,7 +10,8 @@ import torch.distributed as dist
 
 
 class Group(dist.ProcessGroupGloo):
-    def __init__(self, store, rank, size, timeout):
+    def __init__(self, store, rank, size, timeout, enable_reconfigure=False):
+        assert not enable_reconfigure
         options = self._Options()
         options._devices = [self.create_device(interface=os.environ["GLOO_SOCKET_IFNAME"])]
         options._threads, options._timeout = 1, timeout

@@ -1,0 +1,35 @@
+"""Ranks are forked from one server, so what it has done once, no rank does again. It imports the modules here."""
+
+import sys
+
+import torch
+
+from yafsdp_compile import _torch
+from yafsdp_compile.testing import ranks
+
+# Each takes a rank from 0.1 to 5 s to import.
+LIBRARIES = (
+    "accelerate",
+    "bitsandbytes",
+    "datasets",
+    "hypothesis",
+    "lightning",
+    "peft",
+    "pytest",
+    "torchao",
+    "transformers",
+    "trl",
+)
+
+
+def prepare(inductor):
+    """Has the server import the libraries that the collected tests did, and warm up as far as they need."""
+    steps = ["one_gloo_worker"]
+    # Compiling initializes CUDA, after which a forked process cannot use it.
+    if not torch.cuda.is_available():
+        steps += ["warm_dynamo", "warm_inductor"] if inductor else ["warm_dynamo"]
+    ranks.preloaded[:] = [
+        *_torch.SLOW_IMPORTS,
+        *(name for name in sys.modules if name.partition(".")[0] in LIBRARIES),
+        *(f"{__name__}.{step}" for step in [*steps, "frozen_heap"]),
+    ]
