@@ -30,6 +30,7 @@ def set_up() -> None:
     os.environ.update(GLOO_SOCKET_IFNAME="lo", TORCH_GLOO_LAZY_INIT="1")
     _echo_messages()
     _announce_splits()
+    _compile_no_machine_code()
 
 
 class _Done(dist.Work):
@@ -74,3 +75,24 @@ def _announce_splits() -> None:
         return real_split(group, ranks, *rest, **options)
 
     distributed_c10d._new_process_group_helper, dist.ProcessGroup.split_group = new, split
+
+
+def _compile_no_machine_code() -> None:
+    """Triton checks each kernel and stops at its own IR. The rest would take a third of a cold start."""
+    from triton import knobs
+
+    def finish(module: Any, metadata: dict[str, Any]) -> bytes:
+        metadata.update(name=module.get_entry_func_name(), shared=0, tmem_size=0, tensordesc_meta=None)
+        for scratch in ("global", "profile"):
+            metadata.update({f"{scratch}_scratch_size": 0, f"{scratch}_scratch_align": 1})
+        return b"hollow"
+
+    def shorten(backend: Any = None, stages: Any = None, *_: Any) -> tuple[str, str]:
+        """Triton also calls it with no arguments, for a part of the cache's key."""
+        if stages is not None and "ttir" in stages:
+            for name in list(stages)[1:]:
+                del stages[name]
+            stages["cubin"] = finish
+        return "hollow", "hollow"
+
+    knobs.runtime.add_stages_inspection_hook = shorten
