@@ -1,5 +1,6 @@
 """Ranks are forked from one server, so what it has done once, no rank does again. It imports the modules here."""
 
+import importlib
 import sys
 
 import torch
@@ -24,7 +25,9 @@ LIBRARIES = (
 
 def prepare(inductor):
     """Has the server import the libraries that the collected tests did, and warm up as far as they need."""
-    steps = ["one_gloo_worker"]
+    # Some tests trace in pytest's own process.
+    importlib.import_module(f"{__name__}.quick_traces")
+    steps = ["one_gloo_worker", "quick_traces"]
     # Compiling initializes CUDA, after which a forked process cannot use it.
     if not torch.cuda.is_available():
         steps += ["warm_dynamo", "warm_inductor"] if inductor else ["warm_dynamo"]
