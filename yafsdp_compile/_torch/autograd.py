@@ -10,6 +10,7 @@ from typing import Any
 import torch
 import torch._dynamo
 from torch import Tensor
+from torch.fx import Graph
 
 
 def backward_id() -> int | None:
@@ -89,9 +90,32 @@ def tangent_positions(node: Any) -> list[int]:
     return [position for position, is_taken in enumerate(taken + [True] * facts.num_intermediate_bases) if is_taken]
 
 
-def has_subclasses(node: Any) -> bool:
-    """Whether AOTAutograd takes tensors apart, so that a compiled node's gradients are not its graph's."""
-    return node._forward_cls.maybe_subclass_metadata is not None
+def has_subclass_tangents(node: Any) -> bool:
+    """Whether AOTAutograd takes any of a compiled node's gradients apart."""
+    return any(type(one).__name__ != "PlainTensorMeta" for one in node._forward_cls.metadata.subclass_tangent_meta)
+
+
+def tangent_inputs(backward: Graph) -> dict[Any, list[int]]:
+    """For AOTAutograd's description of each gradient that a backward graph takes, the positions of its tensors."""
+    found: dict[Any, list[int]] = {}
+    for place, node in enumerate(backward.find_nodes(op="placeholder")):
+        description = node.meta.get("desc")
+        while hasattr(description, "base"):
+            description = description.base
+        if type(description).__name__ == "TangentAOTInput" and isinstance(node.meta.get("val"), Tensor):
+            found.setdefault(description, []).append(place)
+    return found
+
+
+def output_place(tangent: Any) -> int | None:
+    """The output that a described gradient is for, or the first that is a view of its tensor."""
+    output = getattr(tangent.output, "base_of", tangent.output)
+    return output.idx if type(output).__name__ == "PlainAOTOutput" else None
+
+
+def returns_subclasses(backward: Graph) -> bool:
+    """Whether AOTAutograd puts some of a backward graph's results together again."""
+    return any(hasattr(description, "base") for description in backward.output_node().meta["desc"])
 
 
 def is_transformed() -> bool:

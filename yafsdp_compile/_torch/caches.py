@@ -7,9 +7,14 @@ import copy
 import functools
 import hashlib
 import pickle
+import sys
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from typing import Any, NoReturn
+
+import torch
+
+from yafsdp_compile._torch.tensors import has_aliases
 
 Boxed = Callable[[list[Any]], Any]
 _open: list[Cache] = []
@@ -51,6 +56,25 @@ def bypass(reason: str) -> NoReturn:
     from torch._functorch._aot_autograd.autograd_cache import BypassAOTAutogradCache
 
     raise BypassAOTAutogradCache(reason)
+
+
+def make_own(inputs: list[Any], position: int) -> None:
+    """Copies an input of a backward if anything else can still reach its memory, so that code may write over it."""
+    from torch._inductor.utils import clone_preserve_strides
+
+    # Whoever holds the tensor itself then counts as another user of its storage.
+    alias = inputs[position] = inputs[position].detach()
+    storage = alias.untyped_storage()
+    is_held = has_aliases(alias) or sys.getrefcount(storage) > _usual_references()
+    if is_held or (alias.is_cpu and storage.is_shared()):
+        inputs[position] = clone_preserve_strides(alias)
+
+
+@functools.cache
+def _usual_references() -> int:
+    tensor = torch.empty(1, device="cpu")
+    storage = tensor.untyped_storage()
+    return sys.getrefcount(storage)
 
 
 def _load(digest: bytes, content: bytes) -> Any:

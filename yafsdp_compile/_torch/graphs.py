@@ -10,10 +10,14 @@ import torch._dynamo
 from torch import Tensor
 from torch._guards import detect_fake_mode
 from torch._subclasses.fake_tensor import FakeTensor
-from torch.fx import GraphModule, Node
+from torch.fx import Graph, GraphModule, Node, Proxy
 from torch.fx.experimental.symbolic_shapes import free_unbacked_symbols, guard_float, statically_known_true
 from torch.fx.node import map_arg
+from torch.fx.proxy import GraphAppendingTracer
+from torch.utils._python_dispatch import _disable_current_modes
 from torch.utils._pytree import tree_leaves
+from torch.utils._sympy.interp import sympy_interp
+from torch.utils._sympy.reference import PythonReferenceAnalysis
 
 enter_autocast, exit_autocast = torch.amp.autocast_mode._enter_autocast, torch.amp.autocast_mode._exit_autocast
 KNOWN_STATE_CHANGES = enter_autocast, exit_autocast, torch._C._set_grad_enabled, torch._C._log_api_usage_once
@@ -60,6 +64,62 @@ def is_surely_contiguous(value: Tensor) -> bool:
             return False
         expected = expected * size
     return True
+
+
+def is_surely_alike(a: Any, b: Any) -> bool:
+    """Whether two values are tensors with the same dtype, sizes and strides. It adds no guard."""
+    if (
+        not isinstance(a, Tensor)
+        or not isinstance(b, Tensor)
+        or (a.dtype, a.device, a.ndim) != (b.dtype, b.device, b.ndim)
+    ):
+        return False
+    sizes = zip(a.shape, b.shape, a.stride(), b.stride())
+    return all(is_surely(m == n) and (is_surely(m == 1) or is_surely(s == t)) for m, n, s, t in sizes)
+
+
+def outermost_first(value: Tensor) -> list[int]:
+    """The dimensions in the order of their strides. It adds no guard."""
+
+    def guess(stride: Any) -> int:
+        if isinstance(stride, int):
+            return stride
+        return int(stride.node.expr.xreplace(dict.fromkeys(stride.node.expr.free_symbols, 1 << 10)))
+
+    return sorted(range(value.ndim), key=lambda dim: -guess(value.stride(dim)))
+
+
+class SizeNodes:
+    """Computes sizes at a graph's insertion point, from the nodes that it has been told of."""
+
+    def __init__(self, graph: Graph) -> None:
+        self._tracer, self._known = GraphAppendingTracer(graph), dict[Any, Node]()
+
+    def note(self, node: Node) -> None:
+        if isinstance(value := node.meta.get("val"), torch.SymInt):
+            self._known.setdefault(value.node.expr, node)
+
+    def knows(self, size: Any) -> bool:
+        return isinstance(size, int) or size.node.expr.free_symbols <= self._known.keys()
+
+    def get(self, size: Any) -> Any:
+        if isinstance(size, int) or not (expression := size.node.expr).free_symbols:
+            return int(size)
+        if expression not in self._known:
+            symbols: Any = {symbol: Proxy(self._known[symbol], self._tracer) for symbol in expression.free_symbols}
+            self._evaluate(node := sympy_interp(PythonReferenceAnalysis, symbols, expression).node)
+            self._known[expression] = node
+        return self._known[expression]
+
+    def _evaluate(self, node: Any) -> Any:
+        if "val" not in node.meta:
+            node.meta["val"] = node.target(*map_arg(node.args, self._evaluate))
+        return node.meta["val"]
+
+
+def real_tensors() -> Any:
+    """A context in which operators compute, even while a graph is traced."""
+    return _disable_current_modes()
 
 
 def new_example(value: Any) -> Any:

@@ -160,8 +160,22 @@ def generate_code(module: GraphModule, inputs: Sequence[Any], patches: dict[str,
     for node in module.graph.nodes:
         # Patterns do not match across a mutation, but these numbers date from before the arena's operators.
         node.meta.pop("mutation_region_id", None)
-    with inductor_config().patch(patches):
+    # Inductor's key leaves out which inputs its code may write over.
+    tag = f"{torch.compiler.config.cache_key_tag}{donated() if kwargs.get('is_backward') else ''}"
+    with inductor_config().patch(patches), torch.compiler.config.patch(cache_key_tag=tag):
         return compile_fx_inner(module, inputs, **kwargs)
+
+
+def donated() -> tuple[int, ...]:
+    """The positions of the inputs that the backward which is being compiled may write over."""
+    return tuple(getattr(TracingContext.get().fw_metadata, "bw_donated_idxs", None) or ())
+
+
+def donate(position: int) -> bool:
+    """Adds one to those, unless the user has turned donation off."""
+    if (positions := getattr(TracingContext.get().fw_metadata, "bw_donated_idxs", None)) is not None:
+        positions.append(position)
+    return positions is not None
 
 
 def compile_with_inductor(module: GraphModule, inputs: Sequence[Any], patches: dict[str, Any]) -> Any:

@@ -34,6 +34,8 @@ class Interface:
     dtypes: tuple[torch.dtype, ...]
     trains: bool
     reach: Reach | None
+    # A bit for each weight that no gradient reaches in this backward.
+    idle: int = 0
 
     @classmethod
     def of(cls, graphs: Graphs, reach: Reach | None) -> Interface:

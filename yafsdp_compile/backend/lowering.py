@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import functools
 from collections.abc import Callable, Sequence
 from dataclasses import replace
 from typing import Any, NamedTuple
@@ -12,21 +13,22 @@ from torch.fx import GraphModule, Node
 
 from yafsdp_compile import _torch
 from yafsdp_compile.backend import kernel_order
+from yafsdp_compile.backend.backwards import Backwards, Stored, compile_expected, storages, unused_outputs
 from yafsdp_compile.backend.caching import Interface, cache_key
 from yafsdp_compile.backend.capture import Captured
-from yafsdp_compile.backend.idle import IdleGradients, Reach
+from yafsdp_compile.backend.idle import Reach
 from yafsdp_compile.backend.options import Options
 from yafsdp_compile.backend.watching import watching_names
 from yafsdp_compile.passes import expert_ops, ops, verify
 from yafsdp_compile.passes.allow_recomputing import OPTIONAL, allow_recomputing
 from yafsdp_compile.passes.graphs import Graphs, copy_module
-from yafsdp_compile.passes.nodes import fake_mode
+from yafsdp_compile.passes.nodes import arguments, fake_mode
 from yafsdp_compile.passes.parts import read_parts
 from yafsdp_compile.passes.pipeline import run_passes
-from yafsdp_compile.passes.programs import program_of
 from yafsdp_compile.passes.recompute_weights import recompute_weights
 from yafsdp_compile.schedule.hardware import Hardware, Topology
 from yafsdp_compile.schedule.layout import ALIGNMENT
+from yafsdp_compile.schedule.program import Program
 from yafsdp_compile.simulation.kernels import node_seconds
 from yafsdp_compile.simulation.sizes import nbytes
 
@@ -122,13 +124,13 @@ def lower(
     """
     backward: GraphModule | None = None
     graphs: Graphs | None = None
-    reach: Reach | None = None
-    rewriter = _Rewriter(captured, target, options, way, observe)
+    rewriter, backwards = _Rewriter(captured, target, options, way, observe), Backwards()
+    unused, results = unused_outputs(module), set[int]()
 
     def partition(joint: GraphModule, inputs: Any, **kwargs: Any) -> tuple[GraphModule, GraphModule]:
-        nonlocal backward, reach
+        nonlocal backward
         forward, backward = rewriter.partition(joint, inputs, **kwargs)
-        reach = Reach.of(backward.graph)
+        results.update(_results(forward, kwargs["num_fwd_outputs"]))
         return forward, backward
 
     def compile_graph(original: GraphModule, inputs: Sequence[Any], **kwargs: Any) -> Boxed:
@@ -138,17 +140,37 @@ def lower(
             graphs = rewriter.rewrite(original, None if kwargs.get("is_inference", False) else backward)
         assert graphs is not None
         rewritten = graphs.modules["backward" if is_backward else "forward"]
-        interface = Interface.of(graphs, reach if is_backward else None)
-        if options.inductor and not dry:
-            return cache.hold(interface, _generate(rewritten, original, inputs, graphs, options, kwargs))
-        return _torch.inductor.boxed(connect(interface, lambda args: torch.fx.Interpreter(rewritten).boxed_run(args)))
+        interface = Interface.of(graphs, reach := Reach.of(original.graph) if is_backward else None)
+        if dry or not options.inductor:
+            if reach is None or dry:
+                run = connect(interface, lambda args: torch.fx.Interpreter(rewritten).boxed_run(args))
+            else:
+                run = backwards.interpreted(lambda: copy_module(rewritten), reach, connecting(interface))
+            return _torch.inductor.boxed(run)
+        graph, inputs = _for_inductor(rewritten, original, inputs, interface.program)
+        generate = functools.partial(_generate, interface.program, options, **kwargs)
+        if reach is None:
+            return cache.hold((interface, None), generate(graph, inputs))
+        stored, code = compile_expected(graph, inputs, reach, unused, results, generate)
+        return cache.hold((interface, stored), code)
+
+    def connecting(interface: Interface) -> Callable[[int, Boxed], Boxed]:
+        return lambda idle, code: connect(replace(interface, idle=idle), code)
+
+    def load(value: tuple[Interface, Stored | None], code: Boxed) -> Boxed:
+        interface, stored = value
+        if stored is None:
+            return connect(interface, code)
+        generate = functools.partial(_generate, interface.program, options, is_backward=True)
+        return backwards.compiled(stored, code, generate, connecting(interface))
 
     layouts = [replace(weight, name="") for weight in captured.weights]
     facts = layouts, captured.device.type, target.topology, target.hardware, options.memory_budget, rewriter.is_part
-    key = cache_key(module, list(options.passes), *facts, way, options.peak_memory is None)
-    cache = _torch.caches.Cache(None if dry else key, connect)
+    key = cache_key(module, list(options.passes), *facts, way, options.peak_memory is None, unused)
+    cache = _torch.caches.Cache(None if dry else key, load)
     patches = options.inductor_patches if options.inductor else None
-    return _torch.inductor.trace_autograd(module, captured.inputs, partition, compile_graph, patches, cache)
+    compiled = _torch.inductor.trace_autograd(module, captured.inputs, partition, compile_graph, patches, cache)
+    return compiled if dry else backwards.around(compiled)
 
 
 def survey(
@@ -182,33 +204,35 @@ def survey(
 
 def lower_plain(module: GraphModule, inputs: Sequence[Any], options: Options) -> Callable[..., Any]:
     """A graph that reads no sharded parameter."""
-    idle, reaches, patches = IdleGradients(), list[Reach](), dict(options.inductor_config)
-    key = cache_key(module, [])
+    backwards, unused, results = Backwards(), unused_outputs(module), set[int]()
+    key, patches = cache_key(module, [], unused), dict(options.inductor_config)
     if not any(isinstance(value, torch.Tensor) and value.requires_grad for value in inputs):
         with _torch.caches.turned_off() if key is None else contextlib.nullcontext():
             return _torch.inductor.compile_with_inductor(module, inputs, patches)
 
     def partition(joint: GraphModule, inputs: Any, **kwargs: Any) -> tuple[GraphModule, GraphModule]:
         forward, backward = _torch.inductor.min_cut_partition(joint, inputs, **kwargs)
-        reaches.append(Reach.of(backward.graph))
+        results.update(_results(forward, kwargs["num_fwd_outputs"]))
         return forward, backward
 
     def compile_graph(graph: GraphModule, inputs: Sequence[Any], **kwargs: Any) -> Boxed:
-        code = _torch.inductor.generate_code(graph, inputs, patches, **kwargs)
-        return cache.hold(reaches[-1] if kwargs.get("is_backward") else None, code)
+        generate = functools.partial(_torch.inductor.generate_code, patches=patches, **kwargs)
+        if not kwargs.get("is_backward"):
+            return cache.hold(None, generate(graph, inputs))
+        return cache.hold(*compile_expected(graph, list(inputs), Reach.of(graph.graph), unused, results, generate))
 
-    def connect(reach: Reach | None, code: Boxed) -> Boxed:
-        idle.reach = reach or idle.reach
-        return idle.around(code) if reach else code
+    def load(stored: Stored | None, code: Boxed) -> Boxed:
+        generate = functools.partial(_torch.inductor.generate_code, patches=patches, is_backward=True)
+        return code if stored is None else backwards.compiled(stored, code, generate, lambda _, code: code)
 
-    def run(*args: Any) -> Any:
-        first = _torch.autograd.next_node_number()
-        idle.watch(outputs := compiled(*args), first)
-        return outputs
+    cache = _torch.caches.Cache(key, load)
+    return backwards.around(_torch.inductor.trace_autograd(module, inputs, partition, compile_graph, patches, cache))
 
-    cache = _torch.caches.Cache(key, connect)
-    compiled = _torch.inductor.trace_autograd(module, inputs, partition, compile_graph, patches, cache)
-    return run
+
+def _results(forward: GraphModule, count: int) -> set[int]:
+    """The storages that a forward makes for its first `count` outputs, which are not only saved for backward."""
+    outputs = arguments(forward.graph.output_node())[0][:count]
+    return storages(outputs) - storages(forward.graph.find_nodes(op="placeholder"))
 
 
 def _saved_bytes(backward: GraphModule) -> int:
@@ -220,19 +244,12 @@ def _text(module: GraphModule) -> str:
     return module.print_readable(print_output=False, include_stride=True)
 
 
-def _generate(
-    rewritten: GraphModule,
-    original: GraphModule,
-    inputs: Sequence[Any],
-    graphs: Graphs,
-    options: Options,
-    kwargs: dict[str, Any],
-) -> Boxed:
+def _for_inductor(
+    rewritten: GraphModule, original: GraphModule, inputs: Sequence[Any], program: Program
+) -> tuple[GraphModule, list[Any]]:
     # Inductor edits the graph that it is given, and reports show ours.
-    module = copy_module(rewritten)
+    module, arena = copy_module(rewritten), []
     module.graph.output_node().meta.update(original.graph.output_node().meta)
-    program = program_of(graphs, kwargs.get("is_backward", False))
-    arena, trained = [], program.members("reduce_start")
     for node in module.graph.find_nodes(op="placeholder")[len(inputs) :]:
         # The graph gets only the part that it reads, which leaves the runtime free to move the gradients.
         with fake_mode(module.graph):
@@ -240,10 +257,13 @@ def _generate(
                 (program.weight_bytes or ALIGNMENT) // node.meta["val"].itemsize
             )
         arena.append(node.meta["val"])
+    return module, [*inputs, *arena]
 
-    patches = options.inductor_patches
+
+def _generate(program: Program, options: Options, module: GraphModule, inputs: list[Any], **kwargs: Any) -> Boxed:
+    patches, weights, trained = options.inductor_patches, program.weights, program.members("reduce_start")
     for kind, check in (
-        (_torch.inductor.GraphCheck, lambda graph: verify.verify(graph, graphs.weights, trained, program.arena_bytes)),
+        (_torch.inductor.GraphCheck, lambda graph: verify.verify(graph, weights, trained, program.arena_bytes)),
         (_torch.inductor.KernelCheck, kernel_order.check_kernel_order),
     ):
         users_pass = patches.get(kind.option, getattr(_torch.inductor.inductor_config(), kind.option))
@@ -251,4 +271,4 @@ def _generate(
             check, [verify.__file__, kernel_order.__file__, _torch.inductor.__file__], users_pass
         )
     _torch.inductor.finish_reads_before(ops.ARENA_OPS)
-    return _torch.inductor.generate_code(module, [*inputs, *arena], patches, **kwargs)
+    return _torch.inductor.generate_code(module, inputs, patches, **kwargs)

@@ -15,7 +15,6 @@ from torch.fx import GraphModule
 from yafsdp_compile import _torch
 from yafsdp_compile.backend.caching import Interface
 from yafsdp_compile.backend.capture import Captured
-from yafsdp_compile.backend.idle import IdleGradients, without
 from yafsdp_compile.backend.lowering import Boxed, Target, Way, lower
 from yafsdp_compile.backend.options import Options
 from yafsdp_compile.errors import ShardingError
@@ -58,7 +57,6 @@ class Region:
         self._bounds: dict[tuple[int, bool], Bound] = {}
         # The bindings with tensors that only stand in for parameters, and so would not last until backward.
         self._borrowed: set[int] = set()
-        self._idle = IdleGradients()
 
     def compile(self, module: GraphModule, captured: Captured, target: Target, way: Way) -> None:
         tracing, source = _torch.dynamo.later_tracing(), copy_module(module)
@@ -91,7 +89,7 @@ class Region:
         anchor = make_anchor(trained) if trained else torch.empty((), dtype=torch.float32, device=self.device)
         first = _torch.autograd.next_node_number()
         outputs = self._compiled(token, anchor, *[args[position] for position in self.kept])
-        if (node := self._idle.watch(outputs, first)) is not None and number in self._borrowed:
+        if number in self._borrowed and (node := _torch.autograd.compiled_node(outputs, first)) is not None:
             node.metadata["parameters"] = parameters
         for place, index in self.escapes.items():
             records[index].runtime.findings.watch(records[index].name, outputs[place])
@@ -137,9 +135,8 @@ class Region:
     def _connect(self, interface: Interface, compiled: Boxed) -> Boxed:
         program, token_position, dtypes, trains = interface.program, interface.token, interface.dtypes, interface.trains
         is_backward = interface.reach is not None
-        self._idle.reach = interface.reach or self._idle.reach
         if not program.starts or token_position is None:
-            return self._idle.around(compiled) if is_backward else lambda args: compiled(args)
+            return lambda args: compiled(args)
         gathered = program.members("gather_start")
         bounds = self._bounds
 
@@ -155,13 +152,13 @@ class Region:
 
             number, deferring, *saved = args[token_position].tolist()
             records, is_new = self.bindings[number], (number, is_backward) not in bounds
-            runtime, (idle, idle_outputs) = records[0].runtime, self._idle.take() if is_backward else (0, ())
+            runtime = records[0].runtime
             if is_backward:
                 refuse_changed(records, saved, range(len(records)) if len(records) < len(saved) else gathered)
             bound = runtime.bind(program, records, self.settings) if is_new else bounds[number, is_backward]
-            outputs = runtime.run(bound, body, bool(deferring), trains, idle)
+            outputs = runtime.run(bound, body, bool(deferring), trains, interface.idle)
             bounds[number, is_backward] = bound
-            return without(outputs, idle_outputs) if idle_outputs else outputs
+            return outputs
 
         return run
 

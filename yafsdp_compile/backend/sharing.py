@@ -12,6 +12,7 @@ from torch.fx import GraphModule, Node
 
 from yafsdp_compile import _torch
 from yafsdp_compile.backend import heads
+from yafsdp_compile.backend.backwards import expect_gradients
 from yafsdp_compile.backend.blocks import find_blocks
 from yafsdp_compile.backend.fitting import Part, Surroundings, fit
 from yafsdp_compile.backend.lowering import Way
@@ -63,6 +64,7 @@ def compile_sharing(module: GraphModule, inputs: Sequence[Any], compiler: Compil
         surroundings = compiler.surroundings(inputs[placeholders.index(next(iter(weights)))])
         facts = list(weights.values()), compiler.describe, options, surroundings
         plan_for = lambda parts: fit(module, parts, *facts)  # noqa: E731
+    expect_gradients(module)
     try:
         if options.share_blocks and _torch.dynamo.sizes_start_dynamic():
             # Each block's own epsilon would be a symbol of its own, and no two blocks alike.

@@ -1,0 +1,211 @@
+"""Gives a graph one backward for each set of its outputs that gradients arrive for.
+
+The set that is expected is compiled with the forward. Any other is compiled when it first comes, from the same graph
+after the passes. So all take what the one forward has saved, and all run the same program.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.fx import Graph, GraphModule, Node
+
+from yafsdp_compile import _torch
+from yafsdp_compile._torch.snapshots import Snapshot
+from yafsdp_compile.backend.idle import Reach, drop_idle, mask_of
+from yafsdp_compile.simulation.sizes import nbytes
+
+Boxed = Callable[[list[Any]], Any]
+# Says whether code suits these arguments.
+Guard = Callable[[Sequence[Any]], bool]
+# Takes a graph and its inputs.
+Generate = Callable[[GraphModule, list[Any]], Boxed]
+
+# A note on Dynamo's nodes: how many readers are expected to give this one a gradient.
+_READERS = "yafsdp_readers"
+
+
+def expect_gradients(module: GraphModule) -> None:
+    """Notes a guess on Dynamo's graph, before it is cut. A wrong one costs only the compiling of another backward.
+
+    A graph that returns a scalar is taken to return the loss. What that is computed from, such as logits or cached
+    keys, is then taken to be returned only for reading.
+    """
+    nodes = {node for node in module.graph.nodes if node.op != "output" and _has_gradient(node)}
+    returned = nodes.intersection(module.graph.output_node().all_input_nodes)
+    losses = {node for node in returned if getattr(node.meta["example_value"], "ndim", None) == 0}
+    sources = set[Node]()
+    for node in () if _torch.dry_runs.break_reason(module) else reversed(module.graph.nodes):
+        if node in nodes and (node in losses or node in sources):
+            sources.update(node.all_input_nodes)
+    for node in nodes:
+        node.meta[_READERS] = len(nodes.intersection(node.users)) + (node in returned and node not in sources)
+
+
+def unused_outputs(module: GraphModule) -> tuple[int, ...]:
+    """The outputs of a piece or a whole graph that no reader outside it is expected to give a gradient."""
+    places = []
+    for place, node in enumerate(_torch.tensors.tree_leaves(module.graph.output_node().args)):
+        if isinstance(node, Node) and _READERS not in node.meta and node.target == "contiguous":
+            node = node.args[0]
+        if isinstance(node, Node) and node.meta.get(_READERS) == sum(_READERS in user.meta for user in node.users):
+            places.append(place)
+    return tuple(places)
+
+
+def _has_gradient(node: Node) -> bool:
+    values = _torch.tensors.tree_leaves(node.meta.get("example_value"))
+    return any(isinstance(value, Tensor) and value.requires_grad for value in values)
+
+
+@dataclass(frozen=True)
+class Stored:
+    """What the cache keeps beside the code for the `expected` mask of missing tangents.
+
+    All code may write over the inputs at the positions `donated`. One of them may have been `returned` by forward too.
+    """
+
+    reach: Reach
+    expected: int
+    graph: Snapshot
+    donated: tuple[int, ...]
+    returned: int | None
+
+
+def compile_expected(
+    module: GraphModule,
+    inputs: list[Any],
+    reach: Reach,
+    unused: Sequence[int],
+    results: set[int],
+    generate: Generate,
+) -> tuple[Stored, Boxed]:
+    """Edits `module`. `unused` are places among forward's outputs, and `results` the storages of them all."""
+    places = map(_torch.autograd.output_place, _torch.autograd.tangent_inputs(module.graph))
+    expected = mask_of([place in unused for place in places])
+    returned = _returned_logits(module.graph, reach, expected, results)
+    if returned is not None and not _torch.inductor.donate(returned):
+        returned = None
+    stored = Stored(reach, expected, Snapshot(module, inputs), _torch.inductor.donated(), returned)
+    return stored, _compile(module, inputs, reach, expected, generate)
+
+
+def _returned_logits(graph: Graph, reach: Reach, expected: int, results: set[int]) -> int | None:
+    """The position of the largest saved tensor that forward has returned beside its loss.
+
+    Most loops have let go of the logits by the time of backward, and their gradient can then take their place.
+    """
+    inputs = graph.find_nodes(op="placeholder")
+    tangents, idle = {place for places in reach.tangents for place in places}, reach.idle_inputs(expected)
+    if not idle or any(inputs[place].meta["val"].ndim for place in tangents.difference(idle)):
+        return None
+    saved = (place for place, node in enumerate(inputs) if place not in tangents and storages([node]) & results)
+    return max(saved, key=lambda place: nbytes(inputs[place]), default=None)
+
+
+def storages(nodes: Sequence[Any]) -> set[int]:
+    values = (node.meta.get("val") for node in nodes if isinstance(node, Node))
+    tensors = (value for value in values if isinstance(value, Tensor) and _torch.tensors.has_storage(value))
+    return set(map(_torch.tensors.storage_id, tensors))
+
+
+def _compile(module: GraphModule, inputs: list[Any], reach: Reach, missing: int, generate: Generate) -> Boxed:
+    drop_idle(module.graph, reach, missing)
+    module.recompile()
+    gone = reach.idle_inputs(missing)
+    return generate(module, [value for place, value in enumerate(inputs) if place not in gone])
+
+
+class Backwards:
+    """Calls a forward, and later chooses the code for each of its backwards."""
+
+    def __init__(self) -> None:
+        self._reach: Reach | None = None
+        self._codes: dict[int, list[tuple[Guard, Boxed]]] = {}
+        self._positions: list[int] | None = None
+        self._takes_none = False
+        self._missing = 0
+
+    def around(self, forward: Callable[..., Any]) -> Callable[..., Any]:
+        def run(*args: Any) -> Any:
+            first = _torch.autograd.next_node_number()
+            outputs = forward(*args)
+            if self._reach is not None and (node := _torch.autograd.compiled_node(outputs, first)) is not None:
+                if self._positions is None:
+                    self._positions = _torch.autograd.tangent_positions(node)
+                    self._takes_none = not _torch.autograd.has_subclass_tangents(node)
+                if self._takes_none:
+                    node.set_materialize_grads(False)
+                else:
+                    node.register_prehook(self._note)
+            return outputs
+
+        return run
+
+    def interpreted(self, module: Callable[[], GraphModule], reach: Reach, connect: Callable[..., Boxed]) -> Boxed:
+        """`module` gives a new copy of the graph. `connect(idle_weights, code)` gives code what it needs to run."""
+
+        def interpret(graph: GraphModule, inputs: list[Any]) -> Boxed:
+            return lambda args: torch.fx.Interpreter(graph).boxed_run(args)
+
+        def build(missing: int, args: list[Any]) -> tuple[Guard, Boxed]:
+            return _anything, _compile(module(), [], reach, missing, interpret)
+
+        return self._choosing(reach, build, connect, None)
+
+    def compiled(self, stored: Stored, code: Boxed, generate: Generate, connect: Callable[..., Boxed]) -> Boxed:
+        def build(missing: int, args: list[Any]) -> tuple[Guard, Boxed]:
+            if missing == stored.expected:
+                return _anything, code
+            # Dynamo's guards are final by now, so those that Inductor adds are ours to check.
+            with stored.graph.restored(args, stored.donated) as (module, inputs, guard):
+                new = _compile(module, inputs, stored.reach, missing, generate)
+                return guard(), new
+
+        return self._choosing(stored.reach, build, connect, stored.returned)
+
+    def _choosing(
+        self,
+        reach: Reach,
+        build: Callable[..., tuple[Guard, Boxed]],
+        connect: Callable[..., Boxed],
+        returned: int | None,
+    ) -> Boxed:
+        self._reach = reach
+
+        def add(missing: int, args: list[Any]) -> Boxed:
+            guard, code = build(missing, args)
+            inner = connect(reach.idle_weights(missing), code)
+            inputs, outputs = reach.idle_inputs(missing)[::-1], reach.idle_outputs(missing)
+
+            def run(args: list[Any]) -> Any:
+                for place in inputs:
+                    del args[place]
+                results = inner(args)
+                return [None if place in outputs else one for place, one in enumerate(results)] if outputs else results
+
+            self._codes.setdefault(missing, []).append((guard, run))
+            return run
+
+        @_torch.dynamo.never_traced
+        def choose(args: list[Any]) -> Any:
+            missing, self._missing = self._missing | mask_of([args[one[0]] is None for one in reach.tangents]), 0
+            if returned is not None:
+                _torch.caches.make_own(args, returned)
+            code = next((code for guard, code in self._codes.get(missing, ()) if guard(args)), None)
+            return (code or add(missing, args))(args)
+
+        return choose
+
+    @_torch.dynamo.never_traced
+    def _note(self, gradients: Sequence[Tensor | None]) -> None:
+        """AOTAutograd cannot take `None` for a subclass. So it makes zeros, which we then leave out."""
+        self._missing = mask_of([gradients[position] is None for position in self._positions or ()])
+
+
+def _anything(args: Sequence[Any]) -> bool:
+    return True
