@@ -192,7 +192,10 @@ def another_backward_is_compiled_after_a_hit_and_for_any_size():
     for is_warm in (False, True):
         torch.compiler.reset()
         dist.barrier()
-        with compiled_backwards() as counts, mock.patch.object(lowering, "run_passes", wraps=lowering.run_passes) as run:
+        with (
+            compiled_backwards() as counts,
+            mock.patch.object(lowering, "run_passes", wraps=lowering.run_passes) as run,
+        ):
             assert_matches(Labelled, step, functools.partial(with_inductor, dynamic=True), steps=4)
         assert not is_warm or (len(counts) == 2 and not run.called)
 

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
@@ -14,8 +14,8 @@ from torch.fx import Graph, GraphModule, Node, Proxy
 from torch.fx.experimental.symbolic_shapes import free_unbacked_symbols, guard_float, statically_known_true
 from torch.fx.node import map_arg
 from torch.fx.proxy import GraphAppendingTracer
-from torch.utils._python_dispatch import _disable_current_modes
-from torch.utils._pytree import tree_leaves
+from torch.utils._python_dispatch import TorchDispatchMode, _disable_current_modes
+from torch.utils._pytree import tree_leaves, tree_map_only
 from torch.utils._sympy.interp import sympy_interp
 from torch.utils._sympy.reference import PythonReferenceAnalysis
 
@@ -35,6 +35,31 @@ def keywords(node: Node) -> dict[str, Any]:
 def is_checkpoint(node: Node) -> bool:
     """Its arguments are a subgraph, and then that graph's inputs."""
     return node.target is torch.ops.higher_order.tag_activation_checkpoint
+
+
+def chooses_attention_kernels(node: Node) -> bool:
+    """Whether a node enters or leaves `sdpa_kernel`, or does the like."""
+    return getattr(node.target, "__name__", "").startswith(("_sdpa_kernel", "_set_sdp_"))
+
+
+def attention_kernel(operands: Sequence[Tensor], options: dict[str, Any], dtype: torch.dtype) -> Any:
+    """The fused operator that `scaled_dot_product_attention` calls for these fake tensors in `dtype`, if any."""
+    called = []
+
+    class Watching(TorchDispatchMode):
+        def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+            called.append(func)
+            return func(*args, **kwargs or {})
+
+    def cast(value: Tensor) -> Tensor:
+        return value.to(dtype) if value.is_floating_point() else value
+
+    with operands[0].fake_mode, torch.autocast(operands[0].device.type, enabled=False), torch.enable_grad():  # type: ignore[attr-defined]
+        operands, options = tree_map_only(Tensor, cast, (operands, options))
+        with Watching():
+            torch.nn.functional.scaled_dot_product_attention(*operands, **options)
+    fused = (func for func in called if func.__name__.startswith("_scaled_dot_product"))
+    return next((func for func in fused if "math" not in func.__name__), None)
 
 
 def is_surely(condition: Any) -> bool:

@@ -25,6 +25,7 @@ from yafsdp_compile.passes.graphs import Graphs, copy_module
 from yafsdp_compile.passes.nodes import arguments, fake_mode
 from yafsdp_compile.passes.parts import read_parts
 from yafsdp_compile.passes.pipeline import run_passes
+from yafsdp_compile.passes.recompute_expansions import recompute_expansions
 from yafsdp_compile.passes.recompute_weights import recompute_weights
 from yafsdp_compile.schedule.hardware import Hardware, Topology
 from yafsdp_compile.schedule.layout import ALIGNMENT
@@ -71,6 +72,7 @@ class _Rewriter:
             read_parts(module.graph)
             readers = recompute_weights(module, outputs)
             expert_ops.forbid_repeating(module.graph)
+            recompute_expansions(module.graph)
             if share is None or not allow_recomputing(module, outputs, readers, is_block, share):
                 share = 1.0
             with _torch.inductor.saving_at_most(share, self._seconds):
@@ -261,7 +263,7 @@ def _for_inductor(
 
 
 def _generate(program: Program, options: Options, module: GraphModule, inputs: list[Any], **kwargs: Any) -> Boxed:
-    patches, weights, trained = options.inductor_patches, program.weights, program.members("reduce_start")
+    patches, weights, trained = options.inductor_patches, program.layouts, program.members("reduce_start")
     for kind, check in (
         (_torch.inductor.GraphCheck, lambda graph: verify.verify(graph, weights, trained, program.arena_bytes)),
         (_torch.inductor.KernelCheck, kernel_order.check_kernel_order),

@@ -15,6 +15,7 @@ from yafsdp_compile.backend import heads
 from yafsdp_compile.backend.backwards import expect_gradients
 from yafsdp_compile.backend.blocks import find_blocks
 from yafsdp_compile.backend.fitting import Part, Surroundings, fit
+from yafsdp_compile.backend.grouped_heads import group_heads
 from yafsdp_compile.backend.lowering import Way
 from yafsdp_compile.backend.masks import drop_plain_masks
 from yafsdp_compile.backend.options import Options
@@ -55,6 +56,7 @@ class Compiled:
 def compile_sharing(module: GraphModule, inputs: Sequence[Any], compiler: Compiler) -> Compiled:
     _torch.dynamo.detach_dynamo_graph(module)
     drop_plain_masks(module)
+    group_heads(module)
     placeholders, options, result = module.graph.find_nodes(op="placeholder"), compiler.options, Compiled()
     weights = {node: weight for node, value in zip(placeholders, inputs) if (weight := compiler.describe(value))}
     plan_for: Callable[[list[Part]], MemoryPlan | None] = lambda parts: None  # noqa: E731
