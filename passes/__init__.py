@@ -2,6 +2,7 @@
 
 from yafsdp_compile.passes import ops
 from yafsdp_compile.passes.apply_plan import apply_plan
+from yafsdp_compile.passes.gather_casts import gather_casts
 from yafsdp_compile.passes.graphs import Graphs
 from yafsdp_compile.passes.localize_reads import localize_reads
 from yafsdp_compile.passes.pipeline import default_passes, run_passes
@@ -14,6 +15,7 @@ __all__ = [
     "ScheduleError",
     "apply_plan",
     "default_passes",
+    "gather_casts",
     "localize_reads",
     "ops",
     "run_passes",

@@ -29,7 +29,7 @@ def apply_plan(graphs: Graphs) -> None:
                                         reduce_start(arena, 0, [0], [1024])
 
     Between two stages, starts go as early as they can and waits as late. Tokens on their way to or from experts share
-    the link, and compute waits for them, so no start goes just ahead of them.
+    the link, as do an embedding's rows, and compute waits for them, so no start goes just ahead of them.
     """
     if graphs.plan is None:
         raise ValueError("apply_plan needs graphs.plan. Keep `schedule`, or a pass that sets it, before it.")
@@ -57,16 +57,25 @@ class _Lowering:
             stage, events = self.plan.stages[number], self.plan.events[number]
             early = next((i for i, event in enumerate(events) if event.kind.endswith("wait")), len(events))
             begin = max(stage.first, previous_end + 1)
+            begin += 2 * self._is_lookup(self.nodes[min(begin + 1, len(self.nodes) - 1)], self.nodes[begin])
             between = range(previous_end + 1, begin)
-            exchanges = [at for at in between if self.nodes[at].target is expert_ops.exchange]
+            exchanges = [at for at in between if self._is_exchange(self.nodes[at])]
             self._emit(events[:early], max(exchanges, default=previous_end) + 1)
             self._emit(events[early:], begin)
             self._write_gradients(self.plan.events[number + 1], begin)
             previous_end = max(previous_end, stage.last)
         if self.numbers[-1] == len(self.plan.stages) - 1:
             self._emit(self.plan.events[-1], previous_end + 1)
+        self._exchange_rows()
         self._view_weights()
         self._drop_markers()
+
+    def _is_lookup(self, node: Node, read: Node) -> bool:
+        is_table = read.target is ops.unshard and self.weights[arguments(read)[2]].looked_up
+        return is_table and node.target is aten.embedding.default and node.args[0] is read
+
+    def _is_exchange(self, node: Node) -> bool:
+        return node.target is expert_ops.exchange or any(self._is_lookup(node, arg) for arg in node.all_input_nodes)
 
     def _add_arena(self) -> None:
         reads = self.graph.find_nodes(op="call_function", target=ops.unshard)
@@ -107,6 +116,17 @@ class _Lowering:
             details = self._layout(event) if event.kind.endswith("start") else ()
             kept = (event.kept,) if event.kind == "gather_start" else ()
             self._insert(position, getattr(ops, event.kind), event.bucket, *details, *kept)
+
+    def _exchange_rows(self) -> None:
+        for node in self.graph.find_nodes(op="call_function", target=aten.embedding.default):
+            read, indices = arguments(node)[:2]
+            if self._is_lookup(node, read):
+                _, _, index, (_, width), dtype = arguments(read)
+                with self.graph.inserting_before(node):
+                    rows = call(self.graph, ops.look_up, list(self.arena.values()), index, indices, width, dtype)
+                node.replace_all_uses_with(rows)
+                for unused in (node, *[read] * (len(read.users) == 1)):
+                    self.graph.erase_node(unused)
 
     def _view_weights(self) -> None:
         offset_of: dict[int, int] = {}

@@ -13,7 +13,7 @@ aten = torch.ops.aten
 
 # The offset of `as_strided` counts from the start of the storage, which would be the arena's. Through a view
 # of another dtype, Inductor loses sight of the arena, and fuses reads across its reuse.
-_UNSAFE_VIEWS = (aten.as_strided.default, aten.view.dtype, aten.view_as_real.default, aten.view_as_complex.default)
+UNSAFE_VIEWS = (aten.as_strided.default, aten.view.dtype, aten.view_as_real.default, aten.view_as_complex.default)
 
 
 def localize_reads(graphs: Graphs) -> None:
@@ -43,7 +43,7 @@ def _repeat(graph: Graph, chain: list[Node], reader: Node, copies: dict[Node, No
         node.op == "get_attr" for node in reader.all_input_nodes
     )
     chains = (other for other in map(view_chain, reader.all_input_nodes) if other[0] is chain[0])
-    unsafe = any(view.target in _UNSAFE_VIEWS for other in chains for view in other)
+    unsafe = any(view.target in UNSAFE_VIEWS for other in chains for view in other)
     escapes = reader.op == "output" or reader.target is ops.reduce_grad or has_subgraph or unsafe
     with graph.inserting_before(reader):
         for node in chain:

@@ -16,6 +16,7 @@ _UNDECLARED_VIEWS = (
     aten.unsafe_split.Tensor,
     aten.unsafe_split_with_sizes.default,
 )
+CASTS = (aten._to_copy.default, torch.ops.prims.convert_element_type.default)
 _SHAPE_QUERIES = (aten.sym_size.int, aten.sym_stride.int, aten.sym_numel.default)
 
 

@@ -42,6 +42,8 @@ copy_out = _define("copy_out(Tensor weight) -> Tensor")
 
 gather_start = _define_on_arena("gather_start", "int bucket, int[] weights, int[] offsets, bool kept")
 gather_wait = _define_on_arena("gather_wait", "int bucket")
+# The rows of a table that is `looked_up`. They come from all ranks, and not from the arena.
+look_up = _define("look_up(Tensor(a!)[] arena, int weight, Tensor indices, int width, ScalarType dtype) -> Tensor")
 write_gradients = _define_on_arena("write_gradients", "int[] weights, int[] offsets, Tensor[] gradients")
 write_matmul = _define_on_arena("write_matmul", "int[] weights, int[] offsets, Tensor a, Tensor b, bool transposed")
 # With `add`, it adds the rows to the gradient that has been written at the offset.
@@ -52,7 +54,7 @@ reduce_wait = _define_on_arena("reduce_wait", "int bucket")
 reduce_defer = _define_on_arena("reduce_defer", "int bucket")
 
 GRADIENT_WRITES = (write_gradients, write_matmul, write_rows)
-ARENA_OPS = (gather_start, gather_wait, *GRADIENT_WRITES, reduce_start, reduce_wait, reduce_defer)
+ARENA_OPS = (gather_start, gather_wait, look_up, *GRADIENT_WRITES, reduce_start, reduce_wait, reduce_defer)
 
 
 @torch.library.register_fake(unshard, lib=library)
@@ -63,6 +65,11 @@ def _(token: Tensor, anchor: Tensor, weight: int, shape: list[int], dtype: torch
 @torch.library.register_fake(reduce_grad, lib=library)
 def _(token: Tensor, gradient: Tensor, weight: int) -> Tensor:
     return gradient.new_empty((), dtype=torch.float32)
+
+
+@torch.library.register_fake(look_up, lib=library)
+def _(arena: object, weight: int, indices: Tensor, width: int, dtype: torch.dtype) -> Tensor:
+    return indices.new_empty((*indices.shape, width), dtype=dtype)
 
 
 @torch.library.register_fake(copy_out, lib=library)

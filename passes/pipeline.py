@@ -8,6 +8,7 @@ from collections.abc import Callable, Sequence
 
 from yafsdp_compile.passes import ops
 from yafsdp_compile.passes.apply_plan import apply_plan
+from yafsdp_compile.passes.gather_casts import gather_casts
 from yafsdp_compile.passes.graphs import Graphs, Pass
 from yafsdp_compile.passes.localize_reads import localize_reads
 from yafsdp_compile.passes.nodes import arguments
@@ -21,6 +22,7 @@ log = logging.getLogger("yafsdp_compile.passes")
 def default_passes() -> list[Pass]:
     """A new list of the passes that run unless `options["passes"]` gives others."""
     return [
+        gather_casts,
         localize_reads,
         schedule,
         apply_plan,

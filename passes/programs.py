@@ -17,6 +17,8 @@ def instruction_of(node: Node) -> Instruction:
     if node.target in ops.GRADIENT_WRITES:
         adds = node.target is ops.write_rows and rest[3:] == [True]
         return Instruction("add" if adds else "write", -1, tuple(first), tuple(rest[0]))
+    if node.target is ops.look_up:
+        return Instruction("look_up", -1, (first,))
     operator: Any = node.target
     return Instruction(operator.overloadpacket.__name__, first, *map(tuple, rest[:2]))
 

@@ -12,6 +12,7 @@ from torch.fx import Node
 from yafsdp_compile.passes import loss_ops, ops
 from yafsdp_compile.passes.allow_recomputing import HELD, OPTIONAL
 from yafsdp_compile.passes.graphs import Graphs
+from yafsdp_compile.passes.lookups import find_tables
 from yafsdp_compile.passes.nodes import arguments, reads_data, view_chain
 from yafsdp_compile.schedule.costs import Costs
 from yafsdp_compile.schedule.planning.search import best_plan
@@ -33,7 +34,9 @@ def schedule(
     keep: bool = True,
     pool: bool = True,
 ) -> None:
-    """Sets `graphs.plan`, narrows the `gradient_dtype` of weights where that pays, and leaves the graphs as they are.
+    """Sets `graphs.plan`, and leaves the graphs as they are.
+
+    Where it pays, it also narrows a weight's `gradient_dtype`, and has an embedding `looked_up` and not gathered.
 
     To fix a choice instead of searching it, replace this pass with a `functools.partial` of it:
 
@@ -51,6 +54,8 @@ def schedule(
         # An earlier pass may have made a wider gradient, which would lose digits.
         if weights[index].may_narrow and gradient.meta["val"].dtype == weights[index].dtype:
             weights[index] = costs.cheapest(weights[index])
+    for index in find_tables(graphs):
+        weights[index] = replace(weights[index], looked_up=True)
     graphs.weights = tuple(weights)
     graphs.plan = best_plan(
         graphs.weights,

@@ -113,6 +113,11 @@ class _Replay:
         kind, bucket, slots = instruction.kind, instruction.bucket, zip(instruction.weights, instruction.offsets)
         if kind == "gather_start":
             self.start("gather", bucket, [self.claim(*slot, "gathering") for slot in slots])
+        elif kind == "look_up":
+            if not self.weights[instruction.weights[0]].looked_up:
+                self.fail(
+                    f"the rows of {self.name(instruction.weights[0])} are exchanged, but it is planned as a whole"
+                )
         elif kind == "write":
             for slot in slots:
                 self.claim(*slot, "written")

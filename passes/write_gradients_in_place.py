@@ -11,12 +11,11 @@ from torch.fx import Node
 
 from yafsdp_compile.passes import ops
 from yafsdp_compile.passes.graphs import Graphs
-from yafsdp_compile.passes.nodes import arguments, call, view_chain
+from yafsdp_compile.passes.nodes import CASTS, arguments, call, view_chain
 from yafsdp_compile.schedule.layout import Layout
 
 aten = torch.ops.aten
 
-_CASTS = (aten._to_copy.default, torch.ops.prims.convert_element_type.default)
 _SCATTERS = (aten.index_put.default, aten._unsafe_index_put.default)
 
 
@@ -56,8 +55,10 @@ def _merge(gradient: Node, layout: Layout) -> tuple[list[tuple[Any, ...]], list[
     chain = _chain(gradient)
     if not chain:
         return [], []
+    if layout.looked_up:
+        _as_scatter(chain[0])
     source, value = chain[0], gradient.meta["val"]
-    if source.target is aten.mm.default:
+    if source.target is aten.mm.default and not layout.looked_up:
         product, slot = source.meta["val"], layout.gradient_dtype
         fits = product.dtype == slot or (product.itemsize == 2 and slot == torch.float32)
         if fits and product.numel() == layout.numel and product.is_contiguous():
@@ -83,7 +84,7 @@ def _chain(node: Node) -> list[Node]:
     source = chain[0]
     if source.op != "call_function" or any(len(view.users) > 1 for view in chain):
         return []
-    if source.target in _CASTS:
+    if source.target in CASTS:
         new, old = source.meta["val"], (operand := source.all_input_nodes[0]).meta["val"]
         keeps_order = old.ndim == 2 and old.t().is_contiguous() and new.t().is_contiguous()
         keeps_order = keeps_order or (old.is_contiguous() and new.is_contiguous())
@@ -97,7 +98,7 @@ def _chain(node: Node) -> list[Node]:
 
 
 def _scattered_rows(chain: list[Node]) -> tuple[Node, Node] | None:
-    if not chain or chain[0].target not in _SCATTERS or any(node.target not in _CASTS for node in chain[1:]):
+    if not chain or chain[0].target not in _SCATTERS or any(node.target not in CASTS for node in chain[1:]):
         return None
     zeros, indices, rows, *accumulate = arguments(chain[0])
     one_index = len(indices) == 1 and indices[0].meta["val"].dtype in (torch.int32, torch.int64)
@@ -118,6 +119,20 @@ def _unmask(node: Node) -> None:
             # A masked index may be out of range.
             index = call(graph, aten.remainder.Scalar, indices[0], count)
         node.target, node.args = aten.index_put.default, (zeros, [index], rows, True)
+
+
+def _as_scatter(node: Node) -> None:
+    """Without Inductor's decompositions, an embedding's gradient is one operator."""
+    if node.target is not aten.embedding_dense_backward.default or arguments(node)[4]:
+        return
+    rows, indices, _, padding, _ = arguments(node)
+    graph, value = node.graph, node.meta["val"]
+    with graph.inserting_before(node):
+        if padding >= 0:
+            is_padding = call(graph, aten.unsqueeze.default, call(graph, aten.eq.Scalar, indices, padding), -1)
+            rows = call(graph, aten.masked_fill.Scalar, rows, is_padding, 0)
+        zeros = call(graph, aten.full.default, list(value.shape), 0, dtype=value.dtype, device=value.device)
+    node.target, node.args = aten.index_put.default, (zeros, [indices], rows, True)
 
 
 def _is_zeros(node: Node) -> bool:

@@ -15,7 +15,7 @@ needs_all_to_all = pytest.mark.skipif(torch.__version__ < "2.13", reason="gloo h
 @functools.cache
 def as_on_a_gpu():
     """It holds for meshes that are made afterwards. Returns a list that grows with each wait for the device."""
-    waits, build, choose, all_to_all = [], Device.__init__, Transport.choose, dist.ProcessGroup.alltoall
+    waits, build, choose = [], Device.__init__, Transport.choose
 
     def lagging(self, device, queues, concurrent):
         build(self, device, True, concurrent)
@@ -29,5 +29,6 @@ def as_on_a_gpu():
     Transport.choose = lambda name, backend, costs: choose(name, "nccl", costs)
     torch.cpu.Event.query, torch.cpu.Event.synchronize = lambda event: False, wait
     dist.ProcessGroup._start_coalescing = dist.ProcessGroup._end_coalescing = lambda group, device: None
-    dist.ProcessGroup.alltoall = lambda *args: all_to_all(*args).wait()
+    for name in ("alltoall", "alltoall_base"):
+        setattr(dist.ProcessGroup, name, lambda *args, call=getattr(dist.ProcessGroup, name): call(*args).wait())  # noqa: B008
     return waits

@@ -1,5 +1,6 @@
 """What ranks settle when they make their groups, and how NCCL is set up, as far as stand-ins can show it."""
 
+import contextlib
 import os
 from datetime import timedelta
 from types import SimpleNamespace
@@ -8,6 +9,7 @@ from unittest import mock
 import pytest
 import torch
 import torch.distributed as dist
+from torch.distributed.device_mesh import DeviceMesh, init_device_mesh
 
 from tests.harness import new_mesh, run_cases
 from yafsdp_compile import _torch
@@ -46,18 +48,29 @@ def ranks_with_different_gpus_plan_for_the_oldest():
 
 
 def the_arena_is_registered_on_all_ranks_or_on_none():
-    found, special = groups.Groups(new_mesh(), None), torch.empty(256, dtype=torch.uint8)
+    found = groups.Groups(new_mesh(), None)
     found.backend = "nccl"
-    for on_rank_1, expected in (([(special, "pool")], True), ([None], False), (RuntimeError("no memory"), False)):
-        outcome = on_rank_1 if dist.get_rank() == 1 else [(special, "pool")]
+    for on_rank_1, expected in ((["pool"], True), ([None], False), (RuntimeError("no memory"), False)):
         with (
-            mock.patch.object(_torch.distributed, "registered_memory", side_effect=outcome),
-            mock.patch.object(_torch.distributed, "deregister_pool") as deregister,
+            mock.patch.object(_torch, "collectives") as nccl,
+            mock.patch.object(torch.cuda, "use_mem_pool", contextlib.nullcontext),
         ):
+            nccl.nccl_pool.side_effect = on_rank_1 if dist.get_rank() == 1 else ["pool"]
             arena = Arena(256, found)
-            assert (arena.memory is special, len(arena.memory)) == (expected, 256)
+            registered = nccl.register_pool.call_count - nccl.deregister_pool.call_count
+            assert (registered, len(arena.memory)) == (expected, 256)
             arena.close()
-        assert deregister.call_count == (expected or dist.get_rank() != 1)
+        assert nccl.deregister_pool.call_count == (expected or dist.get_rank() != 1)
+
+
+def a_mesh_takes_the_time_out_of_the_job():
+    cpu, chosen = torch.device("cpu"), timedelta(seconds=77)
+    job = _torch.distributed.group_timeout(dist.group.WORLD, cpu)
+    found = groups.Groups(init_device_mesh("cpu", (2, 2)), 1)
+    timeouts = {_torch.distributed.group_timeout(one, cpu) for one in (found.shard, found.replica, found.secondary)}
+    assert timeouts == {job} != {dist.default_pg_timeout}
+    own = groups.Groups(DeviceMesh.from_group(dist.new_group(timeout=chosen), "cpu"), None)
+    assert _torch.distributed.group_timeout(own.shard, cpu) == chosen
 
 
 @pytest.mark.skipif(not os.path.isdir("/proc/self/fd"), reason="counts file descriptors as Linux shows them")
@@ -67,6 +80,7 @@ def test_groups():
         the_side_group_connects_only_ranks_that_talk,
         ranks_with_different_gpus_plan_for_the_oldest,
         the_arena_is_registered_on_all_ranks_or_on_none,
+        a_mesh_takes_the_time_out_of_the_job,
     )
 
 

@@ -183,7 +183,7 @@ class OffloadingCells(Cells):
 
 @quick
 @given(steps(), st.sampled_from([None, 2**30]), st.booleans())
-def test_offloaded_shards_are_copied_before_each_gather_and_few_gradients_stay(calls, budget, keeps_casts):
+def test_offloaded_shards_are_copied_before_each_gather_and_few_gradients_stay(calls, budget, keeps_uploads):
     bindings = {}
     for binding in (call.binding for call in calls):
         layouts = tuple(replace(one, offload=True) for one in binding.program.layouts)
@@ -191,7 +191,7 @@ def test_offloaded_shards_are_copied_before_each_gather_and_few_gradients_stay(c
     calls = [call._replace(binding=bindings[call.binding]) for call in calls]
     joined, executor = join(calls, COSTS, budget), Executor(cells := OffloadingCells(), Topology(2))
     executor.reserve(joined.arena_bytes)
-    executor.keeps_casts = keeps_casts
+    executor.keeps_uploads = keeps_uploads
     for call, cue in zip(calls, joined.cues):
         run(executor, call, cue)
     executor.drain()

@@ -3,6 +3,7 @@
 from yafsdp_compile._torch import (
     autograd,
     caches,
+    collectives,
     distributed,
     dry_runs,
     dynamo,
@@ -16,6 +17,7 @@ from yafsdp_compile._torch import (
 __all__ = [
     "autograd",
     "caches",
+    "collectives",
     "distributed",
     "dry_runs",
     "dynamo",

@@ -110,6 +110,16 @@ def group_timeout(group: dist.ProcessGroup, device: torch.device) -> timedelta:
     return group._get_backend(device).options._timeout  # type: ignore[attr-defined]
 
 
+def adopt_job_timeout(group: dist.ProcessGroup, device: torch.device) -> None:
+    """A mesh makes its groups with torch's default time-out, whatever the job's is. Another one is the user's."""
+    c10d, world = dist.distributed_c10d, dist.group.WORLD
+    assert world is not None
+    if group_timeout(group, device) in (c10d.default_pg_timeout, c10d.default_pg_nccl_timeout):
+        own = device if device.type in group_devices(world) else world._device_types[0]
+        set_timeout: Any = getattr(c10d, "set_timeout", None) or c10d._set_pg_timeout
+        set_timeout(group_timeout(world, own), group)
+
+
 def group_backend(group: dist.ProcessGroup, device: torch.device) -> str:
     return group._get_backend(device).name().lower()
 
@@ -135,49 +145,3 @@ def unlisted_gloo_group(name: str, ranks: list[int], timeout: timedelta) -> dist
     finally:
         os.environ.pop(_LAZY) if before is None else os.environ.update({_LAZY: before})
     return group
-
-
-# Unless it is `asynchronous`, NCCL runs a collective on the current stream, and there may be no work to wait for.
-
-
-def all_gather_coalesced(group: Any, outputs: list[Tensor], inputs: list[Tensor], asynchronous: bool) -> Any:
-    options = torch._C._distributed_c10d.AllgatherOptions()
-    options.asyncOp = asynchronous
-    call = getattr(group, "all_gather_single_coalesced", None) or group.allgather_into_tensor_coalesced
-    return call(outputs, inputs, options)
-
-
-def reduce_scatter_coalesced(
-    group: Any, outputs: Sequence[Tensor], inputs: list[Tensor], average: bool, asynchronous: bool
-) -> Any:
-    options = dist.ReduceScatterOptions()
-    options.reduceOp, options.asyncOp = dist.ReduceOp.AVG if average else dist.ReduceOp.SUM, asynchronous  # type: ignore[assignment]
-    call = getattr(group, "reduce_scatter_single_coalesced", None) or group.reduce_scatter_tensor_coalesced
-    return call(outputs, inputs, options)
-
-
-def all_to_all_coalesced(group: Any, outputs: Sequence[Sequence[Tensor]], inputs: list[list[Tensor]]) -> list[Any]:
-    """Several all-to-alls in one launch, on the current stream. Each has a tensor for each rank."""
-    options, device = dist.AllToAllOptions(), inputs[0][0].device
-    options.asyncOp = False
-    group._start_coalescing(device)
-    for pair in zip(outputs, inputs):
-        group.alltoall(*pair, options)
-    return [group._end_coalescing(device)]
-
-
-def registered_memory(group: dist.ProcessGroup, device: torch.device, nbytes: int) -> tuple[Tensor, Any] | None:
-    """Bytes from NCCL's allocator, and their pool, if this machine gains from registering them."""
-    backend: Any = group._get_backend(device)
-    if not backend.supports_tensor_alloc(device):
-        return None
-    pool = torch.cuda.MemPool(backend.mem_allocator)
-    with torch.cuda.use_mem_pool(pool):
-        memory = torch.empty(nbytes, dtype=torch.uint8, device=device)
-    backend.register_mem_pool(pool)
-    return memory, pool
-
-
-def deregister_pool(group: dist.ProcessGroup, device: torch.device, pool: Any) -> None:
-    torch.cuda.synchronize(device)
-    group._get_backend(device).deregister_mem_pool(pool)  # type: ignore[attr-defined]

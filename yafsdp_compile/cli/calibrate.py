@@ -196,7 +196,7 @@ class _Bench:
 
         def gathers(nbytes: int, count: int) -> Callable[[], list[Any]]:
             rows = torch.zeros(count, ranks, max(nbytes // ranks, 1), dtype=torch.uint8, device=self.device)
-            bound = [Gather(transport, group, [full], [full[group.rank()]]) for full in rows]
+            bound = [Gather(transport, group, [full]) for full in rows]
             return lambda: [runner.run(gather.start()) for gather in bound]
 
         def wait(transfers: list[Any]) -> None:

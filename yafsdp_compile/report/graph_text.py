@@ -106,6 +106,9 @@ def _owner(node: Node) -> Node:
 
 def _arena_op(node: Node, names: Sequence[str], with_operands: bool) -> str:
     instruction = instruction_of(node)
+    if node.target is ops.look_up:
+        call = f"look_up({names[instruction.weights[0]]}, {arguments(node)[2] if with_operands else '_'})"
+        return f"{node.name}{_type(node.meta['val'])} = {call}" if with_operands else call
     rest = arguments(node)[3 if instruction.writes else 4 :]
     parts = [] if instruction.writes else [str(instruction.bucket)]
     parts += [f"{names[index]}@{offset}" for index, offset in zip(instruction.weights, instruction.offsets)]

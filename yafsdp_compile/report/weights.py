@@ -51,7 +51,8 @@ def find_weights(
     # The model as it was before any sharding.
     memo = {id(parameters[name]): one for name, one in originals.items()}
     wanted = {name: one for name, one in originals.items() if id(parameters[name]) not in ignored}
-    forms, found = choose_forms(_skeleton(model, memo), wanted, ranks, precision, placement, expert_ranks), {}
+    offloads = any(is_offloaded(parameter, offload) for parameter in parameters.values())
+    forms, found = choose_forms(_skeleton(model, memo), wanted, ranks, precision, placement, expert_ranks, offloads), {}
     for name, original in wanted.items():
         form, parameter = forms[id(original)], parameters[name]
         dtype = torch.uint8 if isinstance(form.encoding, Packed) else original.dtype

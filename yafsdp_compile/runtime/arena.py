@@ -9,6 +9,7 @@ import mmap
 from typing import Any
 
 import torch
+import torch.distributed as dist
 from torch import Tensor
 
 from yafsdp_compile import _torch
@@ -24,7 +25,9 @@ class Arena:
     """One allocation, which all ranks make at the same point."""
 
     def __init__(self, nbytes: int, groups: Groups) -> None:
-        self._groups, self._pool = groups, None
+        self._groups = groups
+        self._pool: Any = None
+        self._registered_with: list[dist.ProcessGroup] = []
         self._windows: dict[tuple[object, ...], Tensor] = {}
         with torch.inference_mode(False):
             memory = self._registered(nbytes) if nbytes and groups.backend == "nccl" else None
@@ -36,8 +39,8 @@ class Arena:
         return self.memory[offset : offset + torch.Size(shape).numel() * dtype.itemsize].view(dtype).view(shape)
 
     def full(self, offset: int, layout: Layout, gradient: bool) -> Tensor:
-        """A full weight or gradient. Of a weight that travels encoded, the bytes."""
-        if layout.encoded and not gradient:
+        """A full weight or gradient. Of an encoded weight, the bytes, and of a table that is looked up, nothing."""
+        if layout.looked_up or (layout.encoded and not gradient):
             return self.view(offset, (layout.nbytes,), torch.uint8)
         return layout.in_pieces(self.view(offset, (layout.numel,), layout.gradient_dtype if gradient else layout.dtype))
 
@@ -51,9 +54,20 @@ class Arena:
                 self._windows[key] = self.memory.new_empty(0, dtype=dtype).set_(storage)
         return self._windows[key]
 
+    def register(self, group: dist.ProcessGroup) -> None:
+        """Lets this group's collectives use the arena in place, if it is NCCL's memory."""
+        if self._pool is not None and group not in self._registered_with:
+            _torch.collectives.register_pool(group, self._groups.device, self._pool)
+            self._registered_with.append(group)
+
+    def scratch(self, shape: tuple[int, ...], dtype: torch.dtype) -> Tensor:
+        """For one collective. NCCL works in place only if its source and its destination are both registered."""
+        with contextlib.nullcontext() if self._pool is None else torch.cuda.use_mem_pool(self._pool):
+            return torch.empty(shape, dtype=dtype, device=self._groups.device)
+
     def close(self) -> None:
-        if self._pool is not None:
-            _torch.distributed.deregister_pool(self._groups.shard, self._groups.device, self._pool)
+        while self._registered_with:
+            _torch.collectives.deregister_pool(self._registered_with.pop(), self._groups.device, self._pool)
         # A pool gives its memory back only if its tensors go first.
         self._windows.clear()
         self.memory, self._pool = torch.empty(0), None
@@ -61,19 +75,21 @@ class Arena:
     def _registered(self, nbytes: int) -> Tensor | None:
         """Memory that NCCL uses in place, with fewer multiprocessors. All ranks must have it, or none."""
         groups, memory = self._groups, None
-        found: Any = None
         try:
-            found = _torch.distributed.registered_memory(groups.shard, groups.device, nbytes)
+            self._pool = _torch.collectives.nccl_pool(groups.shard, groups.device)
+            if self._pool is not None:
+                memory = self.scratch((nbytes,), torch.uint8)
+                self.register(groups.shard)
         except (RuntimeError, AttributeError) as error:
+            memory = None
             log.info("yafsdp: the arena is not registered with NCCL: %s", error)
-        if found is not None:
-            memory, self._pool = found
         intent = {"about to run": "an allocation of the arena"}
         if not agree(groups.side, nbytes, intent.copy, "Pass every rank the same options.", [memory is None])[0]:
             return memory
-        found = memory = None
+        del memory
         with contextlib.suppress(RuntimeError):
             self.close()
+        self._pool = None
         return None
 
 

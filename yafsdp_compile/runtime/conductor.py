@@ -238,7 +238,7 @@ class Conductor:
             self._before_epoch(request.bound.keys[0].model)
             if self._encoder.expire():
                 executor.forget()
-        executor.keeps_casts = joined is not None and joined.keeps_casts
+        executor.keeps_uploads = joined is not None and joined.keeps_uploads
         executor.reserve(max(cue.arena_bytes, joined.arena_bytes if joined else ALIGNMENT), self.room)
         self.contracts.advance(request.call, was_stale)
 

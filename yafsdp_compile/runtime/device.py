@@ -57,7 +57,7 @@ class Device:
     """A device that `queues` takes a whole job at once, on a stream of high priority. gloo takes it step by step.
 
     One stream serves every communicator, so their kernels run in the same order on all ranks and cannot deadlock.
-    Only if NCCL keeps that order by itself do `concurrent` collectives get a second.
+    Only if NCCL keeps that order by itself do `concurrent` collectives get a second: those that follow another.
     """
 
     def __init__(self, device: torch.device, queues: bool, concurrent: bool) -> None:

@@ -62,10 +62,17 @@ def _remember(ctx: Any, anchor: Tensor | None, records: Records) -> None:
     ctx.trained = tuple(index for index, record in enumerate(records) if record.live.requires_grad)
 
 
-def _forward(ctx: Any, anchor: Tensor | None, records: Records, trains: bool, compute: Callable[..., Tensor]) -> Tensor:
+def _forward(
+    ctx: Any,
+    anchor: Tensor | None,
+    records: Records,
+    trains: bool,
+    compute: Callable[..., Tensor],
+    cast: torch.dtype | None = None,
+) -> Tensor:
     _remember(ctx, anchor, records)
     runtime = records[0].runtime
-    return runtime.run(runtime.bind_layer(records, True), lambda by: compute(*_gathered(by)), trains=trains)
+    return runtime.run(runtime.bind_layer(records, True, cast=cast), lambda by: compute(*_gathered(by)), trains=trains)
 
 
 def _gathered(conductor: Conductor) -> list[Tensor]:
@@ -75,7 +82,12 @@ def _gathered(conductor: Conductor) -> list[Tensor]:
 
 
 def _backward(
-    ctx: Any, gradient: Tensor, write: Callable[[int, int], None], read: Callable[[Tensor], T] | None = None
+    ctx: Any,
+    gradient: Tensor,
+    write: Callable[[int, int], None],
+    read: Callable[[Tensor], T] | None = None,
+    cast: torch.dtype | None = None,
+    lookup: bool = False,
 ) -> tuple[Tensor | None, T | None]:
     """Calls `read(weight)`, then `write(index, offset)` for each gradient. Returns the anchor's and `read`'s result."""
     reduced = ctx.trained if ctx.node is not None and _torch.autograd.will_run(ctx.node) else ()
@@ -96,7 +108,7 @@ def _backward(
     if not reduced and read is None:
         return None, None
     runtime = ctx.records[0].runtime
-    bound = runtime.bind_layer(ctx.records, read is not None, reduced)
+    bound = runtime.bind_layer(ctx.records, read is not None, reduced, cast, lookup)
     result = runtime.run(bound, body, ctx.deferring)
     return torch.zeros((), dtype=torch.float32, device=gradient.device) if reduced else None, result
 
@@ -126,7 +138,18 @@ class _Embedding(torch.autograd.Function):
     ) -> Tensor:
         ctx.save_for_backward(indices)
         ctx.padding = padding
-        return _forward(ctx, anchor, records, trains, lambda weight: F.embedding(indices, weight).detach())
+        _remember(ctx, anchor, records)
+        runtime = records[0].runtime
+        bound = runtime.bind_layer(records, True, lookup=True)
+
+        def body(conductor: Conductor) -> Tensor:
+            if not bound.program.layouts[0].looked_up:
+                return F.embedding(indices, _gathered(conductor)[0]).detach()
+            rows = conductor.executor.look_up(indices)
+            _gathered(conductor)
+            return rows
+
+        return runtime.run(bound, body, trains=trains)
 
     @staticmethod
     @_torch.dynamo.never_traced
@@ -137,16 +160,20 @@ class _Embedding(torch.autograd.Function):
         rows = gradient.to(torch.promote_types(gradient.dtype, torch.float32))
         if ctx.padding is not None:
             rows = rows.masked_fill((indices == ctx.padding % ctx.records[0].shape[0]).unsqueeze(-1), 0)
-        anchor, _ = _backward(ctx, gradient, lambda index, at: kernels.write_rows(None, [index], [at], indices, rows))
-        return anchor, None, None, None, None
+
+        def write(index: int, offset: int) -> None:
+            kernels.write_rows(None, [index], [offset], indices, rows)
+
+        return _backward(ctx, gradient, write, lookup=True)[0], None, None, None, None
 
 
 class _Linear(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, anchor: Tensor | None, records: Records, trains: bool, x: Tensor) -> Tensor:
         ctx.save_for_backward(x if anchor is not None and records[0].live.requires_grad else None)
+        cast = torch.get_autocast_dtype(x.device.type) if torch.is_autocast_enabled(x.device.type) else None
         # Autograd forbids writing to a view that a custom function returns.
-        return _forward(ctx, anchor, records, trains, lambda *weights: F.linear(x, *weights).detach())
+        return _forward(ctx, anchor, records, trains, lambda *weights: F.linear(x, *weights).detach(), cast)
 
     @staticmethod
     @_torch.dynamo.never_traced
@@ -171,7 +198,8 @@ class _Linear(torch.autograd.Function):
         if wanted:
             refuse_changed(ctx.records, ctx.versions, [0])
         # With `create_graph`, the input's gradient must stay a function of the weight.
-        anchor, result = _backward(ctx, gradient, write, read if wanted and not torch.is_grad_enabled() else None)
+        reader = read if wanted and not torch.is_grad_enabled() else None
+        anchor, result = _backward(ctx, gradient, write, reader, gradient.dtype)
         return anchor, None, None, read(read_weight(ctx.records[0])) if wanted and result is None else result
 
 

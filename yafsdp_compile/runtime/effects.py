@@ -14,6 +14,7 @@ from yafsdp_compile.runtime.gathers import BoundGather, BoundUpload, Gathering
 from yafsdp_compile.runtime.gradients import BackwardPass
 from yafsdp_compile.runtime.groups import Groups
 from yafsdp_compile.runtime.host import Copy
+from yafsdp_compile.runtime.lookups import Rows, look_up
 from yafsdp_compile.runtime.reduces import BoundReduce, Reducing
 from yafsdp_compile.runtime.transport import Transport
 from yafsdp_compile.schedule.calls import Call, Range
@@ -24,6 +25,8 @@ class RealEffects:
         self.groups, self.transport, self._backward = groups, transport, backward
         self.arena = Arena(0, groups)
         self.accumulation = Accumulation()
+        # The running call's gradients of tables that are looked up, by their weights' indices.
+        self.rows: dict[int, list[Rows]] = {}
         self._upload: Copy | None = None
         self._bound: dict[tuple[object, ...], Any] = {}
         # How often the user's code has run before a forward call.
@@ -57,10 +60,13 @@ class RealEffects:
         upload, self._upload = self._upload, None
         return Gathering(self._bound[key], self.interludes, upload)
 
+    def look_up(self, call: Call, table: int, indices: Tensor | None) -> Tensor:
+        return look_up(call.binding.keys[table], call.binding.program.layouts[table].dtype, indices)
+
     def reduce(self, part: Range, call: Call, void: bool) -> Reducing:
         if (key := (part,)) not in self._bound:
             self._bind(key, BoundReduce)
-        reducing = self._bound[key].start(call, self._backward(), void, self.accumulation.written)
+        reducing = self._bound[key].start(call, self._backward(), void, self.accumulation.written, self.rows)
         if void:
             self.undecided.append(reducing)
         return reducing

@@ -24,45 +24,51 @@ from yafsdp_compile.schedule.layout import Layout
 
 
 class BoundGather:
-    """Every view that a gather needs. What a rank keeps for backward is its secondary shard, or else its cast one."""
+    """Every view that a gather needs. What a rank keeps for backward is its secondary or its offloaded shard."""
 
     def __init__(
         self, groups: Groups, transport: Transport, arena: Arena, part: Range, from_kept: bool, keep: bool
     ) -> None:
         self.groups, self.records = groups, part.keys
-        # This rank's part of each full weight, those of them to cast the shard into, and the copies to keep.
+        # This rank's part of each full weight, those of them to cast the shard into, and the kept copies.
         self._own: list[tuple[Record, Tensor]] = []
         self._casts: list[tuple[Record, Tensor]] = []
         self._keeps: list[tuple[Tensor, Tensor]] = []
+        self._restores: list[tuple[Tensor, Tensor]] = []
         # For each weight that travels encoded, this rank's piece of each part.
         self.encoded: dict[Record, list[Tensor]] = {}
-        transfers: dict[dist.ProcessGroup, list[tuple[Tensor, Tensor]]] = {}
+        transfers: dict[dist.ProcessGroup, list[Tensor]] = {}
         for record, layout, offset in zip(part.keys, part.layouts, part.instruction.offsets):
             shard, secondary = record.groups.shard, record.groups.secondary
+            if layout.looked_up:
+                continue
             if layout.encoded:
                 places = zip(layout.part_offsets, layout.encoded)
                 parts = [arena.view(offset + start, (layout.ranks, size), torch.uint8) for start, size in places]
                 self.encoded[record] = [rows[shard.rank()] for rows in parts]
-                transfers.setdefault(shard, []).extend(zip(parts, self.encoded[record]))
+                transfers.setdefault(shard, []).extend(parts)
                 continue
             group, holders = secondary if secondary is not None and from_kept else shard, secondary or shard
             rows = arena.view(offset, (group.size(), layout.nbytes // group.size()), torch.uint8)
-            is_kept = secondary is not None or record.dtype != layout.dtype or record.offload
+            is_kept = secondary is not None or record.offload
             share = rows.view(holders.size(), layout.nbytes // holders.size())[holders.rank()]
-            piece = record.kept_like(share) if is_kept and from_kept else rows[group.rank()]
-            transfers.setdefault(group, []).append((rows, piece))
-            if is_kept and keep:
-                self._keeps.append((record.kept_like(share), share))
+            transfers.setdefault(group, []).append(rows)
+            if is_kept and (keep or from_kept):
+                (self._keeps if keep else self._restores).append((record.kept_like(share, layout.dtype), share))
             if (own := _own_part(record, arena, layout, offset)) is not None:
                 self._own.append((record, own))
                 self._casts += [] if record.offload or (is_kept and from_kept) else self._own[-1:]
         self._offloaded = part.offloaded
-        self._gathers = [Gather(transport, group, *zip(*pairs)) for group, pairs in transfers.items()]
+        self._gathers = [Gather(transport, group, rows) for group, rows in transfers.items()]
+        for group in transfers:
+            arena.register(group)
 
     def job(self, upload: Copy | None) -> Job[None]:
         casts, shards = _with_shards(self._casts)
         if casts:
             torch._foreach_copy_(casts, shards)
+        if self._restores:
+            torch._foreach_copy_([own for _, own in self._restores], [kept for kept, _ in self._restores])
         if self.encoded:
             self.records[0].runtime.encoder.fill(self.encoded)
         is_simple = len(self._gathers) == 1 and not self._keeps and not upload

@@ -43,7 +43,9 @@ class Groups:
         self.shard = mesh.get_group(mesh.ndim - 1)
         self.replica = mesh.get_group(0) if mesh.ndim == 2 and mesh.size(0) > 1 else None
         self.ranks, self.rank = self.shard.size(), self.shard.rank()
-        self.backend = _torch.distributed.group_backend(self.shard, self.device)
+        self._implementation = _torch.distributed.group_backend(self.shard, self.device)
+        # torch has several for NCCL, such as "nccl2".
+        self.backend = "nccl" if self._implementation.startswith("nccl") else self._implementation
         rows: list[list[int]] = mesh.mesh.reshape(-1, self.ranks).tolist()
         if any(row != sorted(row) for row in rows):
             # A process group sorts its ranks and a checkpoint does not, so they would disagree on who holds what.
@@ -54,6 +56,8 @@ class Groups:
                 f'tensors here. Use init_process_group("nccl"), or keep the model on the CPU.'
             )
 
+        for group in mesh.get_all_groups():
+            _torch.distributed.adopt_job_timeout(group, self.device)
         self._timeout = timeout = _torch.distributed.group_timeout(self.shard, self.device)
         self._rows, members = rows, sorted(rank for row in rows for rank in row)
         intent = {
@@ -92,9 +96,10 @@ class Groups:
         host_ranks = counts.pop() if even and len(counts) == 1 and 1 < min(counts) < self.ranks else None
         self.topology = Topology(self.ranks, len(rows), secondary_ranks, host_ranks, not unordered)
         self.runner = Device(self.device, queues=self.backend != "gloo", concurrent=not unordered)
+        self._connect(self.shard)
         self.secondary: dist.ProcessGroup | None = None
         if secondary_ranks is not None:
-            self.secondary = _own_group(mesh.mesh.reshape(-1, secondary_ranks).tolist(), timeout, self.backend)
+            self.secondary = self._own_group(mesh.mesh.reshape(-1, secondary_ranks).tolist())
 
     @cached_property
     def shard_mesh(self) -> DeviceMesh:
@@ -107,7 +112,21 @@ class Groups:
             return self.shard, None
         hosts = torch.tensor(self._rows, device="cpu").view(len(self._rows), -1, self.topology.host_ranks)
         local, across = (part.flatten(0, 1).tolist() for part in (hosts, hosts.transpose(1, 2)))
-        return _own_group(local, self._timeout, self.backend), _own_group(across, self._timeout, self.backend)
+        return self._own_group(local), self._own_group(across)
+
+    def _own_group(self, parts: list[list[int]]) -> dist.ProcessGroup:
+        """Makes a process group of the part that this rank is in."""
+        if sum(map(len, parts)) == dist.get_world_size():
+            # Every rank is here, so all can take part, as NCCL needs when it splits the job's communicator.
+            return self._connect(dist.new_subgroups_by_enumeration(parts, self._timeout, self._implementation)[0])
+        own = next(part for part in parts if dist.get_rank() in part)
+        return self._connect(dist.new_group(own, self._timeout, self._implementation, use_local_synchronization=True))
+
+    def _connect(self, group: dist.ProcessGroup) -> dist.ProcessGroup:
+        """c10d may make a communicator at its first use, which must precede registration and lie outside a launch."""
+        if self.backend == "nccl":
+            dist.all_reduce(torch.zeros(1, device=self.device), group=group)
+        return group
 
 
 def _ranks_on_this_host(device: torch.device) -> int:
@@ -123,12 +142,3 @@ def _side_group(ranks: list[int], timeout: timedelta) -> dist.ProcessGroup:
     if key not in _sides:
         _sides[key] = _torch.distributed.unlisted_gloo_group(f"yafsdp/{digest(ranks):x}", ranks, timeout)
     return _sides[key]
-
-
-def _own_group(parts: list[list[int]], timeout: timedelta, backend: str) -> dist.ProcessGroup:
-    """Makes a process group of the part that this rank is in."""
-    if sum(map(len, parts)) == dist.get_world_size():
-        # Every rank is here, so all can take part, as NCCL needs when it splits the job's communicator.
-        return dist.new_subgroups_by_enumeration(parts, timeout, backend)[0]  # type: ignore[return-value]
-    own = next(part for part in parts if dist.get_rank() in part)
-    return dist.new_group(own, timeout, backend, use_local_synchronization=True)  # type: ignore[return-value]

@@ -9,6 +9,8 @@ import torch
 from torch import Tensor
 
 from yafsdp_compile.passes import ops
+from yafsdp_compile.runtime.conductor import Conductor
+from yafsdp_compile.runtime.lookups import Rows
 from yafsdp_compile.runtime.runtime import active
 
 Indices = Sequence[int]
@@ -30,13 +32,23 @@ def gather_wait(arena: object, bucket: int) -> None:
 
 
 @_kernel
+def look_up(arena: object, weight: int, indices: Tensor, width: int, dtype: torch.dtype) -> Tensor:
+    return active[-1].executor.look_up(indices)
+
+
+@_kernel
 def write_gradients(arena: object, weights: Indices, offsets: Indices, gradients: list[Tensor]) -> None:
     conductor = active[-1]
     slots, call = conductor.write(weights, offsets), conductor.executor.call
-    if not call.unsent and not call.merges:
+    layouts = call.binding.program.layouts
+    if not call.unsent and not call.merges and not any(layouts[index].looked_up for index in weights):
         torch._foreach_copy_(slots, gradients)
         return
     for index, slot, gradient in zip(weights, slots, gradients):
+        if layouts[index].looked_up:
+            # A pass has made a whole gradient of it after all.
+            _note_rows(conductor, index, torch.arange(len(gradient), device=gradient.device), gradient)
+            continue
         into = conductor.effects.accumulation.sum_for(call, index)
         slot.copy_(gradient) if into is None else into.add(gradient)
 
@@ -65,6 +77,9 @@ def write_rows(
 ) -> None:
     conductor = active[-1]
     (slot,), call, into = conductor.write(weights, offsets), conductor.executor.call, None
+    if call.binding.program.layouts[weights[0]].looked_up:
+        _note_rows(conductor, weights[0], indices, rows)
+        return
     if call.unsent or call.merges:
         accumulation = conductor.effects.accumulation
         into = accumulation.written.get(weights[0]) if add else accumulation.sum_for(call, weights[0])
@@ -83,6 +98,11 @@ def write_rows(
     elected = places.new_empty(slot.shape[0]).index_put_((indices,), places)[indices]
     sums = slot[indices].to(rows.dtype).index_put_((elected,), rows, accumulate=True)
     slot.index_put_((indices,), sums.to(slot.dtype)[elected])
+
+
+def _note_rows(conductor: Conductor, index: int, indices: Tensor, rows: Tensor) -> None:
+    record = conductor.executor.call.binding.keys[index]
+    conductor.effects.rows.setdefault(index, []).append(Rows.of(record, indices, rows))
 
 
 @_kernel

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Iterable, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from typing import TYPE_CHECKING
 
 import torch
@@ -42,7 +42,7 @@ class Precision:
 
     def layout(self, shape: tuple[int, ...], dtype: torch.dtype, ranks: int, name: str) -> Layout:
         compute, total, wire = self.resolve(dtype)
-        may_narrow = self.wire_dtype is None and compute != total == torch.promote_types(compute, total)
+        may_narrow = self.wire_dtype is None and total == torch.promote_types(compute, total)
         return Layout(shape, compute, wire, ranks, name, None if total == wire else total, may_narrow)
 
 
@@ -51,7 +51,7 @@ class Record:
     """`shape` is that of the full weight, which under tensor or expert parallelism is this rank's part of it.
 
     `reference` is a weak one to the parameter, so that compiled code does not keep a deleted model alive.
-    `model_numel` counts the whole model. `kept` is what backward gathers from, if forward leaves it anything.
+    `model_numel` counts the whole model. `kept` is what forward leaves for backward to gather from, by dtype.
     With `offload`, the parameter and its gradient are on the host, and not on `runtime.groups.device`.
     `groups` are the ranks that share the weight: the runtime's, or for experts some of them. With an `encoding`, the
     parameter stands for a tensor subclass.
@@ -70,7 +70,7 @@ class Record:
     cut: int = 0
     encoding: Encoding | None = None
     deferring: bool = False
-    kept: Tensor | None = None
+    kept: dict[torch.dtype, Tensor] = field(default_factory=dict)
 
     @property
     def live(self) -> Tensor:
@@ -89,10 +89,10 @@ class Record:
         shares = self.runtime.groups.ranks // ranks
         return replace(layout, offload=self.offload, cut=self.cut, encoded=encoded, expert_ranks=shares)
 
-    def kept_like(self, piece: Tensor) -> Tensor:
-        if self.kept is None or self.kept.shape != piece.shape:
-            self.kept = torch.empty_like(piece)
-        return self.kept
+    def kept_like(self, piece: Tensor, dtype: torch.dtype) -> Tensor:
+        if dtype not in self.kept or self.kept[dtype].shape != piece.shape:
+            self.kept[dtype] = torch.empty_like(piece)
+        return self.kept[dtype]
 
 
 def versions(records: Sequence[Record]) -> list[int]:

@@ -11,15 +11,18 @@ from torch import Tensor
 
 from yafsdp_compile.runtime.accumulation import Sum, merged_dtype
 from yafsdp_compile.runtime.arena import Arena
-from yafsdp_compile.runtime.device import Task
+from yafsdp_compile.runtime.device import Job, Task
 from yafsdp_compile.runtime.gradients import BackwardPass, defer, deferred_gradient
 from yafsdp_compile.runtime.groups import Groups
 from yafsdp_compile.runtime.host import Copy, host_empty
+from yafsdp_compile.runtime.lookups import RowReduce, Rows
 from yafsdp_compile.runtime.records import Record
 from yafsdp_compile.runtime.transport import Transport, average_replicas
 from yafsdp_compile.runtime.waiting import labelled
 from yafsdp_compile.schedule.calls import Call, Range
 from yafsdp_compile.schedule.layout import Layout, cut_strides
+
+_RIDING_SHARE = 16
 
 
 class _Member(NamedTuple):
@@ -33,15 +36,16 @@ class _Member(NamedTuple):
 
 
 class _Batch:
-    """Gradients that share their dtypes, their ranks and their home, and with them a collective."""
+    """Gradients that share the dtype of their sum, their ranks and their home, and with them a collective."""
 
-    def __init__(self, transport: Transport, members: Sequence[_Member]) -> None:
+    def __init__(self, transport: Transport, arena: Arena, members: Sequence[_Member]) -> None:
         self.groups = groups = members[0].record.groups
         self.dtype, self.offload = members[0].record.dtype, members[0].record.offload
         # An expert's gradient is a sum over the tokens of this many ranks.
         self._terms = members[0].layout.expert_ranks
         self._is_reordered = any(member.layout.cut for member in members)
-        self.reduce = transport.reducer(groups, [member.rows for member in members], members[0].layout.sum_dtype)
+        self.reduce = transport.reducer(groups, arena, [one.rows for one in members], members[0].layout.sum_dtype)
+        self._has_second_level = self.reduce.has_second_level
         self.scalars = [member.rows for member in members if not member.layout.shape]
         self.records = [members[position].record for chunk in self.reduce.chunks for position in chunk]
         # For each chunk of the result, the shapes, strides and offsets of its shards.
@@ -59,6 +63,19 @@ class _Batch:
             # Every rank holds a scalar whole, so every rank gets its mean.
             rows[1:] = rows[0]
         return self.groups.runner.run(self.reduce.start())
+
+    def go_on(self, scatter: Task[list[Tensor]]) -> Task[list[Tensor]]:
+        """Starts what crosses hosts and no longer needs the arena, if anything does."""
+        if not self._has_second_level and self.groups.replica is None:
+            return scatter
+        return self.groups.runner.run(self._across_hosts(scatter.result), scatter)
+
+    def _across_hosts(self, chunks: list[Tensor]) -> Job[list[Tensor]]:
+        if self._has_second_level:
+            chunks = yield from self.reduce.across_hosts(chunks)
+        if self.groups.replica is not None:
+            chunks = yield from average_replicas(self.groups.replica, chunks, self.groups.runner.queues)
+        return chunks
 
     def download(self, task: Task[list[Tensor]]) -> Copy:
         """The task has a result, which the device may still be computing."""
@@ -78,28 +95,57 @@ class _Batch:
         return shards
 
 
+class _TableBatch(_Batch):
+    """The gradient of a table that is looked up, which is some of its rows."""
+
+    def __init__(self, record: Record, parts: Sequence[Rows]) -> None:
+        self.groups, self.dtype, self.offload, self.records = record.groups, record.dtype, False, [record]
+        self._rows, self._has_second_level = RowReduce(record, parts), False
+
+    def start(self) -> Task[list[Tensor]]:
+        return self._rows.start()
+
+    def shards(self, chunks: Sequence[Tensor]) -> list[Tensor]:
+        return [chunks[0].view(self.records[0].shape[0], -1).to(self.dtype)]
+
+
 class BoundReduce:
     """Every view that a reduce needs."""
 
     def __init__(self, groups: Groups, transport: Transport, arena: Arena, part: Range) -> None:
-        self.groups, self.transport, self._indices = groups, transport, part.instruction.weights
-        self._members = [
-            _Member(record, layout, arena.view(offset, (layout.ranks, layout.piece_numel), layout.gradient_dtype))
-            for record, layout, offset in zip(part.keys, part.layouts, part.instruction.offsets)
-        ]
+        self.groups, self.transport, self._arena = groups, transport, arena
+        places = list(zip(part.instruction.weights, part.keys, part.layouts, part.instruction.offsets))
+        self._tables = {index: record for index, record, layout, _ in places if layout.looked_up}
+        self._members = {
+            index: _Member(record, layout, arena.view(at, (layout.ranks, layout.piece_numel), layout.gradient_dtype))
+            for index, record, layout, at in places
+            if not layout.looked_up
+        }
         self._usual: dict[int, list[_Batch]] = {}
 
-    def start(self, call: Call, backward: BackwardPass | None, void: bool, written: dict[int, Sum]) -> Reducing:
+    def start(
+        self,
+        call: Call,
+        backward: BackwardPass | None,
+        void: bool,
+        written: dict[int, Sum],
+        rows: dict[int, list[Rows]],
+    ) -> Reducing:
         """If it is `void`, it sends zeros. Without a `backward`, the result is lost.
 
-        The gradients that are `written` lie in their totals, and not in the arena.
+        The gradients that are `written` lie in their totals, and those of tables in `rows`, and not in the arena.
         """
-        if void:
-            torch._foreach_zero_([member.rows for member in self._members])
+        if void and self._members:
+            torch._foreach_zero_([member.rows for member in self._members.values()])
+        tables: list[_Batch] = [
+            _TableBatch(record, () if void else rows.pop(index))
+            for index, record in self._tables.items()
+            if not call.idle >> index & 1
+        ]
         if not call.unsent and not call.merges:
             if call.idle not in self._usual:
                 self._usual[call.idle] = self._batches([member for _, member in self._reached(call)])
-            return Reducing(self.groups, self._usual[call.idle], backward, void)
+            return Reducing(self.groups, self._usual[call.idle] + tables, backward, void)
         members, unsent, merged, scale = [], [], [], 1 / self.groups.mesh.size()
         for index, member in self._reached(call):
             record, layout = member.record, member.layout
@@ -120,18 +166,24 @@ class BoundReduce:
                 record.live.grad = None
                 merged.append(record)
             members.append(member)
-        return Reducing(self.groups, self._batches(members), backward, void, unsent, merged)
+        return Reducing(self.groups, self._batches(members) + tables, backward, void, unsent, merged)
 
     def _reached(self, call: Call) -> list[tuple[int, _Member]]:
-        return [(index, member) for index, member in zip(self._indices, self._members) if not call.idle >> index & 1]
+        return [(index, member) for index, member in self._members.items() if not call.idle >> index & 1]
 
     def _batches(self, members: Sequence[_Member]) -> list[_Batch]:
         alike: dict[tuple[object, ...], list[_Member]] = {}
         for member in members:
             record = member.record
-            kind = member.rows.dtype, member.layout.sum_dtype, record.dtype, record.offload, record.groups
-            alike.setdefault(kind, []).append(member)
-        return [_Batch(self.transport, batch) for batch in alike.values()]
+            alike.setdefault((member.layout.sum_dtype, record.dtype, record.offload, record.groups), []).append(member)
+        return [_Batch(self.transport, self._arena, part) for batch in alike.values() for part in self._by_wire(batch)]
+
+    def _by_wire(self, members: list[_Member]) -> list[list[_Member]]:
+        """Wide gradients travel apart from narrow ones, unless they are so few bytes that a launch costs more."""
+        wide = [member for member in members if member.rows.dtype == member.layout.sum_dtype]
+        if sum(one.rows.nbytes for one in wide) * _RIDING_SHARE <= sum(one.rows.nbytes for one in members):
+            return [members]
+        return [part for part in (wide, [one for one in members if one.rows.dtype != one.layout.sum_dtype]) if part]
 
 
 class Reducing:
@@ -154,13 +206,13 @@ class Reducing:
         self._backward = backward and weakref.ref(backward)
         self._scatters = self._tasks = [labelled("reduce_start", batch.records, batch.start) for batch in batches]
         if groups.runner.queues:
-            self._join_replicas()
+            self._go_on()
 
     def wait(self) -> None:
         for batch, task in zip(self._batches, self._scatters):
             labelled("reduce_wait", batch.records, task.wait)
         if not self._groups.runner.queues:
-            self._join_replicas()
+            self._go_on()
 
     def download(self) -> None:
         """gloo has a result only once it is waited for, so there `finish` starts the copies."""
@@ -169,9 +221,9 @@ class Reducing:
                 self._downloads[batch] = batch.download(task)
 
     def finish(self) -> None:
-        for batch, task in zip(self._batches, self._tasks):
+        for batch, scatter, task in zip(self._batches, self._scatters, self._tasks):
             chunks: Sequence[Tensor] = (
-                task.result if self._tasks is self._scatters else labelled("all_reduce_wait", batch.records, task.wait)
+                task.result if task is scatter else labelled("all_reduce_wait", batch.records, task.wait)
             )
             if batch.offload:
                 copy = self._downloads.pop(batch, None) or batch.download(task)
@@ -203,10 +255,5 @@ class Reducing:
                     records = [record for record in records if record in self._merged]
                 backward.deliver(records, shards)
 
-    def _join_replicas(self) -> None:
-        if self._groups.replica is not None:
-            runner = self._groups.runner
-            self._tasks = [
-                runner.run(average_replicas(batch.groups.replica, one.result, runner.queues), one)
-                for batch, one in zip(self._batches, self._scatters)
-            ]
+    def _go_on(self) -> None:
+        self._tasks = [batch.go_on(scatter) for batch, scatter in zip(self._batches, self._scatters)]

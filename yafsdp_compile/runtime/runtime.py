@@ -6,6 +6,7 @@ import contextlib
 import threading
 import weakref
 from collections.abc import Callable, Iterator, Sequence
+from dataclasses import replace
 from typing import Any, TypeVar
 
 import torch
@@ -77,13 +78,25 @@ class Runtime:
             self._forget_deleted_models()
         return self._bounds.setdefault(key, new)
 
-    def bind_layer(self, records: tuple[Record, ...], gathers: bool, reduced: tuple[int, ...] | None = None) -> Bound:
-        """The program of code that no graph covers. With the positions of `reduced` weights, it is a backward."""
+    def bind_layer(
+        self,
+        records: tuple[Record, ...],
+        gathers: bool,
+        reduced: tuple[int, ...] | None = None,
+        cast: torch.dtype | None = None,
+        lookup: bool = False,
+    ) -> Bound:
+        """The program of code that no graph covers. With the positions of `reduced` weights, it is a backward.
+
+        The code may read the weights only as their `cast` to a dtype, or only by a `lookup` of rows.
+        """
         conductor = self.conductor
-        key = records, gathers, reduced, conductor.settings, records[0].dtype
+        key = records, gathers, reduced, cast, lookup, conductor.settings, records[0].dtype
         if key not in self._bounds:
-            layouts = tuple(conductor.costs.cheapest(record.layout) for record in records)
-            program = one_bucket(layouts, gathers, reduced, lends=conductor.settings.memory_budget is None)
+            layouts = [record.layout.read_as(cast) for record in records]
+            layouts = [replace(one, looked_up=lookup and one.suits_lookups) for one in layouts]
+            lends = conductor.settings.memory_budget is None
+            program = one_bucket(tuple(map(conductor.costs.cheapest, layouts)), gathers, reduced, lends)
             self._bounds[key] = self.bind(program, records)
         return self._bounds[key]
 
@@ -118,9 +131,9 @@ class Runtime:
             return body(conductor)
         finally:
             active.pop()
-            if conductor.effects.accumulation.written:
-                # The call has raised.
-                conductor.effects.accumulation.written.clear()
+            # Anything is left only if the call has raised, or a weight was idle.
+            conductor.effects.accumulation.written.clear()
+            conductor.effects.rows.clear()
             if nested:
                 conductor.executor.drain()
                 conductor.effects.allocate(0)
@@ -221,8 +234,10 @@ class Runtime:
             offloading.begin_backward()
         unsent, merges, defers = 0, False, deferring and self.conductor.may_defer
         for index, record in bound.reduced if defers or self.deferred else ():
+            if (layout := bound.program.layouts[index]).looked_up:
+                continue
             # A full gradient on the host would cost more bytes than the reduce that it saves.
-            if defers and not record.offload and backward.writes_grad(record):
+            if defers and not layout.offload and backward.writes_grad(record):
                 unsent |= 1 << index
             else:
                 merges |= backward.fills_grads and deferred_gradient(record) is not None

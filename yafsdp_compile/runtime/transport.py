@@ -8,14 +8,15 @@ from __future__ import annotations
 from collections.abc import Sequence
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
-from itertools import accumulate
-from typing import Any
+from itertools import accumulate, groupby
+from typing import Any, NamedTuple
 
 import torch
 import torch.distributed as dist
 from torch import Tensor
 
 from yafsdp_compile import _torch
+from yafsdp_compile.runtime.arena import Arena
 from yafsdp_compile.runtime.device import Job
 from yafsdp_compile.runtime.groups import Groups
 from yafsdp_compile.schedule.costs import Costs
@@ -23,6 +24,7 @@ from yafsdp_compile.schedule.planning.search import natural_bucket_bytes
 
 # Keeps our messages apart from a user's own sends on the same group.
 _TAG = 0x5AF5
+_FEW = 4
 # gloo blocks the caller while it moves earlier messages, so a thread posts them. Just one keeps them in order.
 _poster = ThreadPoolExecutor(1, "yafsdp-post")
 
@@ -46,70 +48,85 @@ class Transport:
     def split(self, rows: Sequence[Tensor]) -> tuple[list[int], list[int]]:
         """The positions of the tensors that travel packed, and of the others that are not empty."""
         small = [i for i, one in enumerate(rows) if 0 < one.nbytes < self.packed_bytes]
-        small = small if len(small) > 1 else []
+        # On a GPU, packing takes kernels that hold up the link for longer than a few more members do.
+        small = small if len(small) > (_FEW if self.queues else 1) else []
         return small, [i for i, one in enumerate(rows) if one.numel() and i not in small]
 
-    def reducer(self, groups: Groups, rows: Sequence[Tensor], dtype: torch.dtype) -> Reduce:
-        kind = Direct if self.p2p else Ring if dtype == rows[0].dtype else Exchange
-        return kind(self, groups, rows, dtype)
+    def reducer(self, groups: Groups, arena: Arena, rows: Sequence[Tensor], dtype: torch.dtype) -> Reduce:
+        kind = Direct if self.p2p else Ring if all(one.dtype == dtype for one in rows) else Exchange
+        return kind(self, groups, arena, rows, dtype)
 
 
 class Gather:
-    """Fills byte tensors with every rank's piece. This rank's comes from `pieces`, which may be its own rows."""
+    """Fills byte tensors with every rank's piece. This rank's is there already."""
 
-    def __init__(
-        self, transport: Transport, group: dist.ProcessGroup, rows: Sequence[Tensor], pieces: Sequence[Tensor]
-    ) -> None:
-        self.transport, self.group, self.rows, self.pieces = transport, group, rows, pieces
-        small, large = transport.split(rows)
-        self._small, self._small_pieces = [rows[i] for i in small], [pieces[i] for i in small]
+    def __init__(self, transport: Transport, group: dist.ProcessGroup, rows: Sequence[Tensor]) -> None:
+        self.transport, self.group, self.rows = transport, group, rows
+        self._small, self._large = ([rows[i] for i in positions] for positions in transport.split(rows))
+        self._small_pieces = [one[group.rank()] for one in self._small]
         self._widths = [len(piece) for piece in self._small_pieces]
-        self._large = [rows[i] if transport.p2p else rows[i].view(-1) for i in large]
-        self._large_pieces = [pieces[i] for i in large]
+        self._wholes, self._pieces = _in_place(self._large, group.rank())
 
     def start(self) -> Job[None]:
-        group, wholes, pieces = self.group, self._large, self._large_pieces
+        group, rank, packed = self.group, self.group.rank(), []
         if self._small:
-            packed = self._small[0].new_empty(group.size(), sum(self._widths))
-            wholes = [*wholes, packed if self.transport.p2p else packed.view(-1)]
-            pieces = [*pieces, torch.cat(self._small_pieces, out=packed[group.rank()])]
+            packed = [self._small[0].new_empty(group.size(), sum(self._widths))]
+            torch.cat(self._small_pieces, out=packed[0][rank])
         if self.transport.p2p:
-            works = _send(
-                group, [(peer, own, rows[peer]) for rows, own in zip(wholes, pieces) for peer in _peers(group)]
-            )
-            for rows, own in zip(wholes, pieces):
-                if (row := rows[group.rank()]).data_ptr() != own.data_ptr():
-                    row.copy_(own)
-            yield works
-        elif wholes:
-            yield [_torch.distributed.all_gather_coalesced(group, wholes, pieces, not self.transport.queues)]
-        if self._small:
-            torch.split_with_sizes_copy(packed, self._widths, dim=1, out=self._small)
+            yield _send(group, [(p, rows[rank], rows[p]) for rows in self._large + packed for p in _peers(group)])
+        elif self._large or packed:
+            wholes, pieces = _in_place(packed, rank)
+            asynchronous = not self.transport.queues
+            yield [_torch.collectives.all_gather(group, self._wholes + wholes, self._pieces + pieces, asynchronous)]
+        if packed:
+            torch.split_with_sizes_copy(packed[0], self._widths, dim=1, out=self._small)
 
 
 class Reduce:
-    """Averages this rank's piece of each gradient over the ranks, in `dtype`. The gradients share a dtype.
+    """Averages this rank's piece of each gradient over the ranks, in `dtype`. It may overwrite the gradients.
 
     The result is a new flat tensor for each of `chunks`, which list the pieces that it holds, by position.
+    If it `has_second_level`, that is the result of `across_hosts`, which no longer reads the gradients.
     """
 
-    def __init__(self, transport: Transport, groups: Groups, rows: Sequence[Tensor], dtype: torch.dtype) -> None:
-        self.transport, self.groups, self.rows, self.dtype = transport, groups, rows, dtype
+    has_second_level = False
+
+    def __init__(
+        self, transport: Transport, groups: Groups, arena: Arena, rows: Sequence[Tensor], dtype: torch.dtype
+    ) -> None:
+        self.transport, self.groups, self.arena, self.rows, self.dtype = transport, groups, arena, rows, dtype
+        self._numel = sum(one.shape[1] for one in rows)
         small, large = transport.split(rows)
         self._small, self._large = [rows[i] for i in small], [rows[i] for i in large]
-        rest = small + [i for i, one in enumerate(rows) if not one.numel()]
-        self.chunks = self._prepare(large, rest)
+        self.chunks = self._prepare(large, small + [i for i, one in enumerate(rows) if not one.numel()])
 
     def start(self) -> Job[list[Tensor]]:
         # Made here and not in the job, the result comes from the memory that the compute's stream has freed.
         return self._average(self.rows[0].new_empty(self._numel, dtype=self.dtype))
 
+    def across_hosts(self, first_level: list[Tensor]) -> Job[list[Tensor]]:
+        raise NotImplementedError
+
     def _prepare(self, large: list[int], rest: list[int]) -> list[list[int]]:
-        self._numel = sum(one.shape[1] for one in self.rows)
-        return [large + rest]
+        raise NotImplementedError
 
     def _average(self, means: Tensor) -> Job[list[Tensor]]:
         raise NotImplementedError
+
+    def _scatter(self, group: dist.ProcessGroup, wholes: list[Tensor], pieces: list[Tensor], out: Tensor) -> Job[None]:
+        """Reduces in place, and then puts the means of `pieces` end to end in `out`.
+
+        NVLink's switches can add, but not average. So NCCL sums whatever has the range of float32, and we divide.
+        """
+        ranks, queues = group.size(), self.transport.queues
+        average = queues and ranks > 1 and out.dtype == torch.float16
+        if not queues:
+            torch._foreach_div_(wholes, ranks)
+        yield [_torch.collectives.reduce_scatter(group, pieces, wholes, average, not queues)]
+        if not queues or average:
+            torch.cat(pieces, out=out)
+        else:
+            torch.div(pieces[0] if len(pieces) == 1 else torch.cat(pieces, out=out), ranks, out=out)
 
 
 class Ring(Reduce):
@@ -117,21 +134,22 @@ class Ring(Reduce):
 
     def _prepare(self, large: list[int], rest: list[int]) -> list[list[int]]:
         # NCCL has no complex types, and only c10d's Python functions convert them.
-        self._wholes = [one.view(-1).view(self.dtype.to_real()) for one in self._large]
-        return super()._prepare(large, rest)
+        self._real = self.dtype.to_real()
+        self._wholes, self._pieces = _in_place([one.view(self._real) for one in self._large], self.groups.rank)
+        self.arena.register(self.groups.shard)
+        return [large + rest]
 
     def _average(self, means: Tensor) -> Job[list[Tensor]]:
-        real, wholes, ranks = self.dtype.to_real(), self._wholes, self.groups.ranks
-        if self._small:
-            wholes = [*wholes, torch.cat(self._small, dim=1).view(-1).view(real)]
-        if wholes:
-            outputs = means.view(real).split_with_sizes([whole.shape[0] // ranks for whole in wholes])
-            yield [_scatter_means(self.groups.shard, outputs, wholes, self.transport.queues)]
+        packed = [torch.cat(self._small, dim=1).view(self._real)] if self._small else []
+        wholes, pieces = _in_place(packed, self.groups.rank)
+        if self._numel:
+            group = self.groups.shard
+            yield from self._scatter(group, self._wholes + wholes, self._pieces + pieces, means.view(self._real))
         return [means]
 
 
 class Exchange(Reduce):
-    """Sends narrow pieces to their owners, who add them up in the wider dtype.
+    """Sends pieces to their owners, each in its own dtype, and the owners add them up in the wider one.
 
     Across hosts each rank would push nearly its whole gradient through one adapter. So there a rank collects
     from its own host the pieces of its counterparts on all hosts, and these then reduce-scatter their sums.
@@ -139,37 +157,62 @@ class Exchange(Reduce):
 
     def _prepare(self, large: list[int], rest: list[int]) -> list[list[int]]:
         self._local, self._across = self.groups.levels
-        ranks, local = self.groups.ranks, self._local.size()
-        total = sum(one.shape[1] for one in self.rows)
-        # Equal turns, each as wide as the inbox allows and a multiple of 16 bytes.
-        turns = -(-total * ranks * self.rows[0].itemsize // self.transport.inbox_bytes) or 1
-        width = -(-total // (8 * turns)) * 8
-        self._turns: list[tuple[int, int, list[int], list[list[Tensor]]]] = []
-        rows = [self.rows[i].view(ranks // local, local, self.rows[i].shape[1]) for i in large + rest]
+        self.has_second_level = self._across is not None and self._numel > 0
+        for group in filter(None, self.groups.levels):
+            self.arena.register(group)
+        local = self._local.size()
+        self._hosts = self.groups.ranks // local
+        # Neighbours of one width and dtype are added up by one kernel.
+        order = sorted(range(len(self.rows)), key=lambda i: (self.rows[i].shape[1], str(self.rows[i].dtype)))
+        rows = [self.rows[i].view(self._hosts, local, self.rows[i].shape[1]) for i in order]
         firsts = list(accumulate((one.shape[2] for one in rows), initial=0))
-        for start in range(0, total, width or 1):
+        # Equal turns, each as wide as the inbox allows and a multiple of 16 bytes.
+        turns = -(-sum(one.nbytes for one in rows) // self.transport.inbox_bytes) or 1
+        width = -(-self._numel // (8 * turns)) * 8
+        self._turns: list[_Turn] = []
+        for start in range(0, self._numel, width or 1):
             cuts = [one[..., max(start - first, 0) : max(start + width - first, 0)] for one, first in zip(rows, firsts)]
-            sends = [[*cut[host]] for host in range(ranks // local) for cut in cuts if cut.numel()]
-            self._turns.append((start, min(start + width, total), [len(send[0]) for send in sends], sends))
-        return super()._prepare(large, rest)
+            runs = [list(run) for _, run in groupby(filter(Tensor.numel, cuts), lambda cut: (cut.shape, cut.dtype))]
+            inboxes = [((self._hosts, len(run), *run[0].shape[1:]), run[0].dtype) for run in runs]
+            sends = [cut[host] for run in runs for host in range(self._hosts) for cut in run]
+            self._turns.append(_Turn(start, inboxes, sends))
+        return [order]
+
+    def across_hosts(self, first_level: list[Tensor]) -> Job[list[Tensor]]:
+        means, sums = first_level
+        assert self._across is not None
+        yield from self._scatter(self._across, *_in_place([sums], self._across.rank()), means)
+        return [means]
 
     def _average(self, means: Tensor) -> Job[list[Tensor]]:
-        for start, end, widths, sends in self._turns:
-            inbox = self.rows[0].new_empty(len(sends[0]), sum(widths))
-            receives = list(map(Tensor.unbind, inbox.split_with_sizes(widths, 1)))
-            if self.transport.queues:
-                yield _torch.distributed.all_to_all_coalesced(self._local, receives, sends)
-            else:
-                rank, pairs = self._local.rank(), list(zip(sends, receives))
-                torch._foreach_copy_([into[rank] for into in receives], [out[rank] for out in sends])
-                yield _send(self._local, [(p, out[p], into[p]) for out, into in pairs for p in _peers(self._local)])
-            result = means[start:end]
-            partial = result if self._across is None else means.new_empty(sum(widths))
-            _mean_of_rows(inbox, partial)
-            del inbox, receives
-            if self._across is not None:
-                yield [_scatter_means(self._across, [result], [partial], self.transport.queues)]
-        return [means]
+        shape = self._hosts, self._numel
+        sums = self.arena.scratch(shape, self.dtype) if self.has_second_level else means.view(shape)
+        for turn in self._turns:
+            yield from self._take_turn(turn, sums)
+        return [means, sums] if self.has_second_level else [means]
+
+    def _take_turn(self, turn: _Turn, sums: Tensor) -> Job[None]:
+        inboxes = [self.arena.scratch(*form) for form in turn.inboxes]
+        receives = [rows for inbox in inboxes for rows in inbox.flatten(0, 1).unbind()]
+        if self.transport.queues:
+            yield [_torch.collectives.all_to_all(self._local, receives, turn.sends)]
+        else:
+            rank, pairs = self._local.rank(), list(zip(turn.sends, receives))
+            torch._foreach_copy_([into[rank] for into in receives], [out[rank] for out in turn.sends])
+            yield _send(self._local, [(p, out[p], into[p]) for out, into in pairs for p in _peers(self._local)])
+        start = turn.start
+        for inbox in inboxes:
+            hosts, count, _, width = inbox.shape
+            _mean_over_ranks(inbox, sums.as_strided((hosts, count, width), (self._numel, width, 1), start))
+            start += count * width
+
+
+class _Turn(NamedTuple):
+    """An inbox has the dimensions of hosts, members, this host's ranks and elements."""
+
+    start: int
+    inboxes: list[tuple[tuple[int, ...], torch.dtype]]
+    sends: list[Tensor]
 
 
 class Direct(Reduce):
@@ -202,22 +245,19 @@ def average_replicas(group: Any, chunks: list[Tensor], queues: bool) -> Job[list
     return list(flat.split([len(chunk) for chunk in chunks]))
 
 
-def _scatter_means(group: dist.ProcessGroup, outputs: Sequence[Tensor], wholes: list[Tensor], queues: bool) -> Any:
-    """No sum may overflow, so terms are divided first. NCCL's average does that as it reads them."""
-    average = queues and group.size() > 1
-    if not queues:
-        torch._foreach_div_(wholes, group.size())
-    return _torch.distributed.reduce_scatter_coalesced(group, outputs, wholes, average, not queues)
+def _in_place(rows: Sequence[Tensor], rank: int) -> tuple[list[Tensor], list[Tensor]]:
+    """The flat tensors, and this rank's piece within each."""
+    return [one.view(-1) for one in rows], [one[rank] for one in rows]
 
 
-def _mean_of_rows(rows: Tensor, out: Tensor) -> None:
-    if not rows.is_cpu:
-        torch.mean(rows, 0, dtype=out.dtype, out=out)
+def _mean_over_ranks(inbox: Tensor, out: Tensor) -> None:
+    if not inbox.is_cpu:
+        torch.mean(inbox, 2, dtype=out.dtype, out=out)
         return
-    # On CPU that would first widen all the rows.
+    # On CPU that would first widen all the pieces.
     out.zero_()
-    for row in rows.unbind():
-        out.add_(row, alpha=1 / rows.shape[0])
+    for piece in inbox.unbind(2):
+        out.add_(piece, alpha=1 / inbox.shape[2])
 
 
 def _peers(group: dist.ProcessGroup) -> list[int]:

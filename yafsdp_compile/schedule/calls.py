@@ -54,6 +54,11 @@ class Range:
         """Whether any of these weights has its shard on the host."""
         return any(layout.offload for layout in self.layouts)
 
+    @cached_property
+    def copies(self) -> tuple[tuple[Any, object], ...]:
+        """Each weight with its dtype. One graph may gather a weight's cast, and another the weight as it is."""
+        return tuple((key, layout.dtype) for key, layout in zip(self.keys, self.layouts))
+
     def overlaps(self, other: Range) -> bool:
         return self.start < other.end and other.start < self.end
 
@@ -89,9 +94,10 @@ class Cue:
         keys = tuple(self.binding.keys[index] for index in instruction.weights)
         layouts = tuple(program.layouts[index] for index in instruction.weights)
         instruction = replace(instruction, offsets=tuple(offset + moved for offset in instruction.offsets))
-        weights = tuple((one.shape, one.dtype, one.ranks, one.offload) for one in layouts)
+        weights = tuple((one.shape, one.dtype, one.ranks, one.offload, one.looked_up) for one in layouts)
         form = layouts if instruction.gradients else weights
-        new = Range(instruction, keys, layouts, start + moved, end + moved)
+        # An empty range must not seem to lie inside another.
+        new = Range(instruction, keys, layouts, *((start + moved, end + moved) if start < end else (0, 0)))
         return _ranges.setdefault((instruction, keys, form), new)
 
     @cached_property

@@ -51,7 +51,8 @@ class Costs:
             return exchange
         hosts, share = ranks // local, layout.sum_dtype.itemsize / layout.gradient_dtype.itemsize / local
         between = self._collective(hosts, stride=local, share=share)
-        return replace(exchange, latency=exchange.latency * hosts, host=exchange.host * hosts, then=between)
+        exchange = replace(exchange, latency=exchange.latency * hosts, host=exchange.host * hosts)
+        return replace(exchange, then=between, overlap=self.topology.concurrent)
 
     def all_reduce(self) -> Price:
         """For each byte of the shards."""

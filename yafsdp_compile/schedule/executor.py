@@ -7,7 +7,7 @@ from __future__ import annotations
 
 from collections import deque
 from collections.abc import Collection, Iterable, Sequence
-from typing import Generic, Protocol, TypeVar
+from typing import Any, Generic, Protocol, TypeVar
 
 from yafsdp_compile.schedule.calls import Call, Cue, Range
 from yafsdp_compile.schedule.hardware import Topology
@@ -49,7 +49,10 @@ class Effects(Protocol[G]):
         """Starts to copy this rank's offloaded shards into their rows of the range. The gather that follows waits."""
 
     def gather(self, part: Range, from_kept: bool, keep: bool) -> G:
-        """A rank may `keep` what it sends, or its secondary shards, and gather `from_kept` in backward."""
+        """A rank may `keep` what it has uploaded, or its secondary shards, and gather `from_kept` in backward."""
+
+    def look_up(self, call: Call, table: int, indices: Any) -> Any:
+        """Exchanges rows of a table with the other ranks. Without `indices`, this rank wants none."""
 
     def reduce(self, part: Range, call: Call, void: bool) -> Reducing:
         """A `void` reduce sends zeros."""
@@ -59,7 +62,7 @@ class Executor(Generic[G]):
     def __init__(self, effects: Effects[G], topology: Topology) -> None:
         self.effects, self.topology = effects, topology
         self.arena_bytes = self.collectives = 0
-        self.keeps_casts = False
+        self.keeps_uploads = False
         self.weights: dict[Range, G] = {}
         self._reducing: dict[Range, Reducing] = {}
         self._joining: deque[Reducing] = deque()
@@ -67,6 +70,7 @@ class Executor(Generic[G]):
         self._kept: set[object] = set()
         self._read_from: dict[object, Range] = {}
         self._left: deque[tuple[Range, list[Range]]] = deque()
+        self._lookups: deque[tuple[int, int]] = deque()
         self._started: dict[tuple[bool, int], Range] = {}
 
     def reserve(self, nbytes: int, most: int | None = None) -> None:
@@ -78,13 +82,14 @@ class Executor(Generic[G]):
             self.arena_bytes = nbytes
 
     def enter(self, call: Call, cue: Cue, void: bool = False) -> None:
-        """Begins a call. Its graph then gives the instructions, through the next four methods."""
+        """Begins a call. Its graph then gives the instructions, through the next five methods."""
         if call.opens and call.in_backward:
             # A shard may have been written to between two reads, and backward must see what the last one saw.
             read = self._read_from
             self.drop([part for part in self.weights if {*map(read.get, part.keys)} != {part}])
         self.call, self.cue, self._void = call, cue, void
         self._left = deque(zip(cue.starts, cue.ahead[1:]))
+        self._lookups = deque(call.binding.program.lookups)
         for part in cue.ahead[0]:
             self._gather(part)
 
@@ -101,6 +106,11 @@ class Executor(Generic[G]):
                 self._read_from.update(dict.fromkeys(part.keys, part))
         for part in ahead:
             self._gather(part)
+
+    def look_up(self, indices: Any = None) -> Any:
+        """Runs the program's next lookup."""
+        self.collectives += 1
+        return self.effects.look_up(self.call, self._lookups.popleft()[1], indices)
 
     def wait_for_gather(self, bucket: int) -> None:
         self.weights[self._started[False, bucket]].wait()
@@ -119,8 +129,8 @@ class Executor(Generic[G]):
     def play_out(self, rest: Iterable[tuple[Call, Cue]]) -> None:
         """Runs only the collectives: those left of a call that raised, then those of the `rest`."""
         self._void = True
-        while self._left:
-            self.start()
+        while self._left or self._lookups:
+            self.look_up() if self._lookups and self._lookups[0][0] == len(self._left) else self.start()
         for call, cue in rest:
             self.enter(call, cue, void=True)
             self.play()
@@ -133,6 +143,8 @@ class Executor(Generic[G]):
                 self.write(step.weights, step.offsets)
             elif step.kind.endswith("start"):
                 self.start()
+            elif step.kind == "look_up":
+                self.look_up()
             elif step.kind == "gather_wait":
                 self.wait_for_gather(step.bucket)
             elif step.kind == "reduce_wait":
@@ -145,7 +157,7 @@ class Executor(Generic[G]):
     def forget(self, but: Collection[Range] = ()) -> None:
         """Says that the shards may differ from all that was gathered or kept, `but` for these ranges."""
         self.drop([part for part in self.weights if part not in but])
-        self._kept.intersection_update(key for part in self.weights for key in part.keys)
+        self._kept.intersection_update(copy for part in self.weights for copy in part.copies)
         self._read_from = {key: part for key, part in self._read_from.items() if part in self.weights}
 
     def finish_reduces(self) -> None:
@@ -164,15 +176,16 @@ class Executor(Generic[G]):
             return
         self._claim(part)
         self.collectives += 1
-        from_kept = self.call.in_backward and self._kept.issuperset(part.keys)
-        keep = not self.call.in_backward and (self.keeps_casts or self.topology.secondary_ranks is not None)
+        from_kept = self.call.in_backward and self._kept.issuperset(part.copies)
+        may_keep = (self.keeps_uploads and part.offloaded) or self.topology.secondary_ranks is not None
+        keep = may_keep and not self.call.in_backward
         if part.offloaded and not from_kept:
             self.effects.upload(part)
         self.weights[part] = self.effects.gather(part, from_kept, keep)
         if keep:
-            self._kept.update(part.keys)
+            self._kept.update(part.copies)
         elif not self.call.in_backward:
-            self._kept.difference_update(part.keys)
+            self._kept.difference_update(part.copies)
 
     def _reduce(self, part: Range) -> None:
         self._claim(part)
@@ -195,6 +208,12 @@ class Executor(Generic[G]):
             reducing = self._reducing.pop(part := next(iter(self._reducing)))
             reducing.wait()
             self._joining.append(reducing)
-            in_flight = _ALL_REDUCES_IN_FLIGHT if self.topology.replicas > 1 else _DOWNLOADS_IN_FLIGHT * part.offloaded
-            if len(self._joining) > in_flight:
+            if len(self._joining) > self._in_flight(part):
                 self._joining.popleft().finish()
+
+    def _in_flight(self, part: Range) -> int:
+        """How many reduces may be on their way to other hosts or to host memory, after this one has left the arena."""
+        if self.topology.replicas > 1:
+            return _ALL_REDUCES_IN_FLIGHT
+        has_levels = self.topology.host_ranks is not None and any(layout.wider_sum for layout in part.layouts)
+        return _DOWNLOADS_IN_FLIGHT if part.offloaded else int(has_levels)

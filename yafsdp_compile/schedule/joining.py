@@ -19,18 +19,18 @@ from yafsdp_compile.schedule.planning.placement import minimum_bytes
 from yafsdp_compile.schedule.planning.search import best_placement
 from yafsdp_compile.schedule.planning.types import Bucket, Plan, Prices, Stage
 
-# Without a budget, cast shards are kept from forward to backward if they add no more than this to the arena.
-_CASTS_SHARE = 1 / 8
+# Without a budget, uploaded shards are kept from forward to backward if they add no more than this to the arena.
+_UPLOADS_SHARE = 1 / 8
 _TINY_SHARE = 1 / 64
 
 
 @dataclass(frozen=True)
 class Joined:
-    """A cue for each call. With `keeps_casts`, backward sends the cast shards that forward sent."""
+    """A cue for each call. With `keeps_uploads`, backward sends the offloaded shards that forward uploaded."""
 
     cues: tuple[Cue, ...]
     arena_bytes: int
-    keeps_casts: bool
+    keeps_uploads: bool
 
     @cached_property
     def reusable(self) -> list[Range]:
@@ -57,9 +57,10 @@ def join(calls: Sequence[Call], costs: Costs, budget: int | None, barriers: Coll
 
     nbytes = max(plan.arena_bytes + pool_bytes, ALIGNMENT)
     gathers = (part for cue in cues for part in cue.starts if not part.instruction.gradients)
-    casts = sum({k: one.nbytes // one.ranks for part in gathers for k, one in zip(part.keys, part.layouts)}.values())
-    spare = nbytes * _CASTS_SHARE if budget is None else budget - nbytes
-    return Joined(tuple(cues), nbytes, any(call.in_backward for call in calls) and casts <= spare)
+    layouts = {copy: layout for part in gathers for copy, layout in zip(part.copies, part.layouts)}.values()
+    uploads = sum(layout.nbytes // layout.ranks for layout in layouts if layout.offload)
+    spare = nbytes * _UPLOADS_SHARE if budget is None else budget - nbytes
+    return Joined(tuple(cues), nbytes, any(call.in_backward for call in calls) and uploads <= spare)
 
 
 @lru_cache(maxsize=8)

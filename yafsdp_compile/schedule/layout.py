@@ -14,6 +14,9 @@ import torch
 ALIGNMENT = 256
 # Padding is small if it is at most this share of a weight, or this many elements.
 _SMALL_SHARE, _SMALL_COUNT = 0.01, 64
+# A vocabulary has more rows than a rank's batch has tokens, or else compute dwarfs both. Every rank handles all
+# ranks' indices, which costs more than the rows do if it holds few columns.
+_TALL, _LEAST_COLUMNS = 30_000, 16
 
 
 def align(size: int) -> int:
@@ -34,6 +37,11 @@ def choose_cut(shape: tuple[int, ...], ranks: int, dims: Iterable[int] | None = 
     return next((dim for dim, count in padding.items() if count <= allowed), 0)
 
 
+def is_tall_table(shape: tuple[int, ...], ranks: int) -> bool:
+    """Whether a batch's rows of such an embedding cost less than the table, if the ranks divide its columns."""
+    return len(shape) == 2 and shape[0] >= _TALL and 1 < ranks <= shape[1] // _LEAST_COLUMNS and shape[1] % ranks == 0
+
+
 def cut_strides(shape: tuple[int, ...], cut: int) -> tuple[int, ...]:
     """The strides of a tensor whose dimension `cut` is the outermost in memory."""
     strides, step = [0] * len(shape), 1
@@ -52,6 +60,7 @@ class Layout:
     whether gradients travel in `dtype`. With `offload`, the shard and its gradient lie in host memory.
     If there are `encoded` sizes, a rank sends tensors of so many bytes in place of its shard, and each is gathered into
     a *part* of its own. With `expert_ranks`, the weight holds one of that many shares of a layer's experts.
+    A table that is `looked_up` takes no room in the arena: ranks exchange the rows that they need, and their gradients.
     `name` is for reports and errors: it never reaches a graph.
     """
 
@@ -66,6 +75,7 @@ class Layout:
     cut: int = 0
     encoded: tuple[int, ...] = ()
     expert_ranks: int = 1
+    looked_up: bool = False
 
     @cached_property
     def numel(self) -> int:
@@ -88,6 +98,8 @@ class Layout:
 
     @cached_property
     def nbytes(self) -> int:
+        if self.looked_up:
+            return 0
         return self.part_offsets[-1] if self.encoded else self.padded_numel * self.dtype.itemsize
 
     @cached_property
@@ -97,7 +109,7 @@ class Layout:
 
     @cached_property
     def gradient_nbytes(self) -> int:
-        return self.padded_numel * self.gradient_dtype.itemsize
+        return 0 if self.looked_up else self.padded_numel * self.gradient_dtype.itemsize
 
     @property
     def sum_dtype(self) -> torch.dtype:
@@ -122,4 +134,17 @@ class Layout:
 
     def narrowed(self) -> Layout:
         """A gradient that was computed in `dtype` loses nothing by travelling in it."""
-        return replace(self, gradient_dtype=self.dtype, wider_sum=self.sum_dtype) if self.may_narrow else self
+        if not self.may_narrow or self.dtype == self.sum_dtype:
+            return self
+        return replace(self, gradient_dtype=self.dtype, wider_sum=self.sum_dtype)
+
+    def read_as(self, dtype: torch.dtype | None) -> Layout:
+        """For readers that all cast the weight to `dtype`. It is this very layout, unless gathering the cast pays."""
+        pays = self.dtype == torch.float32 and dtype in (torch.bfloat16, torch.float16) and not self.encoded
+        return replace(self, dtype=dtype) if pays and dtype is not None else self
+
+    @property
+    def suits_lookups(self) -> bool:
+        """Whether, as an embedding, it could be `looked_up`: a tall table of which every rank holds equal columns."""
+        is_plain = self.dtype.is_floating_point and not (self.offload or self.encoded) and self.expert_ranks == 1
+        return is_plain and self.cut == 1 and is_tall_table(self.shape, self.ranks)

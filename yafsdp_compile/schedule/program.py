@@ -9,7 +9,7 @@ from typing import Literal
 
 from yafsdp_compile.schedule.layout import Layout, align
 
-Kind = Literal["gather_start", "gather_wait", "write", "add", "reduce_start", "reduce_wait", "reduce_defer"]
+Kind = Literal["gather_start", "gather_wait", "look_up", "write", "add", "reduce_start", "reduce_wait", "reduce_defer"]
 
 
 @dataclass(frozen=True)
@@ -28,7 +28,7 @@ class Instruction:
 
     @cached_property
     def gradients(self) -> bool:
-        return not self.kind.startswith("gather")
+        return self.writes or self.kind.startswith("reduce")
 
 
 @dataclass(frozen=True)
@@ -56,6 +56,16 @@ class Program:
         return tuple(each for each in self.instructions if not each.writes)
 
     @cached_property
+    def lookups(self) -> tuple[tuple[int, int], ...]:
+        """For each exchange of a table's rows, how many starts follow it, and the table."""
+        order = [each for each in self.instructions if each.kind.endswith(("start", "look_up"))]
+        return tuple(
+            (sum(later.kind != "look_up" for later in order[position:]), each.weights[0])
+            for position, each in enumerate(order)
+            if each.kind == "look_up"
+        )
+
+    @cached_property
     def prologue(self) -> tuple[Instruction, ...]:
         """The gathers that start before anything else happens. An earlier graph may start them."""
         return tuple(takewhile(lambda each: each.kind == "gather_start", self.collectives))
@@ -81,7 +91,7 @@ class Program:
 def one_bucket(layouts: tuple[Layout, ...], gathers: bool, reduced: tuple[int, ...] | None, lends: bool) -> Program:
     """A forward, or a backward of the `reduced` weights. If it `lends`, gradients take the room of the weights read."""
     *offsets, end = accumulate((align(layout.nbytes) for layout in layouts), initial=0)
-    instructions = []
+    instructions = [Instruction("look_up", -1, (0,))] * (gathers and layouts[0].looked_up)
     if gathers:
         gather = Instruction("gather_start", 0, tuple(range(len(layouts))), tuple(offsets))
         instructions += [gather, Instruction("gather_wait", 0)]

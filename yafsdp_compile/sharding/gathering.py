@@ -64,7 +64,7 @@ def _start(batch: Sequence[Wanted]) -> Iterator[Tensor]:
     if not records:
         return (wholes.popleft() for _ in batch)
     groups, transport = records[0].groups, records[0].runtime.conductor.effects.transport
-    job = Gather(transport, groups.shard, rows, [one[groups.rank] for one in rows]).start()
+    job = Gather(transport, groups.shard, rows).start()
     task = labelled("gather_start", records, lambda: groups.runner.run(job))
 
     def finish() -> Iterator[Tensor]:

@@ -186,7 +186,7 @@ def _add_record(parameter: DTensor, mark: Mark, attribute: str, read: object) ->
 def _drop_record(records: dict[int, Record], key: int, _: object = None) -> None:
     """It uses no global, because parameters may outlive this module at exit."""
     if (record := records.pop(key, None)) is not None:
-        record.reference, record.kept = lambda: None, None
+        record.reference, record.kept = lambda: None, {}
 
 
 def _find_cut(name: str, tensor: DTensor, dims: int, encoding: Encoding | None) -> int:

@@ -76,7 +76,8 @@ def shard(
         offload: keeps shards, their gradients and optimizer state in host memory, where the optimizer then steps.
             That frees the device of all three, and costs a copy before each gather and after each reduce.
         placement: gives the `Shard` that cuts a parameter, or `None` for the default: by rows, unless another
-            dimension needs less padding. A cut by rows makes the whole weight contiguous.
+            dimension needs less padding, and a large embedding by columns. A cut by rows makes the whole weight
+            contiguous.
         expert_ranks: each this many neighbouring ranks divide a layer's experts between them, and send each other
             tokens in place of weights. The ranks that hold the same experts shard them.
     """
@@ -152,9 +153,8 @@ def _convert(
         return
     groups = sharding.runtime.groups
     with _torch.dynamo.real_tensors():
-        forms = choose_forms(
-            root, fresh, groups.ranks, sharding.precision, sharding.placement, expert_ranks, groups.shard_mesh
-        )
+        choices = sharding.precision, sharding.placement, expert_ranks, sharding.offload
+        forms = choose_forms(root, fresh, groups.ranks, *choices, groups.shard_mesh)
     splitter = Splitter(groups, mesh, world.tensor_parallel_mesh(list(fresh.values())))
     settings = f"{sharding.precision}, broadcast_buffers={bool(broadcast_buffers)}, offload={sharding.offload}"
     _check_ranks_agree(root, fresh, forms, wholes, f"{settings}, expert_ranks={expert_ranks}", splitter)

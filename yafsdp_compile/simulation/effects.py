@@ -25,7 +25,7 @@ class Content:
     since: float
     done: float
     until: float
-    # For gradients: when the replicas have averaged them, when the host has them, and the memory that receives them.
+    # For gradients: when all hosts have averaged them, when the host has them, and the memory that receives them.
     joined: float = 0.0
     downloaded: float = 0.0
     inbox: int = 0
@@ -87,11 +87,11 @@ class SimulatedEffects:
         since = self.now
         for key, layout in zip(part.keys, part.layouts):
             secondary = self.costs.for_experts(layout.expert_ranks).topology.secondary_ranks
-            is_kept = bool(secondary or layout.dtype not in (self.shard_dtype, torch.uint8) or layout.offload)
+            is_kept = bool(secondary or layout.offload)
             if layout.encoded or keep:
                 self.kept[key] = sum(layout.encoded) or layout.nbytes // (secondary or layout.ranks) * is_kept
         own = sum(layout.nbytes / layout.ranks for layout in part.layouts if not layout.offload)
-        cast = 0 if from_kept else self._shard_bytes(part, offloaded=False) + own
+        cast = 2 * own if from_kept else self._shard_bytes(part, offloaded=False) + own
         self._handle(part, cast + 2 * keep * sum(self.kept.get(key, 0) for key in part.keys))
         ready = max(self.now, self._uploaded.pop(part, 0.0))
         done = max(
@@ -112,13 +112,14 @@ class SimulatedEffects:
         since, nbytes = min(self.first_write.pop(key, self.now) for key in part.keys), _bytes(part, part.layouts)
         self._handle(part, 0)
         layout = max(part.layouts, key=lambda one: one.numel)
-        done = max(
-            self._send("reduce", part, self.now, costs.reduce(layout), _bytes(part, layouts))
-            for costs, layouts in self._by_ranks(part)
-        )
-        self.contents.append(content := Content(self, part, since, done, done))
+        done = joined = self.now
+        for costs, layouts in self._by_ranks(part):
+            price, size = costs.reduce(layout), _bytes(part, layouts)
+            done = max(done, first := self._send("reduce", part, self.now, price, size))
+            joined = max(joined, self._send("reduce", part, first, price.then, size) if price.then else first)
         if self.topology.replicas > 1:
-            content.joined = self._send("all_reduce", part, done, self.costs.all_reduce(), self._shard_bytes(part))
+            joined = self._send("all_reduce", part, joined, self.costs.all_reduce(), self._shard_bytes(part))
+        self.contents.append(content := Content(self, part, since, done, done, joined))
         own = sum(one.gradient_nbytes // one.ranks for one in part.layouts)
         content.inbox = nbytes - own if self.on_cpu else self._shard_bytes(part)
         self.use(content.inbox)
@@ -126,6 +127,9 @@ class SimulatedEffects:
             passing = nbytes // -(-2 * nbytes // natural_bucket_bytes(self.costs.prices()) or 1)
             self.use(passing, passing)
         return content
+
+    def look_up(self, call: Call, table: int, nbytes: int) -> None:
+        self.exchange(nbytes, self.topology.shard_ranks)
 
     def exchange(self, nbytes: int, ranks: int) -> None:
         """Tokens queue behind the collectives that have started, and compute waits for them."""
@@ -137,7 +141,7 @@ class SimulatedEffects:
 
     def deliver(self, content: Content) -> None:
         part, shards = content.part, self._shard_bytes(content.part, offloaded=False)
-        self.wait("all_reduce", part, content.joined)
+        self.wait("all_reduce" if self.topology.replicas > 1 else "reduce", part, content.joined)
         self.wait("download", part, content.downloaded)
         # A CPU averages the pieces that it has received. Later microbatches add to a shard.
         self._handle(part, 3 * content.inbox * self.on_cpu + 3 * shards * (part in self.reduced))
@@ -207,7 +211,7 @@ class SimulatedEffects:
         self.work(self.hardware.launch_seconds * len(part.keys) * self.on_cpu + moved / self.hardware.memory_bandwidth)
 
     def _send(self, lane: Lane, part: Range, now: float, price: Price, nbytes: int) -> float:
-        if not price.sent:
+        if not price.sent or not nbytes:
             return now
         start, end = self.network.send(now, price, nbytes, lane == "all_reduce")
         self._record(lane, lane, start, end, part)

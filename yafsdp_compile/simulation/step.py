@@ -119,7 +119,7 @@ class _Step:
         self.cues = {call.binding: (call, cue) for call, cue in zip(calls, joined.cues)}
         self.reusable = joined.reusable if budget else []
         self.executor.reserve(joined.arena_bytes)
-        self.executor.keeps_casts = joined.keeps_casts
+        self.executor.keeps_uploads = joined.keeps_uploads
 
     def update_weights(self) -> None:
         """Only frozen weights outlast the optimizer's step. Without a backward, none is known to be frozen."""
@@ -177,6 +177,9 @@ class _Step:
             effects.close_span()
             if instruction.kind.endswith("start"):
                 executor.start()
+            elif instruction.kind == "look_up":
+                self._hold(kernel.allocated)
+                executor.look_up(kernel.allocated)
             elif instruction.kind == "gather_wait":
                 executor.wait_for_gather(instruction.bucket)
             elif instruction.kind == "reduce_wait":
@@ -193,6 +196,8 @@ class _Step:
         effects.work(kernel.seconds(effects.hardware, written.end - written.start if written else 0))
         if kernel.node.target in (expert_ops.route, expert_ops.exchange):
             effects.exchange(sizes.nbytes(kernel.node.all_input_nodes[0]), expert_ops.ranks_of(kernel.node))
+        elif written is not None and kernel.node.target is ops.write_rows and written.layouts[0].looked_up:
+            effects.exchange(sizes.nbytes(kernel.node.all_input_nodes[-1]), written.layouts[0].ranks)
         effects.touched += kernel.weights
         for index in kernel.weights if written is None else ():
             for part, content in self.executor.weights.items():

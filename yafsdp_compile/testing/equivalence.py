@@ -104,6 +104,8 @@ class _Machine(Interpreter):
         self.gathering: dict[int, list[tuple[int, int]]] = {}
         self.reducing: dict[int, list[tuple[int, int]]] = {}
         self.gradients: dict[int, Tensor] = {}
+        # These have no place in the arena.
+        self.tables: dict[tuple[int, torch.dtype], Tensor] = {}
 
     def call_function(self, target: Any, args: Any, kwargs: Any) -> Any:
         if getattr(target, "namespace", None) != ops.library.ns:
@@ -135,6 +137,9 @@ class _Machine(Interpreter):
             place = self.memory[offset:][: found.nbytes] if found.encoded else self._view(weight, offset, found.dtype)
             place.copy_(value)
 
+    def look_up(self, weight: int, indices: Tensor, width: int, dtype: torch.dtype) -> Tensor:
+        return self.values[weight][indices].to(dtype)
+
     def write_gradients(self, weights: list[int], offsets: list[int], gradients: list[Tensor]) -> None:
         for weight, offset, gradient in zip(weights, offsets, gradients):
             self._view(weight, offset, self.weights[weight].gradient_dtype).copy_(gradient)
@@ -162,4 +167,6 @@ class _Machine(Interpreter):
 
     def _view(self, weight: int, offset: int, dtype: torch.dtype) -> Tensor:
         found = self.weights[weight]
+        if found.looked_up:
+            return self.tables.setdefault((weight, dtype), self.memory.new_empty(found.shape, dtype=dtype))
         return found.in_pieces(self.memory[offset : offset + found.numel * dtype.itemsize].view(dtype))

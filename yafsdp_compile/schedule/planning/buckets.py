@@ -17,7 +17,7 @@ def find_pool(weights: Sequence[Layout], used: Sequence[int], capacity: int, sma
     classes: dict[tuple[bool, int], list[int]] = {}
     for index in used:
         weight = weights[index]
-        if len(weight.shape) < 2 or weight.nbytes <= small:
+        if len(weight.shape) < 2 or (weight.nbytes <= small and not weight.looked_up):
             classes.setdefault((len(weight.shape) >= 2, align(weight.nbytes)), []).append(index)
     pool: list[int] = []
     for (_, nbytes), members in sorted(classes.items()):

@@ -10,6 +10,7 @@ from typing import Literal
 class Price:
     """The time of a collective on its link, and of the one that must follow it `then`, if any.
 
+    If they `overlap`, that one runs beside the next collective of this kind.
     `ramp` is the part of `latency` in which NCCL fills its pipeline, and `host` what the caller spends. For each
     byte, a rank puts `sent` on the wire, and `crossing` leave its host. A busy link takes `core_share` of compute.
     """
@@ -22,6 +23,7 @@ class Price:
     crossing: float = 0.0
     core_share: float = 0.0
     then: Price | None = None
+    overlap: bool = False
 
     def own_seconds(self, nbytes: float) -> float:
         moving = self.per_byte * nbytes
@@ -29,7 +31,9 @@ class Price:
         return self.latency + moving + max(0.0, 1.5 * (self.ramp**2 * moving) ** (1 / 3) - self.ramp)
 
     def seconds(self, nbytes: float) -> float:
-        return self.own_seconds(nbytes) + (self.then.seconds(nbytes) if self.then else 0.0)
+        """What one more adds to a long series."""
+        both = self.own_seconds(nbytes), self.then.seconds(nbytes) if self.then else 0.0
+        return max(both) if self.overlap else sum(both)
 
 
 @dataclass(frozen=True)
