@@ -107,11 +107,21 @@ def add_dynamo_input(module: GraphModule, name: str, value: Tensor) -> Node:
 
 
 def on_tracing(start: Callable[[], None], end: Callable[[], None]) -> None:
-    """Has Dynamo call these around its work on each frame, for any backend, until `torch.compiler.reset`."""
+    """Has Dynamo call these around its work on each frame, for any backend, also after `torch.compiler.reset`."""
     handler = torch._dynamo.callback_handler
-    if not any(getattr(known, "func", None) is _if_tracing for known in handler.start_callbacks):
-        handler.register_start_callback(functools.partial(_if_tracing, start))
-        handler.register_end_callback(functools.partial(_if_tracing, end))
+    handler.start_callbacks = _Callbacks(handler.start_callbacks, functools.partial(_if_tracing, start))
+    handler.end_callbacks = _Callbacks(handler.end_callbacks, functools.partial(_if_tracing, end))
+
+
+class _Callbacks(list[Any]):
+    """A reset clears Dynamo's callbacks, and a backend hears of nothing between that and the end of the next trace."""
+
+    def __init__(self, others: list[Any], lasting: Any) -> None:
+        super().__init__([*others, lasting])
+        self.lasting = lasting
+
+    def clear(self) -> None:
+        self[:] = [self.lasting]
 
 
 def _if_tracing(callback: Callable[[], None], arguments: Any) -> None:

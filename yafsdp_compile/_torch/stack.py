@@ -82,6 +82,10 @@ def has_composable_checkpoint(module: nn.Module) -> bool:
     return "torch.distributed._composable.checkpoint_activation" in origins
 
 
+def forward_hooks(module: nn.Module) -> dict[int, Any]:
+    return module._forward_hooks
+
+
 def unwrap(module: nn.Module) -> nn.Module:
     while isinstance(module, OptimizedModule):
         module = module._orig_mod

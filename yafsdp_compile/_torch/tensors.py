@@ -63,13 +63,6 @@ def copy_hooks(source: Tensor, target: Tensor) -> None:
         target.register_post_accumulate_grad_hook(hook)
 
 
-def drop_repeated_hooks(module: nn.Module, name: str) -> None:
-    """Keeps only the first of the forward hooks whose functions have this name."""
-    hooks = module._forward_hooks
-    for key in [key for key, hook in hooks.items() if getattr(hook, "__name__", None) == name][1:]:
-        del hooks[key]
-
-
 def was_written(tensor: Tensor) -> bool:
     return not tensor.is_inference() and tensor._version > 0
 

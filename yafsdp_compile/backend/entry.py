@@ -8,7 +8,7 @@ from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 import torch
-from torch import Tensor, nn
+from torch import Tensor
 from torch.fx import GraphModule
 
 from yafsdp_compile import _torch
@@ -38,10 +38,9 @@ def yafsdp(
     mode: str | None = None,
     options: Mapping[str, Any] | None = None,
 ) -> Callable[..., Any]:
-    _watch_dynamo()
     parsed = parse_options(options, mode)
     if shard_if_needed():
-        # `torch.compiler.reset` has kept us from doing this before the tracing.
+        # Another backend has called this one, so we did not know before the tracing that the graph would be ours.
         _torch.dynamo.restart_tracing()
     check_inputs(inputs)
     compiler = _Compiler(parsed)
@@ -135,17 +134,6 @@ def _before_tracing() -> None:
         _tracing.callback(_progress.clear)
 
 
-def _watch_dynamo() -> None:
-    _torch.dynamo.on_tracing(_before_tracing, _tracing.close)
-
-
-def _on_new_submodule(parent: nn.Module, name: str, child: nn.Module | None) -> None:
-    # This is how we hear of a `torch.compile` that follows a reset.
-    if isinstance(parent, _torch.stack.OptimizedModule):
-        _watch_dynamo()
-
-
 # `torch.compile` imports this module when it looks the backend up, even if it never calls it.
 safety_net.install()
-_watch_dynamo()
-nn.modules.module.register_module_module_registration_hook(_on_new_submodule)
+_torch.dynamo.on_tracing(_before_tracing, _tracing.close)

@@ -2,7 +2,9 @@
 
 from __future__ import annotations
 
+import functools
 from collections.abc import Iterable, Mapping, Sequence
+from types import CellType, FunctionType
 from typing import Any
 
 import torch
@@ -37,7 +39,7 @@ def likeness(
 
     def key(value: Any) -> object:
         if isinstance(value, Node):
-            return numbers[value]
+            return numbers[value] if value in numbers else _describe(value.meta["example_value"])
         if isinstance(value, (tuple, list)):
             return type(value), *map(key, value)
         if isinstance(value, dict):
@@ -45,22 +47,57 @@ def likeness(
         if isinstance(value, slice):
             return slice, *map(key, (value.start, value.stop, value.step))
         if isinstance(value, GraphModule):
-            nodes = [node for node in value.graph.nodes if node.op != "placeholder"]
-            return likeness(value, value.graph.find_nodes(op="placeholder"), nodes, {}), notes(value.meta)
+            return subgraph(value, value.graph.find_nodes(op="placeholder"))
         # By text, since 1, 1.0 and True are equal, and so are 0.0 and -0.0.
         return (type(value), repr(value)) if isinstance(value, _LITERALS) else _Object(value)
 
+    def subgraph(inner: GraphModule, given: Sequence[Node]) -> object:
+        nodes = [node for node in inner.graph.nodes if node.op != "placeholder"]
+        return likeness(inner, given, nodes, {}), notes(inner.meta)
+
     def notes(meta: Mapping[str, Any]) -> object:
-        return key([meta.get(name) for name in _NOTES])
+        return key([_spelled_out(meta.get(name)) for name in _NOTES])
 
     steps = []
     for node in body:
         target = getattr(module, str(node.target)) if node.op == "get_attr" else node.target
         # An assertion's message names its block's own symbols.
         args = node.args[:1] if target is torch.ops.aten._assert_scalar.default else node.args
-        steps.append((node.op, key(target), key(args), key(_torch.graphs.keywords(node)), notes(node.meta)))
+        # Dynamo passes a checkpoint its sizes as it meets them, and twice if it has yet to learn that two are equal.
+        # So they count by their symbols, where they are used.
+        if isinstance(target, GraphModule) and all(map(_torch.graphs.is_checkpoint, node.users)):
+            called = subgraph(target, _without_sizes(target.graph.find_nodes(op="placeholder")))
+        else:
+            called, args = key(target), _without_sizes(args) if _torch.graphs.is_checkpoint(node) else args
+        steps.append((node.op, called, key(args), key(_torch.graphs.keywords(node)), notes(node.meta)))
         numbers[node] = len(numbers)
     return tuple((weights.get(node), _describe(node.meta.get("example_value"))) for node in inputs), tuple(steps)
+
+
+def _without_sizes(args: Iterable[Any]) -> tuple[Any, ...]:
+    return tuple(arg for arg in args if not isinstance(getattr(arg, "meta", {}).get("example_value"), torch.SymInt))
+
+
+def _spelled_out(value: Any, within: tuple[int, ...] = ()) -> Any:
+    """What a policy of selective checkpointing is made of. Dynamo builds a new `partial` of it for each block."""
+    if id(value) in within:
+        return value
+    spell = functools.partial(_spelled_out, within=(*within, id(value)))
+    if type(value) is functools.partial:
+        return functools.partial, *map(spell, (value.func, value.args, value.keywords))
+    if type(value) is FunctionType:
+        cells = [spell(_contents(cell)) for cell in value.__closure__ or ()]
+        return value.__code__, id(value.__globals__), cells, spell(value.__defaults__), spell(value.__kwdefaults__)
+    if type(value) in (tuple, list):
+        return type(value)(map(spell, value))
+    return {name: spell(one) for name, one in value.items()} if type(value) is dict else value
+
+
+def _contents(cell: CellType) -> Any:
+    try:
+        return cell.cell_contents
+    except ValueError:
+        return cell
 
 
 class _Object:

@@ -62,7 +62,7 @@ class Accelerator(accelerate.Accelerator):
         if evaluation_mode and not _is_sharded(model):
             return super().prepare_model(model, device_placement, evaluation_mode)
         self._preparer.prepare(model, self)
-        return self._preparer.compile(model)
+        return self._preparer.compile(model, self.device)
 
     @torch.no_grad()
     def get_state_dict(self, model: nn.Module, unwrap: bool = True) -> dict[str, Any]:

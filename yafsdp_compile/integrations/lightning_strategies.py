@@ -21,6 +21,7 @@ from yafsdp_compile.integrations.versions import require_methods
 from yafsdp_compile.sharding import registry
 from yafsdp_compile.sharding.contexts import no_sync
 from yafsdp_compile.sharding.shard import shard, unsharded_parameters
+from yafsdp_compile.sharding.world import computing_on
 from yafsdp_compile.weights import initialize
 
 require_methods(ModelParallelStrategy, ["setup", "setup_environment", "training_step", "setup_precision_plugin"])
@@ -108,7 +109,8 @@ def _prepare(settings: Settings, model: nn.Module, device: torch.device) -> nn.M
     """Shards first and moves after, so that no device holds the whole model."""
     if unsharded_parameters(model):
         # `configure_model` may have sharded a part, with settings of its own.
-        shard(model, **{"broadcast_buffers": True, **settings.shard_kwargs(device)})
+        with computing_on(device):
+            shard(model, **{"broadcast_buffers": True, **settings.shard_kwargs(device)})
     if any(parameter.is_meta for parameter in model.parameters()):
         initialize(model)
     model.to(device)

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 import operator
 import os
 import weakref
@@ -16,10 +17,11 @@ from torch.distributed.tensor import DTensor
 
 from yafsdp_compile import _torch
 from yafsdp_compile.errors import ShardingError
+from yafsdp_compile.integrations.input_hooks import replace_input_hooks
 from yafsdp_compile.integrations.settings import Settings
 from yafsdp_compile.sharding import registry
 from yafsdp_compile.sharding.shard import names_in, shard, unsharded_parameters
-from yafsdp_compile.sharding.world import has_other_ranks
+from yafsdp_compile.sharding.world import computing_on, has_other_ranks
 
 # "inductor" is what `torch_compile=True` stands for, and it is what this backend generates code with.
 _BACKENDS = ("no", "inductor", "yafsdp")
@@ -79,9 +81,10 @@ class Preparer:
         handler = accelerator.ddp_handler
         kwargs: dict[str, Any] = {"broadcast_buffers": handler is None or handler.broadcast_buffers}
         kwargs |= self._settings.shard_kwargs(accelerator.device) | changes
-        shard(root, **kwargs)
-        if unsharded_parameters(model):
-            shard(model, **kwargs)
+        with computing_on(accelerator.device):
+            shard(root, **kwargs)
+            if unsharded_parameters(model):
+                shard(model, **kwargs)
         _refuse_partial_mesh(model, accelerator.num_processes)
         _move_plain_tensors(model, accelerator.device)
         self._sharded.add(model)
@@ -110,7 +113,8 @@ class Preparer:
     def _backbones_of(self, model: nn.Module) -> list[nn.Module]:
         return [module for module in model.modules() if module in self._backbones]
 
-    def compile(self, model: nn.Module) -> nn.Module:
+    def compile(self, model: nn.Module, device: torch.device) -> nn.Module:
+        replace_input_hooks([*model.modules()], device)
         if any(_torch.stack.backend_of(module) is not None for module in model.modules()):
             return model
         backbones = self._backbones_of(model)
@@ -118,15 +122,14 @@ class Preparer:
             for part in parts:
                 self._settings.compile_in_place(part)
             if backbones:
-                model.register_forward_pre_hook(_drop_leaked_hooks)
+                model.register_forward_pre_hook(functools.partial(_replace_new_hooks, device))
             return model
         return cast(nn.Module, torch.compile(model, **self._settings.compiling))
 
 
-def _drop_leaked_hooks(model: Any, args: object) -> None:
-    """TRL turns checkpointing off and on in each step, which adds an equal hook, and Dynamo would compile again."""
+def _replace_new_hooks(device: torch.device, model: Any, args: object) -> None:
     if (embedding := getattr(model, "get_input_embeddings", lambda: None)()) is not None:
-        _torch.tensors.drop_repeated_hooks(embedding, "make_inputs_require_grads")
+        replace_input_hooks([embedding], device)
 
 
 def _has_fused_head(module: nn.Module) -> bool:

@@ -71,7 +71,8 @@ class Trainer(transformers.Trainer):
 
     def _wrap_model(self, model: nn.Module, training: bool = True, dataloader: Any = None) -> nn.Module:
         self._preparer.prepare(self.model, self.accelerator)
-        return self._preparer.compile(self._given_model if _torch.stack.unwrap(self._given_model) is model else model)
+        model = self._given_model if _torch.stack.unwrap(self._given_model) is model else model
+        return self._preparer.compile(model, self.accelerator.device)
 
     # Saving
 

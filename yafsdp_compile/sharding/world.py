@@ -3,10 +3,12 @@
 from __future__ import annotations
 
 import atexit
+import contextlib
 import logging
 import os
 import weakref
-from collections.abc import Sequence
+from collections.abc import Collection, Iterator, Sequence
+from contextvars import ContextVar
 
 import torch
 import torch.distributed as dist
@@ -25,6 +27,8 @@ log = logging.getLogger("yafsdp_compile")
 runtimes: dict[tuple[object, ...], Runtime] = {}
 # The meshes that shards are on, by id. A tensor from a file has a copy, with the place of the rank that saved it.
 meshes: weakref.WeakValueDictionary[int, DeviceMesh] = weakref.WeakValueDictionary()
+_trainers_device: ContextVar[torch.device | None] = ContextVar("trainers_device", default=None)
+_LAZY_GLOO = "TORCH_GLOO_LAZY_INIT"
 
 
 def has_other_ranks() -> bool:
@@ -45,7 +49,7 @@ def find_mesh(mesh: DeviceMesh | None, parameters: Sequence[Tensor], offload: bo
         )
     if mesh.get_coordinate() is None:
         raise ShardingError(f"Rank {dist.get_rank()} is not in the mesh {mesh}. Shard only on its ranks.")
-    _choose_device(mesh.device_type, parameters)
+    _choose_device(mesh.device_type, parameters, mesh.mesh.flatten().tolist())
     return mesh
 
 
@@ -85,34 +89,69 @@ def _world_mesh(parameters: Sequence[Tensor], offload: bool) -> DeviceMesh | Non
         return None
     accelerator = torch.accelerator.current_accelerator() if torch.accelerator.is_available() else None
     if not dist.is_initialized():
-        kind = (device or accelerator or torch.device("cpu")).type
-        os.environ.setdefault(ORDERED_LAUNCHES, "1")
-        dist.init_process_group(dist.get_default_backend_for_device(kind))
-        atexit.register(lambda: dist.is_initialized() and dist.destroy_process_group())  # type: ignore[func-returns-value]
+        _make_process_group((_trainers_device.get() or device or accelerator or torch.device("cpu")).type)
     world = dist.group.WORLD
     assert world is not None
     supported = _torch.distributed.group_devices(world)
-    if device is not None and device.type in supported:
-        kind = device.type
-    elif accelerator is not None and accelerator.type in supported and dist.get_backend() != "gloo":
-        kind = accelerator.type
-    else:
-        kind = "cpu"
-    _choose_device(kind, parameters)
+    # Beside NCCL, gloo is there for checkpoints and objects, and a model on the CPU has only not been moved yet.
+    if accelerator and (accelerator.type not in supported or _is_gloo(world, accelerator)):
+        accelerator = None
+    wishes = _trainers_device.get(), device if device and device.type != "cpu" else None, accelerator
+    kind = next((wish.type for wish in wishes if wish is not None and wish.type in supported), "cpu")
+    _choose_device(kind, parameters, range(world.size()))
     return DeviceMesh.from_group(world, kind)
 
 
-def _choose_device(kind: str, parameters: Sequence[Tensor]) -> None:
-    """Makes current the model's device, else the process group's, else the user's choice, else the launcher's."""
+@contextlib.contextmanager
+def computing_on(device: torch.device) -> Iterator[None]:
+    """In this context the default mesh is on the kind of device that a trainer will put its batches on."""
+    token = _trainers_device.set(device)
+    try:
+        yield
+    finally:
+        _trainers_device.reset(token)
+
+
+def _is_gloo(group: dist.ProcessGroup, device: torch.device) -> bool:
+    return _torch.distributed.group_backend(group, device) == "gloo"
+
+
+def _make_process_group(kind: str) -> None:
+    os.environ.setdefault(ORDERED_LAUNCHES, "1")
+    if (backend := dist.get_default_backend_for_device(kind)) == "gloo":
+        dist.init_process_group(backend)
+    else:
+        # `dcp.async_save` needs gloo too. Unless it is lazy, it connects every pair of ranks at once.
+        was_set = _LAZY_GLOO in os.environ
+        os.environ.setdefault(_LAZY_GLOO, "1")
+        try:
+            dist.init_process_group(f"cpu:gloo,{kind}:{backend}")
+        finally:
+            if not was_set:
+                del os.environ[_LAZY_GLOO]
+    atexit.register(lambda: dist.is_initialized() and dist.destroy_process_group())  # type: ignore[func-returns-value]
+
+
+def _choose_device(kind: str, parameters: Sequence[Tensor], ranks: Collection[int]) -> None:
+    """Makes current the model's device, else the process group's, else the user's choice, else the launcher's.
+
+    Device 0 is also where a rank is that has never chosen. So it counts only if the host's first rank has left it.
+    """
     if kind == "cpu":
         return
-    assert dist.group.WORLD is not None
-    module = torch.get_device_module(kind)
-    own = next((p.device for p in parameters if p.device.type == kind), dist.group.WORLD.bound_device_id)
-    if own is not None:
-        module.set_device(own)
-    elif not module.is_initialized():
-        module.set_device(int(os.environ.get("LOCAL_RANK", dist.get_rank())) % module.device_count())
+    world, module = dist.group.WORLD, torch.get_device_module(kind)
+    assert world is not None
+    local = int(os.environ.get("LOCAL_RANK", world.rank() % module.device_count()))
+    first, launchers = world.rank() - local, local % module.device_count()
+    own = next((p.device for p in parameters if p.device.type == kind), world.bound_device_id)
+    index = own.index if own is not None else module.current_device() if module.is_initialized() else launchers
+    store, place = world.get_group_store(), f"{index} of {os.environ.get('CUDA_VISIBLE_DEVICES')}"
+    if local == 0:
+        store.set(f"yafsdp/device/{first}", place)
+    elif index == 0 and launchers != 0 and world.bound_device_id is None:
+        is_taken = store.get(f"yafsdp/device/{first}").decode() == place if first in ranks else own is None
+        index = launchers if is_taken else index
+    module.set_device(index)
 
 
 def runtime_for(mesh: DeviceMesh, secondary_ranks: int | None) -> Runtime:
