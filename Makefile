@@ -50,5 +50,6 @@ bench-gpu: $(VENV)/ready
 bench-hollow: $(VENV)/ready
 	$(BIN)/python -m benchmarks.hollow $(ARGS)
 
-gpu-check: $(VENV)/ready
-	$(BIN)/python -m benchmarks.gpu_check $(ARGS)
+# It installs nothing, because a machine with a GPU often has its own torch and no network.
+gpu-check:
+	$(if $(wildcard $(BIN)/python),$(BIN)/python,$(PYTHON)) -m benchmarks.gpu_check $(ARGS)

@@ -4,12 +4,15 @@ import gc
 import importlib
 import os
 import zlib
+from pathlib import Path
 
 # Ranks and pytest's workers already fill the cores. Pools of threads or compilers would only wait for them.
 os.environ.setdefault("OMP_NUM_THREADS", "1")
 os.environ.setdefault("TORCHINDUCTOR_COMPILE_THREADS", "1")
 # The Hub's client reads this when it is imported, and TRL would report each trainer.
 os.environ["HF_HUB_DISABLE_TELEMETRY"] = "1"
+# The server from which ranks are forked does not get pytest's path, and may start in a test's own folder.
+os.environ["PYTHONPATH"] = os.pathsep.join(filter(None, [str(Path(__file__).parents[1]), os.getenv("PYTHONPATH")]))
 
 
 def pytest_addoption(parser):

@@ -1,10 +1,16 @@
 """Runs a script under torchrun, as a user would."""
 
+import contextlib
+import io
 import os
+import runpy
 import subprocess
 import sys
 
 import pytest
+import torch.distributed as dist
+
+from yafsdp_compile.testing import run_ranks
 
 DISTILGPT2 = "distilbert/distilgpt2"
 
@@ -24,6 +30,23 @@ def torchrun(script, *arguments, timeout=500):
         process.wait()
     assert process.returncode == 0, output
     return output
+
+
+def forked_torchrun(script, *arguments, timeout=500):
+    """The same, on ranks that have torch and transformers imported already, which saves each about ten seconds."""
+    store = dist.TCPStore("127.0.0.1", 0, is_master=True, wait_for_workers=False)
+    return "".join(run_ranks(_run_script, 2, [str(script), *map(str, arguments)], store.port, timeout=timeout))
+
+
+def _run_script(command, port):
+    dist.barrier()
+    dist.destroy_process_group()
+    os.environ.update(MASTER_ADDR="127.0.0.1", MASTER_PORT=str(port), CUDA_VISIBLE_DEVICES="")
+    os.environ.update(TORCHELASTIC_USE_AGENT_STORE="True", TORCHELASTIC_RESTART_COUNT="0", TORCHELASTIC_RUN_ID="test")
+    sys.argv, output = command, io.StringIO()
+    with contextlib.redirect_stdout(output), contextlib.redirect_stderr(output):
+        runpy.run_path(command[0], run_name="__main__")
+    return output.getvalue()
 
 
 def require_distilgpt2():

@@ -6,7 +6,7 @@ from pathlib import Path
 import pytest
 import torch
 
-from tests.scripts import DISTILGPT2, require_distilgpt2, torchrun
+from tests.scripts import DISTILGPT2, forked_torchrun, require_distilgpt2, torchrun
 
 EXAMPLES = Path(__file__).parents[1] / "examples"
 
@@ -16,7 +16,7 @@ def first_and_last_loss(output):
 
 
 def test_the_demo_shards_and_learns():
-    output = torchrun(EXAMPLES / "demo.py", "--steps", 20, "--no-inductor")
+    output = forked_torchrun(EXAMPLES / "demo.py", "--steps", 20, "--no-inductor")
     first, last = first_and_last_loss(output)
     assert last < 0.7 * first
     held, total = (int(count.replace(",", "")) for count in re.search(r"holds (\S+) of (\S+)", output).groups())

@@ -7,7 +7,7 @@ import torch
 import torch.distributed.checkpoint as dcp
 
 from tests.integrations.common import save_llama, transformers
-from tests.scripts import torchrun
+from tests.scripts import forked_torchrun
 from tests.test_docs import FENCE, page
 
 pytestmark = pytest.mark.extras
@@ -33,7 +33,7 @@ def test_the_tutorial_trains_resumes_and_exports(tmp_path, monkeypatch):
     (tmp_path / "train.py").write_text(script, "utf-8")
 
     commands = re.findall(r"^torchrun --standalone --nproc-per-node 2 (.*)$", text, re.MULTILINE)
-    first, second = (torchrun(*command.split()) for command in commands)
+    first, second = (forked_torchrun(*command.split()) for command in commands)
     assert steps(first) == list(range(1, 11))
     assert "resumed after step 10" in second
     assert steps(second) == list(range(11, 21))
