@@ -9,12 +9,15 @@
     log = hollow.run(step, ranks=64)         # in another process
     assert log.host_waits == 0
 
+A log of `observing` also says which memory the kernels touch, and `races` checks its order.
 docs/performance.md has the method and its limits.
 """
 
 from benchmarks.hollow.building import why_unavailable
 from benchmarks.hollow.launcher import HollowFailure, run
 from benchmarks.hollow.log import Collective, Log, recording
+from benchmarks.hollow.extents import observing
+from benchmarks.hollow.order import races
 from benchmarks.hollow.world import join
 
-__all__ = ["Collective", "HollowFailure", "Log", "join", "recording", "run", "why_unavailable"]
+__all__ = ["Collective", "HollowFailure", "Log", "join", "observing", "races", "recording", "run", "why_unavailable"]
