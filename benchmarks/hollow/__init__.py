@@ -14,9 +14,9 @@ docs/performance.md has the method and its limits.
 """
 
 from benchmarks.hollow.building import why_unavailable
+from benchmarks.hollow.extents import observing
 from benchmarks.hollow.launcher import HollowFailure, run
 from benchmarks.hollow.log import Collective, Log, recording
-from benchmarks.hollow.extents import observing
 from benchmarks.hollow.order import races
 from benchmarks.hollow.world import join
 

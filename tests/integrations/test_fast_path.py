@@ -1,9 +1,6 @@
 """The trainers' defaults keep the fast path: one graph with no break, whose blocks share their code."""
 
-import gc
-
 import pytest
-import torch
 from torch._dynamo.utils import counters
 
 from tests.integrations.common import NO_INDUCTOR, llama, on_ranks, tokenizer, transformers
@@ -26,7 +23,9 @@ def tokens(lengths):
 def trainer(folder, adapter=None, **settings):
     model = llama(layers=LAYERS)
     args = transformers.TrainingArguments(folder, **COMMON, **settings)
-    return Trainer(peft.get_peft_model(model, adapter) if adapter else model, args, None, tokens([8] * 12), **NO_INDUCTOR)
+    return Trainer(
+        peft.get_peft_model(model, adapter) if adapter else model, args, None, tokens([8] * 12), **NO_INDUCTOR
+    )
 
 
 def sft_trainer(folder, adapter=None, lengths=[8] * 12, **settings):
@@ -36,32 +35,27 @@ def sft_trainer(folder, adapter=None, lengths=[8] * 12, **settings):
 
 
 LORA = {"adapter": peft.LoraConfig(task_type="CAUSAL_LM")}
+# A second length makes Dynamo trace once more, for all lengths.
 CASES = {
-    "Trainer": lambda folder: trainer(folder),
-    "Trainer, checkpointing": lambda folder: trainer(folder, activation_checkpointing=True),
-    "Trainer, checkpointing and LoRA": lambda folder: trainer(folder, **LORA, activation_checkpointing=True),
-    "SFTTrainer": lambda folder: sft_trainer(folder),
-    "SFTTrainer, selective": lambda folder: sft_trainer(folder, activation_checkpointing_kwargs={"selective": True}),
-    "SFTTrainer, LoRA": lambda folder: sft_trainer(folder, **LORA),
-    "ragged": lambda folder: sft_trainer(folder, lengths=[*range(3, 35),*[9]*32], max_steps=32),
+    "Trainer": (trainer, {}, 1),
+    "Trainer, checkpointing and LoRA": (trainer, {**LORA, "activation_checkpointing": True}, 1),
+    "SFTTrainer": (sft_trainer, {}, 1),
+    "SFTTrainer, selective": (sft_trainer, {"activation_checkpointing_kwargs": {"selective": True}}, 1),
+    "SFTTrainer, LoRA": (sft_trainer, LORA, 1),
+    "SFTTrainer, ragged": (sft_trainer, {"lengths": [*range(3, 35), *[9] * 32], "max_steps": 16}, 2),
 }
 
 
 def _observe(folder, name):
-    import time; t=time.process_time()
-    torch.compiler.reset()
+    build, settings, _ = CASES[name]
     counters.clear()
-    before = set(regions)
-    one = CASES[name](folder)
-    one.train()
-    calls = sorted(len(region.bindings) for region in set(regions) - before)
-    return {"graphs": counters["stats"]["unique_graphs"], "breaks": [*counters["graph_break"], *counters["unimplemented"]], "calls": calls, "t": time.process_time()-t, "notes": [r.notes for r in set(regions)-before]}
+    build(folder, **settings).train()
+    breaks = [*counters["graph_break"], *counters["unimplemented"]]
+    return counters["stats"]["unique_graphs"], breaks, sorted(len(region.bindings) for region in regions)
 
 
-def _observe_all(folder):
-    return {name: _observe(folder, name) for name in CASES}
-
-
-def test_it(tmp_path):
-    import pprint
-    pprint.pprint(on_ranks(_observe_all, 2, str(tmp_path), timeout=500)[0])
+@pytest.mark.parametrize("name", CASES)
+def test_one_graph_whose_blocks_share_their_code(tmp_path, name):
+    traces = CASES[name][2]
+    for graphs, breaks, calls in on_ranks(_observe, 2, str(tmp_path), name):
+        assert (graphs, breaks, calls) == (traces, [], sorted([1, 1, LAYERS] * traces))

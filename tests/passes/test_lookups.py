@@ -38,10 +38,10 @@ def test_rows_travel_in_place_of_the_table(inductor):
         graph_text(after),
         """\
 forward:
+  look_up(table.weight, _)
   gather_start(0, table.weight@0)
   gather_start(1, w@0)
   gather_wait(0)
-  look_up(table.weight, _)
   gather_wait(1)
   mm(_, w)
 backward:

@@ -162,7 +162,7 @@ def generate_code(module: GraphModule, inputs: Sequence[Any], patches: dict[str,
         node.meta.pop("mutation_region_id", None)
     # Inductor's key leaves out which inputs its code may write over.
     tag = f"{torch.compiler.config.cache_key_tag}{donated() if kwargs.get('is_backward') else ''}"
-    with inductor_config().patch(patches), torch.compiler.config.patch(cache_key_tag=tag):
+    with inductor_config().patch(patches), torch.compiler.config.patch(cache_key_tag=tag):  # type: ignore[attr-defined]
         return compile_fx_inner(module, inputs, **kwargs)
 
 

@@ -67,7 +67,8 @@ def _adds_group(node: Any) -> bool:
 
 
 def _keeps_kernel(node: Node, key: Node, value: Node) -> bool:
-    operands, options = torch.fx.node.map_arg((node.args, node.kwargs), _value)
+    values: Any = torch.fx.node.map_arg((node.args, node.kwargs), _value)
+    operands, options = values
     tensors = [one for one in (*operands, *options.values()) if isinstance(one, Tensor)]
     is_whole = operands[0].ndim == 4 and _torch.graphs.is_surely(operands[0].shape[1] == operands[1].shape[1])
     if not is_whole or any(map(_torch.tensors.wraps_others, tensors)):
@@ -82,7 +83,7 @@ def _keeps_kernel(node: Node, key: Node, value: Node) -> bool:
 
 
 def _reads_shape(node: Node) -> bool:
-    return _method(node) == "size" or (node.target is getattr and node.args[1] == "shape")
+    return _method(node) == "size" or (node.target is getattr and node.args[1:] == ("shape",))
 
 
 def _method(node: Any) -> str:

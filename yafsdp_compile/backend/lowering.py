@@ -150,7 +150,7 @@ def lower(
                 run = backwards.interpreted(lambda: copy_module(rewritten), reach, connecting(interface))
             return _torch.inductor.boxed(run)
         graph, inputs = _for_inductor(rewritten, original, inputs, interface.program)
-        generate = functools.partial(_generate, interface.program, options, **kwargs)
+        generate: Callable[..., Boxed] = functools.partial(_generate, interface.program, options, **kwargs)
         if reach is None:
             return cache.hold((interface, None), generate(graph, inputs))
         stored, code = compile_expected(graph, inputs, reach, unused, results, generate)
@@ -218,7 +218,7 @@ def lower_plain(module: GraphModule, inputs: Sequence[Any], options: Options) ->
         return forward, backward
 
     def compile_graph(graph: GraphModule, inputs: Sequence[Any], **kwargs: Any) -> Boxed:
-        generate = functools.partial(_torch.inductor.generate_code, patches=patches, **kwargs)
+        generate: Callable[..., Boxed] = functools.partial(_torch.inductor.generate_code, patches=patches, **kwargs)
         if not kwargs.get("is_backward"):
             return cache.hold(None, generate(graph, inputs))
         return cache.hold(*compile_expected(graph, list(inputs), Reach.of(graph.graph), unused, results, generate))

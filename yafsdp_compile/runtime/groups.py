@@ -7,6 +7,7 @@ import os
 from collections import Counter
 from datetime import timedelta
 from functools import cached_property
+from typing import Any
 
 import torch
 import torch.distributed as dist
@@ -122,7 +123,7 @@ class Groups:
         own = next(part for part in parts if dist.get_rank() in part)
         return self._connect(dist.new_group(own, self._timeout, self._implementation, use_local_synchronization=True))
 
-    def _connect(self, group: dist.ProcessGroup) -> dist.ProcessGroup:
+    def _connect(self, group: Any) -> dist.ProcessGroup:
         """c10d may make a communicator at its first use, which must precede registration and lie outside a launch."""
         if self.backend == "nccl":
             dist.all_reduce(torch.zeros(1, device=self.device), group=group)
