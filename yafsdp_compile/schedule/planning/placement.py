@@ -57,7 +57,9 @@ class _Placer:
         self.gathers: list[tuple[int, Event]] = []
         self.gather_waits: list[tuple[int, Event]] = []
         self.reduces: list[Lease] = []
-        self.latest_start = self.coming = 0
+        self.latest_start = 0
+        # The next need that takes most of the arena: in how many stages it comes, and its bytes.
+        self.coming = 0, 0
         self.uses: dict[int, list[int]] = {}
         for now, stage in enumerate(stages):
             for bucket in stage.reads:
@@ -72,9 +74,7 @@ class _Placer:
                 kept = self.uses[bucket][0] < now and self.policy.keep
                 self._gather(bucket, 0, start=now, wait=now, kept=kept)
         needs = _needs(self.buckets, stage)
-        following = (need for later in self.stages[now + 1 : now + 2] for need in _needs(self.buckets, later))
-        large = (need.nbytes for need in following if self.policy.slots and self._is_large(need) and not need.gradient)
-        self.coming = max(large, default=0)
+        self.coming = self._next_large(now) if self.policy.slots else (0, 0)
         offsets = self._choose_offsets(needs, now)
         resident = [need for need in needs if self._resident(need, now) == offsets[need]]
         for need in resident:
@@ -85,6 +85,12 @@ class _Placer:
         for need in needs:
             if need not in resident:
                 self._lease(need, offsets[need], now)
+
+    def _next_large(self, now: int) -> tuple[int, int]:
+        for distance, later in enumerate(self.stages[now + 1 : now + 2 + self.policy.prefetch], 1):
+            if large := [one.nbytes for one in _needs(self.buckets, later) if self._is_large(one) and not one.gradient]:
+                return distance, max(large)
+        return 0, 0
 
     def _resident(self, need: _Need, now: int) -> int | None:
         lease = None if need.gradient else self.gathered.get(need.bucket)
@@ -130,8 +136,11 @@ class _Placer:
         ready = max((lease.wait for lease in leases), default=0)
         next_use = min((lease.next_use for lease in leases), default=NEVER)
         harm = max(0, ready - self._wanted_start(need, now)) + _EVICTION_STAGES * (next_use < len(self.stages))
-        # The next stage may need the top of the arena, and can then be prefetched only if this one leaves it free.
-        harm += offset + need.nbytes > self.arena.end - self.coming and not self._is_large(need)
+        distance, large = self.coming
+        if large and not self._is_large(need):
+            # That one will take the top. It can be prefetched if the stages just before it have the rest to themselves.
+            is_below = offset + need.nbytes <= self.arena.end - large
+            harm += is_below != (distance == 1 or distance * need.nbytes <= self.arena.end - self.arena.start - large)
         # Among equals take the range freed last, which leaves the others to earlier prefetches.
         return harm, -next_use, -ready, offset
 
