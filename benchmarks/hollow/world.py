@@ -3,7 +3,9 @@
 from __future__ import annotations
 
 import functools
+import importlib
 import os
+import warnings
 from typing import Any
 
 import torch
@@ -11,6 +13,8 @@ import torch.distributed as dist
 from torch.distributed import distributed_c10d
 
 from benchmarks.hollow.log import library
+
+_OVERRIDES = torch.library.Library("aten", "IMPL")
 
 
 def join(ranks: int, local_rank: int = 0, bind: bool = True, backend: str = "nccl", **options: Any) -> None:
@@ -30,6 +34,7 @@ def set_up() -> None:
     os.environ.update(GLOO_SOCKET_IFNAME="lo", TORCH_GLOO_LAZY_INIT="1")
     _echo_messages()
     _announce_splits()
+    _take_masks_as_full()
     _compile_no_machine_code()
 
 
@@ -63,18 +68,31 @@ def _echo_messages() -> None:
 
 
 def _announce_splits() -> None:
-    """NCCL would learn a split's size from the other ranks."""
+    """NCCL would learn a split's size from the other ranks. A gloo group would wait for them, so it is a fake one."""
+    importlib.import_module("torch.testing._internal.distributed.fake_pg")
     real_new, real_split = distributed_c10d._new_process_group_helper, dist.ProcessGroup.split_group
 
-    def new(size: int, *rest: Any, **options: Any) -> Any:
+    def new(size: int, rank: int, ranks: list[int], backend: str, *rest: Any, **options: Any) -> Any:
         library().hollow_next_split(size)
-        return real_new(size, *rest, **options)
+        return real_new(size, rank, ranks, dist.Backend("fake") if backend == "gloo" else backend, *rest, **options)
 
     def split(group: dist.ProcessGroup, ranks: list[int], *rest: Any, **options: Any) -> Any:
         library().hollow_next_split(len(ranks))
         return real_split(group, ranks, *rest, **options)
 
     distributed_c10d._new_process_group_helper, dist.ProcessGroup.split_group = new, split
+
+
+def _take_masks_as_full() -> None:
+    """No kernel counts a mask's elements, so the size of a selection would be whatever the memory held."""
+
+    def nonzero(mask: torch.Tensor) -> torch.Tensor:
+        torch.cuda.current_stream().synchronize()
+        return mask.new_zeros((mask.numel(), mask.ndim), dtype=torch.int64)
+
+    with warnings.catch_warnings():
+        warnings.simplefilter("ignore")
+        _OVERRIDES.impl("nonzero", nonzero, "CUDA")
 
 
 def _compile_no_machine_code() -> None:

@@ -37,6 +37,8 @@ _SHARES = (1.0, 0.95, 0.75, 0.6, 0.45, 0.3, 0.15, 0.0)
 _SMALL_GRAPH, _FEW_SHARES = 200, (1.0, 0.9, 0.35, 0.0)
 # A loss outside the graph holds logits, log-probabilities and a gradient, in float32.
 _LOSS_BYTES = 12
+# TRL's tile, in tokens and words. On a GPU it is all that the loss holds, and a CPU makes float32 temporaries of it.
+_TILE, _TILE_BYTES, _TILE_BYTES_ON_CPU = (4096, 32768), 4, 28
 _CURVE_POINTS = 12
 
 
@@ -246,8 +248,17 @@ class _Fitter:
         # A graph that ends before the head is followed by one logit for each row of the largest matrix.
         widths = {sizes.at_hint(one.shape[-1]) for one in outputs}
         if self.table is not None and self.table[1] in widths and self.table[0] not in widths and self._is_partial():
-            return (_LOSS_BYTES + 4) * numel // self.table[1] * self.table[0]
+            tokens = numel // self.table[1]
+            return self._tiled_loss(tokens) if self.holdings.tiled_loss else (_LOSS_BYTES + 4) * tokens * self.table[0]
         return _LOSS_BYTES * numel
+
+    def _tiled_loss(self, tokens: int) -> int:
+        """It takes a copy of the head, and adds up the gradients of that and of its input in float32."""
+        head = next(one for one in reversed(self.holdings.layouts) if one.shape == self.table)
+        (words, width), itemsize = head.shape, head.dtype.itemsize
+        tile = min(tokens, _TILE[0]) * min(words, _TILE[1])
+        tile *= _TILE_BYTES_ON_CPU if self.hardware.device == "cpu" else _TILE_BYTES
+        return tile + head.numel * (itemsize + 4 + itemsize % 4) + _LOSS_BYTES * tokens * width
 
     def _is_partial(self) -> bool:
         return len(self.weights) < len(self.holdings.layouts)

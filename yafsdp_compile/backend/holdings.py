@@ -42,6 +42,7 @@ class Holdings:
     shard_dtype: torch.dtype
     capacity: int
     host: int
+    tiled_loss: bool = False
 
     @property
     def layouts(self) -> list[Layout]:
@@ -92,7 +93,9 @@ def live_holdings(runtime: Runtime) -> Holdings:
         known = _bytes_on(device, [*counted, runtime.conductor.effects.arena.memory])
         others = max(0, torch.get_device_module(device).memory_allocated(device) - known)
     dtype = max(parameters.values(), key=lambda one: one.numel() * one.requires_grad).dtype
-    return Holdings(tuple(shares), others, dtype, runtime.groups.capacity, runtime.groups.host_capacity // 2)
+    capacities = runtime.groups.capacity, runtime.groups.host_capacity // 2
+    tiled_loss = any(mark.tiled_loss for mark in map(marks.get, modules) if mark)
+    return Holdings(tuple(shares), others, dtype, *capacities, tiled_loss)
 
 
 def _states(optimizer: Optimizer | None, group: Mapping[str, Any]) -> int:

@@ -7,6 +7,7 @@ import operator
 import os
 import weakref
 from collections.abc import Mapping
+from dataclasses import replace
 from typing import Any, cast
 
 import torch
@@ -109,6 +110,12 @@ class Preparer:
         # Models of one class share Dynamo's limit, and each needs graphs of its own.
         _torch.dynamo.allow_another_recompile(4)
         self._settings.compile_in_place(next(iter(self._backbones_of(helper)), helper))
+
+    def declare_tiled_loss(self, model: nn.Module) -> None:
+        """Tells `peak_memory` that TRL's head, if the model has it, is the only one that runs."""
+        for module in self._backbones_of(model):
+            if (mark := registry.mark_of(module)) is not None:
+                registry.set_mark(module, replace(mark, tiled_loss=True))
 
     def _backbones_of(self, model: nn.Module) -> list[nn.Module]:
         return [module for module in model.modules() if module in self._backbones]

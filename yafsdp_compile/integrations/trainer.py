@@ -71,6 +71,9 @@ class Trainer(transformers.Trainer):
 
     def _wrap_model(self, model: nn.Module, training: bool = True, dataloader: Any = None) -> nn.Module:
         self._preparer.prepare(self.model, self.accelerator)
+        # Either of these needs all the logits.
+        if self.compute_loss_func is None and self.label_smoother is None:
+            self._preparer.declare_tiled_loss(self.model)
         model = self._given_model if _torch.stack.unwrap(self._given_model) is model else model
         return self._preparer.compile(model, self.accelerator.device)
 

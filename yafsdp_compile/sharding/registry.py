@@ -56,7 +56,8 @@ class Sharding:
 class Mark:
     """Sits on every module of a sharded model. `whole` names the own parameters that are not sharded.
 
-    Those of them that are `replicated` have their gradients averaged.
+    Those of them that are `replicated` have their gradients averaged. A backbone with a `tiled_loss` is followed, outside the
+    compiled code, by a head that computes its logits tile by tile.
     """
 
     sharding: Sharding
@@ -65,6 +66,7 @@ class Mark:
     model_numel: int
     whole: frozenset[str] = frozenset()
     replicated: frozenset[str] = frozenset()
+    tiled_loss: bool = False
 
     def name(self, attribute: str) -> str:
         return f"{self.path}.{attribute}" if self.path else attribute
