@@ -13,6 +13,7 @@ import torch.distributed as dist
 from torch.distributed import distributed_c10d
 
 from benchmarks.hollow.log import library
+from yafsdp_compile.runtime.device import Reading
 
 _OVERRIDES = torch.library.Library("aten", "IMPL")
 
@@ -35,6 +36,7 @@ def set_up() -> None:
     _echo_messages()
     _announce_splits()
     _take_masks_as_full()
+    _take_flags_as_clear()
     _compile_no_machine_code()
 
 
@@ -93,6 +95,12 @@ def _take_masks_as_full() -> None:
     with warnings.catch_warnings():
         warnings.simplefilter("ignore")
         _OVERRIDES.impl("nonzero", nonzero, "CUDA")
+
+
+def _take_flags_as_clear() -> None:
+    """Nor does a kernel answer the runtime's question whether a weight was written to. The host still waits for it."""
+    real = Reading.values
+    Reading.values = lambda reading: [False for _ in real(reading)]
 
 
 def _compile_no_machine_code() -> None:

@@ -1,0 +1,70 @@
+"""TRL's `SFTTrainer(bf16=True)`, otherwise at its defaults: its costs on the hollow GPU, and its numbers on CPUs."""
+
+import re
+from dataclasses import replace
+
+import pytest
+import torch
+
+from benchmarks import hollow
+from benchmarks.hollow.jobs import LLAMA_3_8B, hugging_face_llama
+from tests.harness import whole
+from tests.hollow.test_transport import of_weights
+from tests.integrations.common import on_ranks
+from yafsdp_compile.llama import LlamaShape
+
+pytestmark = pytest.mark.extras
+trl = pytest.importorskip("trl")
+
+from benchmarks.hollow import sft  # noqa: E402
+from yafsdp_compile.integrations import SFTTrainer  # noqa: E402
+
+
+@pytest.mark.inductor
+@pytest.mark.parametrize("layers", [3, pytest.param(32, marks=pytest.mark.slow)])
+def test_llama_3_8b_takes_the_tuned_path(layers):
+    figures, log = hollow.run(sft.count, replace(LLAMA_3_8B, layers=layers), {})
+    assert (figures["graphs"], figures["graph_breaks"], figures["calls_of_each_piece"]) == (1, [], [1, 1, layers])
+    # A layer's launches are those with 7 matrices and 2 norms. TRL reads the head in float32.
+    launches = [launch for launch in of_weights(log) if len(launch) == 9]
+    gathers, reduces = ([each for each in launches if each[0].name == name] for name in ("gather", "alltoall"))
+    assert len(reduces) == layers <= len(gathers) <= 2 * layers
+    matrices = 2 * 4096 * (4096 + 1024) + 3 * 4096 * 14336
+    assert {sum(one.sent_bytes for one in launch) for launch in launches} == {(2 * matrices + 4 * 2 * 4096) * 7 / 8}
+
+
+def _least_target_and_its_peak(shape):
+    with pytest.raises(hollow.HollowFailure, match="needs at least") as caught:
+        hollow.run(sft.count, shape, {"peak_memory": 1, "inductor": False})
+    least = int(re.findall(r"at least (\d+) bytes", str(caught.value))[-1]) + 2**20
+    return least, hollow.run(sft.count, shape, {"peak_memory": least})[0]["peak_gib"] * 2**30
+
+
+@pytest.mark.inductor
+def test_peak_memory_counts_a_tile_of_the_logits():
+    least, peak = _least_target_and_its_peak(replace(LLAMA_3_8B, layers=3))
+    assert peak <= least < 1.25 * peak
+
+
+def _train(stock):
+    torch.manual_seed(0)
+    model = hugging_face_llama(LlamaShape(32, 3, 4, 48, 30_001, kv_heads=2))
+    settings, lengths = {"use_cpu": True, "logging_steps": 1}, [2 + n % 3 for n in range(48)]
+    ours = {"compile_kwargs": {"options": {"inductor": False}}}
+    trainer = sft.train(trl.SFTTrainer if stock else SFTTrainer, model, lengths, settings, **({} if stock else ours))
+    curve = [[log["loss"], log["grad_norm"]] for log in trainer.state.log_history if "loss" in log]
+    # Adam's update would magnify the rounding of a gradient near zero. Its first moment does not.
+    moments = {name: whole(trainer.optimizer.state[one]["exp_avg"]) for name, one in model.named_parameters()}
+    return torch.tensor(curve), moments
+
+
+def _train_both():
+    return _train(stock=False), _train(stock=True)
+
+
+def test_the_same_script_matches_the_stock_trainer_under_ddp():
+    (curve, moments), (expected_curve, expected) = on_ranks(_train_both, 2)[1]
+    assert len(curve) == 3
+    torch.testing.assert_close(curve, expected_curve, rtol=1e-3, atol=0)
+    for name, moment in moments.items():
+        assert (moment - expected[name]).norm() < 0.01 * expected[name].norm(), name
