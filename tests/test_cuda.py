@@ -160,7 +160,6 @@ def another_stream_in_each_step(device):
 
 
 def a_step_never_waits_for_the_device(device):
-    """tests/runtime/test_steady_step.py counts the runtime's own waits. This also sees those inside torch."""
     x = batch(dist.get_rank(), 0).to(device)
     for kind, prepare in (("foreach", compiled), ("fused", blockwise)):
         model = prepare(shard(Stack(4).to(device), param_dtype=torch.bfloat16, reduce_dtype=torch.float32))

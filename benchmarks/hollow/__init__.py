@@ -15,9 +15,21 @@ docs/performance.md has the method and its limits.
 
 from benchmarks.hollow.building import why_unavailable
 from benchmarks.hollow.extents import observing
-from benchmarks.hollow.launcher import HollowFailure, run
+from benchmarks.hollow.launcher import HollowFailure, environment, run
 from benchmarks.hollow.log import Collective, Log, recording
 from benchmarks.hollow.order import races
-from benchmarks.hollow.world import join
+from benchmarks.hollow.world import join, set_up
 
-__all__ = ["Collective", "HollowFailure", "Log", "join", "observing", "races", "recording", "run", "why_unavailable"]
+__all__ = [
+    "Collective",
+    "HollowFailure",
+    "Log",
+    "environment",
+    "join",
+    "observing",
+    "races",
+    "recording",
+    "run",
+    "set_up",
+    "why_unavailable",
+]

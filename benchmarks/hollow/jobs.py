@@ -16,6 +16,8 @@ from yafsdp_compile.llama import Llama, LlamaShape
 
 CONTENDERS = ("fsdp2", "yafsdp")
 LLAMA_3_8B = LlamaShape(4096, 32, 32, 14336, 128256, kv_heads=8)
+# The tokens of each document in a packed batch.
+DOCUMENT = 512
 
 
 @dataclass(frozen=True)
@@ -26,7 +28,7 @@ class Job:
     shape: LlamaShape = LLAMA_3_8B
     mesh: tuple[int, ...] = (8,)
     tokens: int = 2048
-    inputs: str = "plain"  # For Hugging Face's model also "padded", or "packed" in documents of 512 tokens.
+    inputs: str = "plain"  # For Hugging Face's model also "padded" or "packed".
     microbatches: int = 1
     env: dict[str, str] = field(default_factory=dict)
     # The rest is for yafsdp alone. Under autocast, `shard` is given no dtypes.
@@ -94,11 +96,7 @@ class Training:
 
     def _with_fsdp2(self, mesh: Any) -> Any:
         """With its blocks and its loss compiled."""
-        model = self.model
-        if self.job.model == "plain":
-            first, blocks, last = model.embedding, model.layers, [model.norm, model.head]
-        else:
-            first, blocks, last = model.model.embed_tokens, model.model.layers, [model.model.norm, model.lm_head]
+        model, (first, blocks, last) = self.model, parts(self.model)
         common = {"mesh": mesh, "mp_policy": fsdp.MixedPrecisionPolicy(torch.bfloat16, torch.float32)}
         for block in blocks:
             block.compile(dynamic=False)
@@ -111,6 +109,13 @@ class Training:
             return model
         loss = torch.compile(lambda logits, y: F.cross_entropy(logits.flatten(0, 1).float(), y.flatten()))
         return lambda x, y: loss(model(x), y)
+
+
+def parts(model: Any) -> tuple[Any, Any, list[Any]]:
+    """The embedding, the blocks, and what follows them, of either Llama."""
+    if isinstance(model, Llama):
+        return model.embedding, model.layers, [model.norm, model.head]
+    return model.model.embed_tokens, model.model.layers, [model.model.norm, model.lm_head]
 
 
 def hugging_face_llama(shape: LlamaShape) -> torch.nn.Module:
@@ -135,6 +140,6 @@ def _inputs(job: Job) -> dict[str, torch.Tensor]:
     more = {
         "plain": {},
         "padded": {"attention_mask": (positions < job.tokens - 7).long()},
-        "packed": {"position_ids": positions % 512},
+        "packed": {"position_ids": positions % DOCUMENT},
     }[job.inputs]
     return {"input_ids": ids, "labels": ids} | {name: value.cuda() for name, value in more.items()}

@@ -49,7 +49,7 @@ def run(
     *args: Any,
     ranks: int | None = 8,
     env: Mapping[str, str] | None = None,
-    timeout: float = 560,
+    timeout: float = 200,
 ) -> T:
     """Calls `function(*args)` in a new process, as rank 0 of `ranks` in hosts of 8, and returns its result.
 

@@ -6,7 +6,6 @@ import json
 import time
 import zlib
 from argparse import Namespace
-from pathlib import Path
 
 import torch
 import torch.nn.functional as F
@@ -14,15 +13,14 @@ from torch.distributed import fsdp
 from torch.distributed.device_mesh import init_device_mesh
 from torch.distributed.tensor import DTensor
 
+from benchmarks.hollow.jobs import DOCUMENT, hugging_face_llama, parts
 from yafsdp_compile import shard
 from yafsdp_compile.llama import Llama, LlamaShape
 
-DEVICE = "cuda" if torch.cuda.is_available() else "cpu"
+DEVICE = "cuda"
 KINDS = ("compute_only", "fsdp1", "fsdp2", "fsdp2_compiled", "fsdp2_keep", "yafsdp", "yafsdp_blocks")
 MODELS = {
     "tiny": LlamaShape(128, 3, 2, 256, 512, kv_heads=1),
-    # Llama 3 8B with 1/256 of the bytes. miniature.json is an H100 cluster scaled to match.
-    "miniature": LlamaShape(256, 32, 8, 896, 8016, kv_heads=2),
     "llama3-1b": LlamaShape(2048, 16, 32, 8192, 128256, kv_heads=8),
     "llama3-8b": LlamaShape(4096, 32, 32, 14336, 128256, kv_heads=8),
     "llama3-70b": LlamaShape(8192, 80, 64, 28672, 128256, kv_heads=8),
@@ -67,10 +65,11 @@ def _build(name: str, shape: LlamaShape, args: Namespace):
     """Returns the model, and a function from a batch to the loss."""
     kind, _, budget = name.partition("@")
     with torch.device("meta"):
-        model = Llama(shape)
+        model = hugging_face_llama(shape) if args.hf else Llama(shape)
+    embedding, layers, last = parts(model)
     reduce_dtype, mesh = getattr(torch, args.reduce), init_device_mesh(DEVICE, (args.ranks,))
     loss = _cross_entropy if kind in ("fsdp1", "fsdp2") else torch.compile(_cross_entropy, dynamic=False)
-    for block in model.layers if kind in ("compute_only", "fsdp2_compiled", "fsdp2_keep") else ():
+    for block in layers if kind in ("compute_only", "fsdp2_compiled", "fsdp2_keep") else ():
         block.compile(dynamic=False)
     whole = None
     if kind == "compute_only":
@@ -78,27 +77,26 @@ def _build(name: str, shape: LlamaShape, args: Namespace):
     elif kind == "fsdp1":
         model = fsdp.FullyShardedDataParallel(
             model,
-            auto_wrap_policy=fsdp.wrap.ModuleWrapPolicy({type(model.layers[0])}),
+            auto_wrap_policy=fsdp.wrap.ModuleWrapPolicy({type(layers[0])}),
             mixed_precision=fsdp.MixedPrecision(torch.bfloat16, reduce_dtype),
             param_init_fn=lambda module: module.to_empty(device=DEVICE, recurse=False),
-            device_id=torch.device(DEVICE, 0) if DEVICE == "cuda" else torch.device("cpu"),
+            device_id=torch.device(DEVICE, 0),
             forward_prefetch=True,
         )
     elif kind.startswith("fsdp2"):
         common = {"mesh": mesh, "mp_policy": fsdp.MixedPrecisionPolicy(torch.bfloat16, reduce_dtype)}
-        for unit in (model.embedding, *model.layers):
+        for unit in (embedding, *layers):
             fsdp.fully_shard(unit, reshard_after_forward=kind != "fsdp2_keep", **common)
-        fsdp.fully_shard([model.norm, model.head], reshard_after_forward=False, **common)
+        fsdp.fully_shard(last, reshard_after_forward=False, **common)
         fsdp.fully_shard(model, **common)
     else:
         wire_dtype = args.wire and getattr(torch, args.wire)
-        shard(model, mesh=mesh, param_dtype=torch.bfloat16, reduce_dtype=reduce_dtype, wire_dtype=wire_dtype)
+        dtypes = {} if args.hf else {"param_dtype": torch.bfloat16, "reduce_dtype": reduce_dtype}
+        shard(model, mesh=mesh, wire_dtype=wire_dtype, **dtypes)
         options = json.loads(args.options) | ({"memory_budget": budget} if budget else {})
-        if args.model == "miniature":
-            options.setdefault("hardware", str(Path(__file__).with_name("miniature.json")))
         if is_whole(name):
             whole = torch.compile(model, backend="yafsdp", options=options)
-        for block in () if is_whole(name) else model.layers:
+        for block in () if is_whole(name) else layers:
             block.compile(backend="yafsdp", options=options)
     if kind != "fsdp1":
         model.to_empty(device=DEVICE)
@@ -106,7 +104,26 @@ def _build(name: str, shape: LlamaShape, args: Namespace):
         for key, parameter in model.named_parameters():
             torch.manual_seed(zlib.crc32(key.encode()))
             _local(parameter).normal_(1.0 if "norm" in key else 0.0, 0.02)
+    if args.hf:
+        return model, _with_labels(model, whole, args.tokens, kind)
     return model, whole if is_whole(name) else lambda x, y: loss(model(x), y)
+
+
+def _with_labels(model, whole, tokens: int, kind: str):
+    """Hugging Face's model computes the loss itself. Ours runs under autocast, as in its trainers."""
+    positions, rotary = torch.arange(tokens, device=DEVICE)[None] % DOCUMENT, model.model.rotary_emb
+    # Its buffers were on the meta device too.
+    for buffer, value in zip(rotary.buffers(), type(rotary)(model.config).buffers()):
+        buffer.copy_(value)
+    if whole is None and kind not in ("fsdp1", "fsdp2"):
+        model.loss_function = torch.compile(model.loss_function, dynamic=False)
+    call = model if whole is None else whole
+
+    @torch.autocast(DEVICE, torch.bfloat16, enabled=kind.startswith("yafsdp"))
+    def run(x, _):
+        return call(input_ids=x, labels=x, position_ids=positions).loss
+
+    return run
 
 
 def _cross_entropy(logits: torch.Tensor, targets: torch.Tensor) -> torch.Tensor:
@@ -118,6 +135,5 @@ def _local(tensor: torch.Tensor) -> torch.Tensor:
 
 
 def _finished() -> float:
-    if DEVICE == "cuda":
-        torch.cuda.synchronize()
+    torch.cuda.synchronize()
     return time.perf_counter()

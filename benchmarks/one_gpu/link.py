@@ -1,14 +1,13 @@
 """Makes this process rank 0 of a cluster whose other ranks hold the same data, behind a link of a chosen speed.
 
 Compute, streams, the allocator and Python are real. Only a collective's duration is modelled: a latency, plus the
-bytes that the rank sends at the bandwidth, one collective at a time. On CPU, collectives take no time.
+bytes that the rank sends at the bandwidth, one collective at a time.
 """
 
 from __future__ import annotations
 
 import ctypes
 import subprocess
-import tempfile
 import time
 from datetime import timedelta
 from pathlib import Path
@@ -44,14 +43,15 @@ class Done(dist.Work):
 
 
 class Link:
-    """It counts the `collectives`, the bytes `sent`, and the `messages` that the host waits for."""
+    """It counts the `collectives`, the bytes `sent`, and the `messages` that the host waits for.
 
-    def __init__(self, ranks: int, device: str, kernel: Path | None = None):
+    Without a `kernel`, as on the hollow GPU, a collective moves nothing.
+    """
+
+    def __init__(self, ranks: int, kernel: Path | None):
         self.gigabytes_per_second, self.collectives, self.sent, self.messages = 300.0, 0, 0, 0
-        self.cuda, self.last = device == "cuda", None
-        if self.cuda:
-            self.kernel = ctypes.CDLL(str(kernel or build_kernel(tempfile.mkdtemp())))
-            self.stream = torch.cuda.Stream()
+        self.launch = ctypes.CDLL(str(kernel)).launch if kernel else lambda *_: 0
+        self.stream, self.last = torch.cuda.Stream(), None
         dist.init_process_group("fake", store=FakeStore(), rank=0, world_size=ranks)
         self._replace_collectives()
         self._replace_side_groups()
@@ -69,25 +69,37 @@ class Link:
         def single(many):
             return lambda group, output, source, options: many(group, [output], [source], options)
 
-        # All-to-alls come in batches. Each rank would send this one what this one sends itself.
-        messages = []
+        # Each rank would send this one what this one sends itself, so an all-to-all repeats the first row.
+        batches = []
+
+        def exchange(group, messages, ranks, asynchronous):
+            outputs, inputs = zip(*messages)
+            sent = sum([one.nbytes for one in outputs]) // group.size() * (group.size() - 1)
+            return self._run(outputs, inputs, ranks, GATHER, 1, sent, asynchronous)
 
         def all_to_all(group, outputs, inputs, options):
-            messages.extend([(output, inputs[0]) for output in outputs])
+            batches[-1] += [(output, inputs[0]) for output in outputs]
+
+        def all_to_all_single(group, output, rows, output_sizes, input_sizes, options):
+            if not batches:
+                return exchange(group, [(output, rows[0])], group.size(), options.asyncOp)
+            batches[-1].append((output, rows[0]))
 
         def end_batch(group, device):
-            outputs, inputs = zip(*messages)
-            messages.clear()
-            sent = sum([one.nbytes for one in inputs]) // group.size() * (group.size() - 1)
-            return self._run(outputs, inputs, 1, GATHER, 1, sent, asynchronous=False)
+            messages = batches.pop()
+            if all(output.nbytes > row.nbytes for output, row in messages):
+                return exchange(group, messages, group.size(), False)
+            by_rows = [(part, row) for output, row in messages for part in output.view(-1, row.numel())]
+            return exchange(group, by_rows, 1, False)
 
         for names, method in (
             (("allgather_into_tensor_coalesced", "all_gather_single_coalesced"), gather),
             (("reduce_scatter_tensor_coalesced", "reduce_scatter_single_coalesced"), reduce),
             (("_allgather_base", "all_gather_single"), single(gather)),
             (("_reduce_scatter_base", "reduce_scatter_single"), single(reduce)),
-            (("_start_coalescing",), lambda group, device: None),
+            (("_start_coalescing",), lambda group, device: batches.append([])),
             (("alltoall",), all_to_all),
+            (("alltoall_base", "all_to_all_single"), all_to_all_single),
             (("_end_coalescing",), end_batch),
         ):
             for name in names:
@@ -101,9 +113,9 @@ class Link:
         def receive(group, tensors, *_):
             def finish():
                 self.messages += 1
-                # Sleeping would take too long, and on CPU would only add to the count of calls.
+                # Sleeping would take too long.
                 arrival = time.perf_counter() + HOP
-                while self.cuda and time.perf_counter() < arrival:
+                while time.perf_counter() < arrival:
                     pass
                 tensors[0].copy_(sent.pop(0))
 
@@ -121,16 +133,6 @@ class Link:
 
     def _run(self, outputs, inputs, ranks, kind, scale, sent, asynchronous):
         self.collectives, self.sent = self.collectives + 1, self.sent + sent
-        if not self.cuda:
-            if kind == GATHER and ranks == 1:
-                torch._foreach_copy_(outputs, inputs)
-                return Done()
-            for output, source in zip(outputs, inputs):
-                if kind == GATHER:
-                    output.view(ranks, -1).copy_(source.flatten().clone())
-                else:
-                    output.view(-1).copy_(source.view(ranks, -1)[0] * scale)
-            return Done()
         # As in c10d: an asynchronous collective runs on the group's stream, and another on the caller's.
         current = torch.cuda.current_stream()
         stream = self.stream if asynchronous else current
@@ -142,7 +144,7 @@ class Link:
         nanoseconds = LATENCY * 1e9 + sent / self.gigabytes_per_second
         for first in range(0, len(jobs), _MOST_JOBS):
             part = jobs[first : first + _MOST_JOBS]
-            status = self.kernel.launch(
+            status = self.launch(
                 (ctypes.c_longlong * (3 * len(part)))(*(number for job in part for number in job)),
                 *(len(part), ranks, kind, ctypes.c_float(scale)),
                 ctypes.c_longlong(int(nanoseconds * len(part) / len(jobs))),

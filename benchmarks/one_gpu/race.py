@@ -1,4 +1,4 @@
-"""Races sharded trainers on one GPU, as rank 0 of an emulated cluster. Without a GPU, it counts their costs.
+"""Races sharded trainers on one GPU, as rank 0 of an emulated cluster.
 
 Each contender has its own process and an empty compile cache. They compile side by side, then take turns.
 """
@@ -8,7 +8,6 @@ from __future__ import annotations
 import argparse
 import collections
 import contextlib
-import cProfile
 import gc
 import json
 import os
@@ -22,11 +21,10 @@ from pathlib import Path
 
 import torch
 
-from benchmarks import memory
-from benchmarks.one_gpu.contenders import DEVICE, KINDS, MODELS, Trainer, is_whole
+from benchmarks import hollow
+from benchmarks.one_gpu.contenders import KINDS, MODELS, Trainer, is_whole
 from benchmarks.one_gpu.link import Link, build_kernel
 
-ON_GPU = DEVICE == "cuda"
 # yafsdp learns the order of a step in the first, and checks it in the second.
 _WARM_UP = 2
 
@@ -35,22 +33,26 @@ def main() -> None:
     parser = argparse.ArgumentParser("python -m benchmarks.one_gpu.race", description=__doc__)
     add, usual = parser.add_argument, ["compute_only", "fsdp2_compiled", "yafsdp", "yafsdp_blocks"]
     add("names", nargs="*", type=_contender, default=usual, help=f"{' '.join(KINDS)}; ours may end in @BUDGET")
-    add("--model", choices=MODELS, default="llama3-8b" if ON_GPU else "miniature")
+    add("--model", choices=MODELS, default="llama3-8b")
+    add("--hf", action="store_true", help="Hugging Face's Llama on a packed batch, with ours under autocast")
     add("--layers", type=int)
     add("--checkpoint-layers", type=int, default=0)
-    add("--tokens", type=int, default=2048 if ON_GPU else 128, help="128 give the miniature activations in proportion")
+    add("--tokens", type=int, default=2048)
     add("--ranks", type=int, default=64, help="in hosts of 8")
     add("--reduce", choices=("float32", "bfloat16"), default="float32", help="what gradients are summed in")
     add("--wire", choices=("float32", "bfloat16"), help="what yafsdp sends them in; by default it chooses")
     add("--options", default="{}", help="more options for the backend, as JSON")
-    add("--links", type=float, nargs="+", default=[300, 1000, 100] if ON_GPU else [300], help="in GB/s")
-    add("--steps", type=int, default=5 if ON_GPU else 2)
+    add("--links", type=float, nargs="+", default=[300, 1000, 100], help="in GB/s")
+    add("--steps", type=int, default=5)
     add("--json", type=Path, help="also write the results, with each contender's kernels, to this file")
+    add("--hollow", action="store_true", help="rehearse on the hollow GPU, where times and values mean nothing")
     add("--child", help=argparse.SUPPRESS)
     add("--kernel", type=Path, help=argparse.SUPPRESS)
     args = parser.parse_args()
     if args.child:
         _contend(args.child, args)
+    elif not args.hollow and not torch.cuda.is_available():
+        parser.error("this needs a GPU. `make bench-hollow` counts a step's costs without one.")
     else:
         with tempfile.TemporaryDirectory() as folder:
             sys.exit(_referee(args, Path(folder)))
@@ -64,7 +66,8 @@ def _contender(name: str) -> str:
 
 def _referee(args: argparse.Namespace, folder: Path) -> bool:
     """Returns whether a contender failed."""
-    kernel = ["--kernel", str(build_kernel(str(folder)))] if ON_GPU else []
+    kernel = ["--kernel", str(build_kernel(str(folder)))] if not args.hollow else []
+    environment = hollow.environment() if args.hollow else os.environ
     children, results = {}, {}
     with contextlib.ExitStack() as stack:
         for name in dict.fromkeys(args.names):
@@ -81,7 +84,7 @@ def _referee(args: argparse.Namespace, folder: Path) -> bool:
                 stdout=subprocess.PIPE,
                 stderr=stack.enter_context(log.open("w")),
                 text=True,
-                env=os.environ | settings | {"LOCAL_WORLD_SIZE": str(min(args.ranks, 8))},
+                env=environment | settings | {"LOCAL_WORLD_SIZE": str(min(args.ranks, 8))},
             )
             stack.callback(child.kill)
             children[name] = child, log
@@ -98,7 +101,9 @@ def _referee(args: argparse.Namespace, folder: Path) -> bool:
 
 def _contend(name: str, args: argparse.Namespace) -> None:
     warnings.simplefilter("ignore")
-    counters, link = memory.counters(DEVICE), Link(args.ranks, DEVICE, args.kernel)
+    if args.hollow:
+        hollow.set_up()
+    link = Link(args.ranks, args.kernel)
     shape = replace(MODELS[args.model], checkpointed_layers=args.checkpoint_layers)
     shape = replace(shape, layers=args.layers or shape.layers)
     # Equal blocks share their code, so two of them compile all, and leave the GPU's memory to the others.
@@ -116,19 +121,16 @@ def _contend(name: str, args: argparse.Namespace) -> None:
     report |= {"loss": first["loss"], "grad_norm": first["grad_norm"]}
     for _ in range(_WARM_UP):
         trainer.step()
-    counters.reset_peak_memory_stats()
+    torch.cuda.reset_peak_memory_stats()
     for speed in args.links:
         link.gigabytes_per_second, link.collectives, link.sent, link.messages = speed, 0, 0, 0
         steps = [trainer.step() for _ in range(args.steps)]
-        times = ("ms", "host_ms", "optimizer_ms") if ON_GPU else ()
+        times = ("ms", "host_ms", "optimizer_ms")
         report |= {f"{key} at {speed:g} GB/s": round(statistics.median(s[key] for s in steps), 1) for key in times}
     report |= {key: getattr(link, key) // args.steps for key in ("collectives", "sent", "messages")}
-    report["peak_bytes"] = counters.max_memory_allocated()
-    if ON_GPU:
-        link.gigabytes_per_second = args.links[0]
-        report |= {"reserved_bytes": torch.cuda.max_memory_reserved(), "kernels": _kernel_times(trainer)}
-    else:
-        report["python_calls"] = _python_calls(trainer)
+    report |= {"peak_bytes": torch.cuda.max_memory_allocated(), "reserved_bytes": torch.cuda.max_memory_reserved()}
+    link.gigabytes_per_second = args.links[0]
+    report["kernels"] = _kernel_times(trainer)
     print(json.dumps(report), flush=True)
 
 
@@ -141,13 +143,6 @@ def _kernel_times(trainer: Trainer) -> list[list[object]]:
         if event.device_type.name == "CUDA":
             times[event.name[:200]].append(event.device_time / 1e3)
     return sorted(([round(sum(each), 2), len(each), name] for name, each in times.items()), reverse=True)[:40]
-
-
-def _python_calls(trainer: Trainer) -> int:
-    """Calls of Python and C functions in one forward and backward: a steady measure of the host's work."""
-    with cProfile.Profile() as profile:
-        trainer.forward_backward()
-    return sum(entry.callcount for entry in profile.getstats())
 
 
 if __name__ == "__main__":

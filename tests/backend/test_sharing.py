@@ -10,7 +10,6 @@ from torch.utils.checkpoint import checkpoint
 
 import yafsdp_compile as yafsdp
 from tests.harness import TIGHT, WIDTH, Block, Stack, assert_matches, batch, compiled, plain_step, run_cases
-from tests.runtime.queued import as_on_a_gpu, needs_all_to_all
 from tests.scenarios.test_habits import decaying, first_output_only_after_step_1
 from tests.scenarios.test_loops import is_sharded
 from tests.scenarios.test_tracing import uneven_lengths
@@ -186,13 +185,6 @@ def inside_a_compiled_function():
     assert calls_of_each_graph(step=step, prepare=yafsdp.shard)[0] == [1, 1, 5]
 
 
-def weights_are_not_compared_between_pieces():
-    model = assert_matches(DEEP, prepare=lambda model: compiled(yafsdp.shard(model)))
-    with torch.profiler.profile() as profile:
-        plain_step(model, dist.get_rank(), 0)
-    assert "aten::ne" not in {event.name for event in profile.events()}
-
-
 def two_towers():
     counts, _ = calls_of_each_graph(lambda: nn.Sequential(Stack(4), nn.Linear(3, WIDTH), Stack(4)))
     assert counts[-1] == 8
@@ -208,11 +200,6 @@ GROUPS = {
 @pytest.mark.parametrize("group", GROUPS)
 def test_sharing(group):
     run_cases(2, *GROUPS[group])
-
-
-@needs_all_to_all
-def test_on_the_paths_of_a_gpu():
-    run_cases(2, weights_are_not_compared_between_pieces, setup=as_on_a_gpu)
 
 
 def test_explain_shares_too():

@@ -27,4 +27,4 @@ def warmed_up(job, contender="yafsdp"):
 
 
 def run(function, job, *args):
-    return hollow.run(function, job, *args, ranks=job.ranks, env=job.env, timeout=200)
+    return hollow.run(function, job, *args, ranks=job.ranks, env=job.env)

@@ -31,12 +31,15 @@ def steady_step(job):
     with hollow.recording() as log, mock.patch.object(agreement, "_maximum", wraps=agreement._maximum) as meeting:
         training.forward_backward()
     beside_compute = [call for call in log.of_kind("kernel", "copy") if call.stream]
-    return {"waits": log.host_waits, "meetings": meeting.call_count, "kernels": len(beside_compute)}
+    comparisons = sum("CompareEq" in name for name in log.kernels)
+    return {"waits": log.host_waits, "meetings": meeting.call_count, "kernels": len(beside_compute), "!=": comparisons}
 
 
 def test_the_host_waits_for_nothing_and_ranks_meet_as_often_at_any_depth():
     shallow, deep = (run(steady_step, small(shape=replace(SHAPE, layers=layers, vocabulary=512))) for layers in (3, 7))
     assert (shallow["waits"], shallow["meetings"]) == (deep["waits"], deep["meetings"]) == (0, 4)
+    # None of the user's code runs between the pieces of one graph, so no weight is compared with its shard.
+    assert shallow["!="] == deep["!="]
     # A layer's pieces are added up by one kernel for each of their sizes.
     assert deep["kernels"] - shallow["kernels"] <= 4 * 4
 
@@ -55,7 +58,9 @@ def attention(job):
     with torch.profiler.profile(activities=[torch.profiler.ProfilerActivity.CPU], record_shapes=True) as profile:
         training.forward_backward()
     calls = (event for event in profile.events() if event.name.startswith("aten::_scaled_dot_product"))
-    return {(event.name, *(shape[1] for shape in event.input_shapes[:3])) for event in calls if "back" not in event.name}
+    return {
+        (event.name, *(shape[1] for shape in event.input_shapes[:3])) for event in calls if "back" not in event.name
+    }
 
 
 @pytest.mark.extras

@@ -93,6 +93,9 @@ def test_autocast_sends_what_param_dtype_does_but_for_the_norms():
     pytest.importorskip("transformers")
     given, autocast = (run(observe, small(model="hf", inputs="packed", autocast=each))[0] for each in (False, True))
     assert len(autocast.launches) == len(given.launches)
-    assert {one.dtype for launch in of_weights(autocast) for one in launch if one.nbytes > LARGE} == {"uint8", "bfloat16"}
+    assert {one.dtype for launch in of_weights(autocast) for one in launch if one.nbytes > LARGE} == {
+        "uint8",
+        "bfloat16",
+    }
     rows = 256 * SHAPE.width * 2
     assert given.sent_bytes < autocast.sent_bytes < 1.001 * given.sent_bytes + rows

@@ -14,15 +14,14 @@ needs_all_to_all = pytest.mark.skipif(torch.__version__ < "2.13", reason="gloo h
 
 @functools.cache
 def as_on_a_gpu():
-    """It holds for meshes that are made afterwards. Returns a list that grows with each wait for the device."""
-    waits, build, choose = [], Device.__init__, Transport.choose
+    """It holds for meshes that are made afterwards."""
+    build, choose = Device.__init__, Transport.choose
 
     def lagging(self, device, queues, concurrent):
         build(self, device, True, concurrent)
         self.lags = True
 
     def wait(event):
-        waits.append(event)
         event.query = lambda: True
 
     Device.__init__ = lagging
@@ -31,4 +30,3 @@ def as_on_a_gpu():
     dist.ProcessGroup._start_coalescing = dist.ProcessGroup._end_coalescing = lambda group, device: None
     for name in ("alltoall", "alltoall_base"):
         setattr(dist.ProcessGroup, name, lambda *args, call=getattr(dist.ProcessGroup, name): call(*args).wait())  # noqa: B008
-    return waits

@@ -56,8 +56,8 @@ class Sharding:
 class Mark:
     """Sits on every module of a sharded model. `whole` names the own parameters that are not sharded.
 
-    Those of them that are `replicated` have their gradients averaged. A backbone with a `tiled_loss` is followed, outside the
-    compiled code, by a head that computes its logits tile by tile.
+    Those of them that are `replicated` have their gradients averaged. A backbone with a `tiled_loss` is followed,
+    outside the compiled code, by a head that computes its logits tile by tile.
     """
 
     sharding: Sharding
