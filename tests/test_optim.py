@@ -75,7 +75,8 @@ def the_stock_muon_differs_only_by_its_rounding():
         return (whole(model[0].weight) - plain[0].weight).abs().max()
 
     rounded = gap()
-    with mock.patch.object(torch.Tensor, "bfloat16", torch.Tensor.double):
+    # torch has cast in either way.
+    with mock.patch.object(torch.Tensor, "bfloat16", torch.Tensor.double), mock.patch("torch.bfloat16", torch.double):
         assert gap() < 1e-7 < 1e-5 < rounded
 
 

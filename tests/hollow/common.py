@@ -9,8 +9,6 @@ from yafsdp_compile.llama import LlamaShape
 
 LAYERS = 4
 SHAPE = LlamaShape(1024, LAYERS, 8, 3584, 32000, kv_heads=2)
-# The second is torch's only one before 2.15.
-BACKENDS = {"default": {}, "legacy": {"TORCH_DIST_USE_NCCL2": "0"}}
 ORDERED = {"NCCL_LAUNCH_ORDER_IMPLICIT": "1"}
 
 

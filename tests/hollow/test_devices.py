@@ -2,6 +2,8 @@
 
 import os
 import socket
+from datetime import timedelta
+from unittest import mock
 
 import pytest
 import torch
@@ -10,20 +12,20 @@ import torch.distributed.checkpoint as dcp
 from torch import nn
 
 from benchmarks import hollow
-from tests.hollow.common import BACKENDS
-from yafsdp_compile import shard
-from yafsdp_compile.sharding.world import find_mesh
+from yafsdp_compile import _torch, shard
 
 MIXED = "cpu:gloo,cuda:nccl"
 
 
-def _fourth_rank(first_ranks_device, prepare, backend):
-    """The store holds what the host's first rank would have put there. No collective can run without it."""
+def _fourth_rank(first_ranks_device, prepare, bound):
+    """The store holds what the host's first rank would have put there. NCCL would wait for that rank, too."""
     os.environ.update(LOCAL_RANK="3", LOCAL_WORLD_SIZE="8", CUDA_VISIBLE_DEVICES="0,1,2,3,4,5,6,7")
     model = prepare()
-    dist.init_process_group(backend, store=dist.HashStore(), rank=3, world_size=8)
+    dist.init_process_group("cpu:gloo,cuda:fake", store=dist.HashStore(), rank=3, world_size=8)
+    dist.group.WORLD.bound_device_id = bound
     dist.group.WORLD.get_group_store().set("yafsdp/device/0", f"{first_ranks_device} of 0,1,2,3,4,5,6,7")
-    return find_mesh(None, list(model.parameters()), offload=False).device_type, torch.cuda.current_device()
+    with mock.patch.object(_torch.distributed, "group_timeout", lambda *_: timedelta(minutes=1)):
+        return shard(model).weight.device.index, torch.cuda.current_device()
 
 
 def untouched():
@@ -45,21 +47,20 @@ def chosen():
 
 
 @pytest.mark.parametrize(
-    ("first_ranks_device", "prepare", "backend", "expected"),
+    ("first_ranks_device", "prepare", "bound", "expected"),
     [
-        (0, untouched, "nccl", 3),
-        (0, initialized, "nccl", 3),
-        (0, initialized, MIXED, 3),
-        (0, moved_without_a_choice, "nccl", 3),
-        (0, chosen, "nccl", 5),
+        (0, untouched, None, 3),
+        (0, initialized, None, 3),
+        (0, moved_without_a_choice, None, 3),
+        (0, chosen, None, 5),
         # The user numbers the devices in another order than the launcher.
-        (3, initialized, "nccl", 0),
+        (3, initialized, None, 0),
+        # From torch 2.15, NCCL's group binds itself to the launcher's device.
+        (0, moved_without_a_choice, torch.device("cuda", 3), 3),
     ],
 )
-def test_no_two_ranks_share_a_device_by_default(first_ranks_device, prepare, backend, expected):
-    """The newer backend chooses a device itself."""
-    found = hollow.run(_fourth_rank, first_ranks_device, prepare, backend, ranks=None, env=BACKENDS["legacy"])
-    assert found == ("cuda", expected)
+def test_no_two_ranks_share_a_device_by_default(first_ranks_device, prepare, bound, expected):
+    assert hollow.run(_fourth_rank, first_ranks_device, prepare, bound, ranks=None) == (expected, expected)
 
 
 def _prepared_beside_gloo(cpu):

@@ -11,7 +11,7 @@ from benchmarks import hollow
 from benchmarks.hollow.counting import WARM_UP
 from benchmarks.hollow.jobs import Training
 from tests.harness import WIDTH, compiled
-from tests.hollow.common import BACKENDS, ORDERED, run, small, warmed_up
+from tests.hollow.common import ORDERED, run, small, warmed_up
 from tests.sharding.test_experts import moe
 from yafsdp_compile import shard
 from yafsdp_compile.runtime.gathers import Gathering
@@ -20,7 +20,6 @@ from yafsdp_compile.runtime.reduces import Reducing
 NARROW = {"wire_dtype": torch.bfloat16}
 JOBS = {
     "one host": small(),
-    "legacy backend": small(env=BACKENDS["legacy"]),
     "wide gradients": small(mesh=(16,), shard={"wire_dtype": torch.float32}),
     "two levels": small(mesh=(16,), shard=NARROW),
     "two levels that overlap": small(mesh=(16,), shard=NARROW, env=ORDERED),

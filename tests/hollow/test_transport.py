@@ -1,4 +1,4 @@
-"""What reaches NCCL, through each of torch's backends for it."""
+"""What reaches NCCL."""
 
 import logging
 from datetime import timedelta
@@ -9,11 +9,10 @@ import torch
 from torch.distributed.device_mesh import init_device_mesh
 
 from benchmarks import hollow
-from tests.hollow.common import BACKENDS, LAYERS, ORDERED, SHAPE, run, small, warmed_up
+from tests.hollow.common import LAYERS, ORDERED, SHAPE, run, small, warmed_up
 from yafsdp_compile import _torch
 from yafsdp_compile.runtime.groups import Groups
 
-backends = pytest.mark.parametrize("backend", BACKENDS)
 WIDE, NARROW = {"wire_dtype": torch.float32}, {"wire_dtype": torch.bfloat16}
 # Below this, a message's time is its latency.
 LARGE = 2**18
@@ -40,10 +39,9 @@ def of_weights(log):
     return [launch for place, launch in enumerate(log.launches) if not {place, place - 1} & indices]
 
 
-@backends
 @pytest.mark.parametrize(("wire", "reduce"), [(WIDE, "scatter"), (NARROW, "alltoall")], ids=["wide", "narrow"])
-def test_a_bucket_is_one_launch_in_registered_memory(backend, wire, reduce):
-    log, registered, _ = run(observe, small(shard=wire, env=BACKENDS[backend]))
+def test_a_bucket_is_one_launch_in_registered_memory(wire, reduce):
+    log, registered, _ = run(observe, small(shard=wire))
     launches = of_weights(log)
     kinds = ["+".join({one.name for one in launch}) for launch in launches]
     assert set(kinds) == {"gather", reduce}
@@ -55,10 +53,9 @@ def test_a_bucket_is_one_launch_in_registered_memory(backend, wire, reduce):
     assert log.host_waits == 0
 
 
-@backends
 @pytest.mark.parametrize("ordered", [False, True])
-def test_the_two_levels_of_a_reduce_overlap_if_nccl_keeps_their_order(backend, ordered):
-    job = small(mesh=(16,), shard=NARROW | {"secondary_ranks": 8}, env=BACKENDS[backend] | (ORDERED if ordered else {}))
+def test_the_two_levels_of_a_reduce_overlap_if_nccl_keeps_their_order(ordered):
+    job = small(mesh=(16,), shard=NARROW | {"secondary_ranks": 8}, env=ORDERED if ordered else {})
     log, registered, _ = run(observe, job)
     members = [one for launch in of_weights(log) for one in launch]
     streams = {(one.name, one.ranks): one.stream for one in members}
@@ -67,10 +64,9 @@ def test_the_two_levels_of_a_reduce_overlap_if_nccl_keeps_their_order(backend, o
     assert all(is_registered(one, registered) for one in members)
 
 
-@backends
 @pytest.mark.parametrize("ordered", [False, True])
-def test_a_hybrid_mesh_has_one_stream_unless_nccl_keeps_the_order(backend, ordered):
-    log, _, warnings = run(observe, small(mesh=(2, 8), env=BACKENDS[backend] | (ORDERED if ordered else {})))
+def test_a_hybrid_mesh_has_one_stream_unless_nccl_keeps_the_order(ordered):
+    log, _, warnings = run(observe, small(mesh=(2, 8), env=ORDERED if ordered else {}))
     assert {one.ranks for one in log.collectives} == {2, 8}
     assert len({one.stream for one in log.collectives}) == 1 + ordered
     assert any("NCCL_LAUNCH_ORDER_IMPLICIT=1" in text for text in warnings) != ordered
@@ -83,9 +79,8 @@ def time_outs(timeout):
     return {_torch.distributed.group_timeout(group, groups.device) for group in made}
 
 
-@backends
-def test_every_group_has_the_jobs_time_out(backend):
-    assert hollow.run(time_outs, timedelta(hours=2), ranks=None, env=BACKENDS[backend]) == {timedelta(hours=2)}
+def test_every_group_has_the_jobs_time_out():
+    assert hollow.run(time_outs, timedelta(hours=2), ranks=None) == {timedelta(hours=2)}
 
 
 @pytest.mark.extras

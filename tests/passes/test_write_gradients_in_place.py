@@ -1,4 +1,5 @@
 import re
+from dataclasses import replace
 
 import pytest
 import torch
@@ -75,7 +76,7 @@ def test_a_product_of_another_weight_is_copied():
 @pytest.mark.parametrize("world_size", [2, 64], ids=["narrow", "wide"])
 def test_a_product_lands_in_a_slot_of_either_dtype(world_size):
     graphs = traced(Function(lambda m, x: x @ m.w, w=(8, 8)), world_size=world_size, **BF16)
-    graphs.hardware = PROFILES["h100-80gb"]
+    graphs.hardware, graphs.topology = PROFILES["h100-80gb"], replace(graphs.topology, concurrent=False)
     assert rewritten(graphs, **ROUNDED)[1] == "write_matmul(w)"
     assert applied(graphs, *up_to(apply_plan)).weights[0].gradient_dtype.itemsize == (2 if world_size == 2 else 4)
 

@@ -12,7 +12,7 @@ def region():
 
 
 def test_the_history_runs_from_the_traced_graphs_to_the_final_ones(region):
-    assert list(region.history)[:4] == ["traced", "localize_reads", "localize_reads#2", "schedule"]
+    assert list(region.history)[:4] == ["traced", "localize_reads", "gather_casts", "localize_reads#2"]
     first, *_, last = region.history.values()
     assert graph_text(first, full=True) == graph_text(chain("abc"), full=True)
     assert graph_text(last, full=True) == graph_text(region.graphs, full=True)

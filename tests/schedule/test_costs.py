@@ -34,7 +34,8 @@ def test_a_gather_on_8_h100s_follows_nccls_curve(mebibytes, gigabytes_per_second
         (Topology(8), 1, True),
         (Topology(8, replicas=8), 1, True),
         (Topology(64), 10, False),
-        (Topology(64, host_ranks=8), 1, False),
+        (Topology(64, host_ranks=8), 1, True),
+        (Topology(64, host_ranks=8, concurrent=False), 1, False),
         (Topology(16, host_ranks=8), 4, True),
     ],
 )

@@ -227,7 +227,10 @@ def _moves_classes_forward(node: Node) -> bool:
 
 
 def _is_transposed(node: Any) -> bool:
-    return isinstance(node, Node) and (_name(node) == "t" or (node.target is getattr and node.args[1] in ("T", "mT")))
+    if not isinstance(node, Node):
+        return False
+    is_attribute = node.target is getattr and node.args[1] in ("T", "mT")
+    return is_attribute or _name(node) == "t" or node.target in (torch.ops.aten.numpy_T, torch.ops.aten.mT)
 
 
 def _reads_only_shape(node: Node) -> bool:

@@ -159,7 +159,7 @@ def _run(
         if type(source) in _PLAIN or (is_foreign and source.shape == first.shape):
             _torch.distributed.local_tensor(first).copy_(wholes.part_for(first, source))
             return first
-    if wholes.must_run_whole(func, first, targets):
+    if wholes.must_run_whole(func, first, targets) or wholes.has_plain_mask(func, args):
         return wholes.run_whole(func, args, kwargs, targets)
     if func is aten.add_.Tensor and wholes.adds_to_term(first, args[1]):
         return wholes.add_to_term(first, args[1], **kwargs)

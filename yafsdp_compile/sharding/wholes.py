@@ -153,6 +153,11 @@ def must_run_whole(func: Any, first: Any, targets: Sequence[Any]) -> bool:
     return random and isinstance(first, DTensor) and first.is_cpu
 
 
+def has_plain_mask(func: Any, args: Sequence[Any]) -> bool:
+    """Newer versions of torch turn `shard[mask] = value` into this operator."""
+    return func.overloadpacket is torch.ops.aten.masked_fill_ and not isinstance(args[1], DTensor)
+
+
 @functools.cache
 def _kind(func: Any) -> tuple[bool, bool]:
     return func.__name__.startswith(_POSITIONAL), torch.Tag.nondeterministic_seeded in func.tags

@@ -133,7 +133,7 @@ def _make_process_group(kind: str) -> None:
 
 
 def _choose_device(kind: str, parameters: Sequence[Tensor], ranks: Collection[int]) -> None:
-    """Makes current the model's device, else the process group's, else the user's choice, else the launcher's.
+    """Makes current the process group's device, else the model's, else the user's choice, else the launcher's.
 
     Device 0 is also where a rank is that has never chosen. So it counts only if the host's first rank has left it.
     """
@@ -143,7 +143,7 @@ def _choose_device(kind: str, parameters: Sequence[Tensor], ranks: Collection[in
     assert world is not None
     local = int(os.environ.get("LOCAL_RANK", world.rank() % module.device_count()))
     first, launchers = world.rank() - local, local % module.device_count()
-    own = next((p.device for p in parameters if p.device.type == kind), world.bound_device_id)
+    own = world.bound_device_id or next((p.device for p in parameters if p.device.type == kind), None)
     index = own.index if own is not None else module.current_device() if module.is_initialized() else launchers
     store, place = world.get_group_store(), f"{index} of {os.environ.get('CUDA_VISIBLE_DEVICES')}"
     if local == 0:
