@@ -82,7 +82,7 @@ def test_the_api_page_lists_every_name_and_option():
     assert not {*yafsdp_compile.__all__, *passes.__all__, *testing.__all__, *_OURS} - listed
 
 
-@pytest.mark.parametrize("path", [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))], ids=lambda path: path.name)
+@pytest.mark.parametrize("path", sorted([*ROOT.glob("*.md"), *ROOT.glob("docs/*.md")]), ids=lambda path: path.name)
 def test_links_lead_somewhere(path):
     def prose(file):
         return FENCE.sub("", file.read_text("utf-8"))
