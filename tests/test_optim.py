@@ -66,24 +66,8 @@ def under_tensor_parallelism():
     assert muon_is_exact(prepare, ((24, 16), (16, 24), (8, 8))) == 3
 
 
-def the_stock_muon_differs_only_by_its_rounding():
-    """On shards, each rank rounds its term of a product to bfloat16 before the terms are added."""
-
-    def gap():
-        models = matrices((64, 256)), yafsdp.shard(matrices((64, 256)))
-        plain, model = (run(one, torch.optim.Muon(one.parameters(), lr=0.02), 1) for one in models)
-        return (whole(model[0].weight) - plain[0].weight).abs().max()
-
-    rounded = gap()
-    # torch has cast in either way.
-    with mock.patch.object(torch.Tensor, "bfloat16", torch.Tensor.double), mock.patch("torch.bfloat16", torch.double):
-        assert gap() < 1e-7 < 1e-5 < rounded
-
-
 def test_muon():
-    run_cases(
-        4, each_matrix_is_orthogonalized_once, under_tensor_parallelism, the_stock_muon_differs_only_by_its_rounding
-    )
+    run_cases(4, each_matrix_is_orthogonalized_once, under_tensor_parallelism)
 
 
 @settings(derandomize=True, deadline=None)

@@ -5,7 +5,7 @@ from typing import TYPE_CHECKING, Any
 from yafsdp_compile.errors import RankMismatchError, ShardingError
 from yafsdp_compile.sharding.contexts import no_sync, uneven, unsharded
 from yafsdp_compile.sharding.shard import shard
-from yafsdp_compile.weights import export, full_weights, initialize, load
+from yafsdp_compile.weights import export, full_weights, initialize, load, load_checkpoint, save_checkpoint
 
 if TYPE_CHECKING:
     from yafsdp_compile.report import explain
@@ -18,7 +18,9 @@ __all__ = [
     "full_weights",
     "initialize",
     "load",
+    "load_checkpoint",
     "no_sync",
+    "save_checkpoint",
     "shard",
     "uneven",
     "unsharded",

@@ -1,6 +1,7 @@
 """The file of settings, and scripts that are run unchanged."""
 
 import importlib.metadata
+import inspect
 import json
 import runpy
 import sys
@@ -9,13 +10,19 @@ import pytest
 import torch
 
 from tests.integrations.common import SETTINGS, on_ranks, save_llama, stored
+from yafsdp_compile import shard
+from yafsdp_compile.backend.options import _OURS
 from yafsdp_compile.cli import main
 
 pytestmark = pytest.mark.extras
 yaml = pytest.importorskip("yaml")
 
 from yafsdp_compile.integrations.settings import Settings  # noqa: E402
+from yafsdp_compile.integrations.settings_file import KEYS  # noqa: E402
 from yafsdp_compile.integrations.versions import check_version  # noqa: E402
+
+LAUGHS = "a0: &a0 [x]\n" + "".join(f"a{n}: &a{n} [{', '.join([f'*a{n - 1}'] * 9)}]\n" for n in range(1, 10))
+LAUGHS = LAUGHS.encode()
 
 
 @pytest.fixture
@@ -51,8 +58,18 @@ def test_a_file_reads_as_users_save_it_and_arguments_override_it(read, encoding)
         (b"- offload", "must hold lines"),
         (b"offload: [", "Cannot read the settings"),
         (b"\xff\xff\xff", "Cannot read the settings"),
+        (b"peak_memory: 1GiB\noffload: true\npeak_memory: 2GiB", "gives peak_memory twice"),
+        (b"param_dtype: int8", "param_dtype: 'int8'. Write bfloat16"),
+        (b"offload: 'false'", "offload: 'false'. It should be a valid boolean"),
+        (b"mesh: [2, four]", "mesh: .* valid integer"),
+        (b"peak_memory: " + b"9" * 400, "400 characters, and the limit is 64"),
+        (b"peak_memory: " + b"9" * 5000, "Cannot read the settings"),
+        (b"peak_memory: 9e99", r"the limit is 2\*\*60"),
+        (b"mesh: " + b"[" * 5000, "more than 16 levels"),
+        (LAUGHS, "more than 16 aliases"),
         (b"mode: max-autotune-no-cudagraphs\nprogress: false", "options or a mode"),
     ],
+    ids=lambda value: str(value)[:40],
 )
 def test_a_wrong_file_is_refused_with_its_cause(read, content, message):
     with pytest.raises(ValueError, match=message):
@@ -64,6 +81,17 @@ def test_an_unsupported_version_says_so(monkeypatch, version):
     monkeypatch.setattr(importlib.metadata, "version", lambda package: version)
     with pytest.warns(UserWarning, match=rf"does not support trl {version}.*'trl>=1.20,<2'"):
         check_version("trl")
+
+
+def test_an_endless_file_is_refused_with_status_2(capsys, monkeypatch):
+    monkeypatch.setenv("YAFSDP_CONFIG", "")
+    assert main(["run", "--settings", "/dev/zero", "train.py"]) == 2
+    assert "larger than 256 KiB" in capsys.readouterr().err
+
+
+def test_the_file_takes_every_setting():
+    settings = {*inspect.signature(shard).parameters, *_OURS, "mode", "dynamic", "fullgraph"}
+    assert set(KEYS) == settings - {"model", "passes"}
 
 
 def test_a_missing_script_is_named(capsys):

@@ -62,6 +62,11 @@ def replica_on(value: Tensor, model: Any) -> Tensor:
     return DTensor.__new__(type(model), value, spec, requires_grad=False)  # type: ignore[call-arg,arg-type]
 
 
+def make_replica(tensor: Any, whole: Tensor) -> None:
+    """Changes its placements in place."""
+    tensor._local_tensor, tensor._spec = whole, _spec(tensor, None, whole.dtype)
+
+
 def local_box(tensor: Any, coordinate: Sequence[int]) -> tuple[slice, ...]:
     """The part of a whole tensor that the rank at this place in its mesh holds."""
     mesh, placements = tensor.device_mesh, tensor.placements

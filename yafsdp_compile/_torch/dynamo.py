@@ -134,6 +134,11 @@ def side_effects_in_checkpoints() -> Any:
     return torch._dynamo.config.patch(skip_fwd_side_effects_in_bwd_under_checkpoint=True)
 
 
+def watching_hooks() -> Any:
+    """A context in which Dynamo also guards that a module has no hooks, and so notices the first."""
+    return torch._dynamo.config.patch(skip_nnmodule_hook_guards=False)
+
+
 def sizes_from_data() -> Any:
     """A context in which an operator whose result's size depends on values does not break the graph."""
     return torch._dynamo.config.patch(capture_dynamic_output_shape_ops=True)

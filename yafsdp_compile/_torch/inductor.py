@@ -203,6 +203,7 @@ def trace_autograd(
     `compile_graph(module, inputs, is_backward=..., is_inference=..., ...)` gets each ATen graph.
     """
     from torch._dynamo.backends.common import aot_autograd
+    from torch._functorch import config as functorch_config
     from torch._inductor.compile_fx import compile_fx
 
     class Partitioner(custom_graph_pass.CustomPartitionerFn):
@@ -228,7 +229,10 @@ def trace_autograd(
             facts.bw_donated_idxs.clear()
         return code
 
-    with cache.in_use():
+    # torch's default takes backward to run in the autocast of forward, which no loop does, and so undoes its islands.
+    assumed = functorch_config.backward_pass_autocast
+    autocast = functorch_config.patch(backward_pass_autocast="off" if assumed == "same_as_forward" else assumed)
+    with autocast, cache.in_use():
         if inductor_patches is None:
             return aot_autograd(
                 fw_compiler=compile_graph,

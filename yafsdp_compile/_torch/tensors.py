@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 from collections.abc import Iterable, Sequence
 from typing import Any
 
@@ -17,6 +18,14 @@ __all__ = ["is_fake", "tree_flatten", "tree_leaves", "tree_map_only", "wraps_oth
 
 def own_parameters(module: nn.Module) -> dict[str, Any]:
     return module._parameters
+
+
+def own_buffers(module: nn.Module) -> dict[str, Any]:
+    return module._buffers
+
+
+def is_persistent(module: nn.Module, buffer: str) -> bool:
+    return buffer not in module._non_persistent_buffers_set
 
 
 def refresh_rnn(module: Any) -> None:
@@ -36,11 +45,16 @@ def version_counter(tensor: Tensor) -> Tensor:
 
 
 def written_by(operator: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> list[Tensor]:
-    """What an operator writes its result to, if it is in place or takes `out`."""
+    """What an operator writes to."""
     if not operator._schema.is_mutable or torch.Tag.inplace_view in operator.tags:
         return []
-    target = kwargs.get("out", args[0])
-    return target if isinstance(target, list) else [target]
+    values = (args[place] if place < len(args) else kwargs.get(name) for place, name in _written_arguments(operator))
+    return [one for value in values for one in (value if isinstance(value, list) else [value]) if one is not None]
+
+
+@functools.cache
+def _written_arguments(operator: Any) -> list[tuple[int, str]]:
+    return [(place, one.name) for place, one in enumerate(operator._schema.arguments) if one.is_write]
 
 
 # Tensors of one dtype to one flat tensor, and views of such a one in their shapes.

@@ -12,6 +12,7 @@ from torch import Tensor
 from torch.fx import GraphModule
 
 from yafsdp_compile import _torch
+from yafsdp_compile.backend.buffer_uses import note_buffer_uses
 from yafsdp_compile.backend.capture import capture
 from yafsdp_compile.backend.fitting import Surroundings, TooLittleMemory
 from yafsdp_compile.backend.heads import Logits
@@ -43,6 +44,7 @@ def yafsdp(
         # Another backend has called this one, so we did not know before the tracing that the graph would be ours.
         _torch.dynamo.restart_tracing()
     check_inputs(inputs)
+    note_buffer_uses(module, inputs)
     compiler = _Compiler(parsed)
     try:
         compiled = compile_sharing(module, inputs, compiler)

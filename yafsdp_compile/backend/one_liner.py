@@ -41,6 +41,7 @@ def shard_if_needed() -> bool:
 def tracing_context(model: object, has_experts: bool = False) -> Iterator[None]:
     modules = model.modules() if isinstance(model, nn.Module) else ()
     with contextlib.ExitStack() as stack:
+        stack.enter_context(_torch.dynamo.watching_hooks())
         if any(vars(module).get("gradient_checkpointing") is True for module in modules):
             # transformers sets and resets a context variable in each layer, which would keep those uncompiled.
             stack.enter_context(_torch.dynamo.side_effects_in_checkpoints())

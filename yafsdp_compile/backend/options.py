@@ -18,6 +18,7 @@ from yafsdp_compile.schedule.hardware import Hardware, find_hardware
 from yafsdp_compile.sharding.shard import shard
 
 _TRANSPORTS = ("auto", "collective", "p2p")
+_LONGEST_SIZE = 64
 _UNITS = {
     "b": 1,
     **{f"{p}b": 1000**n for n, p in enumerate("kmgt", 1)},
@@ -103,13 +104,17 @@ def parse_options(options: Mapping[str, Any] | None = None, mode: str | None = N
 
 def parse_bytes(value: object, name: str = "memory_budget") -> int:
     """Reads a positive size such as 1048576, "512MiB" or "1.5 GB"."""
-    match = re.fullmatch(r"\s*(\d+\.?\d*(?:e\+?\d{1,2})?)\s*([a-z]*)\s*", str(value).lower())
+    if len(text := str(value)) > _LONGEST_SIZE:
+        raise ValueError(f"{name} has {len(text)} characters, and the limit is {_LONGEST_SIZE}. Write such as '2GiB'.")
+    match = re.fullmatch(r"\s*(\d+\.?\d*(?:e\+?\d{1,2})?)\s*([a-z]*)\s*", text.lower())
     if match and match[2] and match[2] not in _UNITS:
         unit = nearest(match[2], _UNITS).upper().replace("I", "i")
         raise ValueError(f"{name} {value!r} has an unknown unit. Did you mean '{match[1]}{unit}'?")
     if match is None or (size := int(float(match[1]) * _UNITS[match[2] or "b"])) <= 0:
         other = "'auto', " if name == "peak_memory" else ""
         raise ValueError(f"{name} must be {other}a positive number of bytes or a size such as '2GiB', not {value!r}.")
+    if size > 2**60:
+        raise ValueError(f"{name} is {text}, and the limit is 2**60 bytes. Write such as '2GiB'.")
     return size
 
 

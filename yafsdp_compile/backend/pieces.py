@@ -179,8 +179,12 @@ def _extract(module: GraphModule, piece: Piece, results: Sequence[int]) -> Graph
         copies[node] = graph.node_copy(node, copies.__getitem__)
 
     def result(node: Node) -> Node:
+        # A view that was taken under `no_grad` has no history, but AOTAutograd would take it again with one.
+        if isinstance(value := _value(node), Tensor) and value.requires_grad and value.grad_fn is None:
+            copies[node] = graph.call_method("detach", (copies[node],))
+            copies[node].meta["example_value"] = value
         # The next piece is compiled for the strides that Dynamo saw, which a decomposition need not keep.
-        if not isinstance(value := _value(node), Tensor) or not _torch.graphs.is_surely_contiguous(value):
+        if not isinstance(value, Tensor) or not _torch.graphs.is_surely_contiguous(value):
             return copies[node]
         new = graph.call_method("contiguous", (copies[node],))
         new.meta["example_value"] = value

@@ -5,24 +5,21 @@ from __future__ import annotations
 import inspect
 import os
 from collections.abc import Callable, Mapping
-from pathlib import Path
 from typing import Any
 
 import torch
 import torch.distributed as dist
-import yaml
 from torch import nn
 from torch.distributed.device_mesh import init_device_mesh
-from torch.distributed.tensor import Shard
 
 from yafsdp_compile import _torch
 from yafsdp_compile.backend import yafsdp
 from yafsdp_compile.backend.options import _OURS, parse_options
+from yafsdp_compile.integrations.settings_file import read_settings
 from yafsdp_compile.names import nearest
 from yafsdp_compile.sharding.shard import shard
 
 VARIABLE = "YAFSDP_CONFIG"
-_SHORT_DTYPES = {"bf16": "bfloat16", "fp16": "float16", "fp32": "float32"}
 _COMPILE_KEYS = ("mode", "dynamic", "fullgraph")
 
 
@@ -76,28 +73,5 @@ def _keywords(function: Callable[..., Any]) -> list[str]:
 
 def _read(path: str) -> tuple[dict[str, Any], ...]:
     """The file's arguments of `shard`, those of `torch.compile`, and the backend's options."""
-    try:
-        stored = yaml.safe_load(Path(path).expanduser().read_bytes())
-    except (OSError, yaml.YAMLError) as error:
-        raise ValueError(f"Cannot read the settings in {path}, which {VARIABLE} names: {error}") from None
-    if not isinstance(stored := {} if stored is None else stored, dict):
-        raise ValueError(f"{path} must hold lines such as `peak_memory: 70GiB`, and not a {type(stored).__name__}.")
-    kinds = _keywords(shard), _COMPILE_KEYS, [name for name in _OURS if name != "passes"]
-    known = [name for kind in kinds for name in kind]
-    for key in stored.keys() - {*known}:
-        raise ValueError(f"{path} has the unknown key {key!r}. Did you mean {nearest(str(key), known)!r}?")
-    values = {key: _value(path, key, value) for key, value in stored.items() if value is not None}
+    values, kinds = read_settings(path), (_keywords(shard), _COMPILE_KEYS, _OURS)
     return tuple({key: value for key, value in values.items() if key in kind} for kind in kinds)
-
-
-def _value(path: str, key: str, value: Any) -> Any:
-    if key.endswith("_dtype"):
-        name = str(value).removeprefix("torch.")
-        if not isinstance(dtype := getattr(torch, _SHORT_DTYPES.get(name, name), None), torch.dtype):
-            raise ValueError(f"{path} has {key}: {value}. Write bfloat16, float16 or float32.")
-        return dtype
-    if key == "placement":
-        if value != "rows":
-            raise ValueError(f"{path} has placement: {value}. Write rows, or leave it out.")
-        return lambda parameter: Shard(0)
-    return value

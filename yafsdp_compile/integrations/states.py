@@ -17,7 +17,7 @@ from torch.distributed.tensor import DTensor, Replicate
 from torch.optim import Optimizer
 
 from yafsdp_compile.errors import ShardingError
-from yafsdp_compile.weights import ranks, shards, tree
+from yafsdp_compile.weights import atomic, ranks, shards, tree
 from yafsdp_compile.weights.loading import restore
 
 _OUTLINE = "state_dict.pt"
@@ -32,7 +32,7 @@ def save_model(model: nn.Module, file: Path) -> None:
         if ranks.is_first():
             file.unlink(missing_ok=True)
     with tree.unwrapped(model) as model:
-        dcp.save(model.state_dict(), checkpoint_id=file.with_suffix(""))
+        atomic.save(model.state_dict(), file.with_suffix(""))
 
 
 def load_model(model: nn.Module, file: Path) -> None:
@@ -70,7 +70,7 @@ def save_optimizer(optimizer: Optimizer, file: Path) -> None:
             (folder / _OUTLINE).unlink(missing_ok=True)
             file.unlink(missing_ok=True)
     if sharded:
-        dcp.save(sharded, checkpoint_id=folder)
+        atomic.save(sharded, folder)
     with ranks.together(heading):
         if ranks.is_first():
             torch.save(outline, folder / _OUTLINE)
@@ -93,24 +93,12 @@ def load_optimizer(optimizer: Optimizer, file: Path) -> None:
         for number, state in saved["state"].items():
             for key, value in state.items():
                 if isinstance(value, Tensor):
-                    state[key] = _own_part(value, parameters[number]) if key != "step" else value.clone()
+                    state[key] = shards.state_for(value, parameters[number]) if key != "step" else value.clone()
                     if value.is_meta:
                         sharded[f"{number}.{key}"] = state[key]
     if sharded:
         dcp.load(sharded, checkpoint_id=folder)
     optimizer.load_state_dict(saved)
-
-
-def _own_part(value: Tensor, parameter: Tensor) -> Tensor:
-    """Laid out as the optimizer would have made it for `parameter`. It stays unfilled if `value` is a meta tensor."""
-    if value.shape == parameter.shape:
-        local = shards.allocate(parameter, parameter.device).to(value.dtype)
-        return shards.shaped_like(local if value.is_meta else shards.cut(value, parameter, local), parameter)
-    # Factored state, such as Adafactor's, is small and held by every rank.
-    local = torch.empty_like(value, device=parameter.device) if value.is_meta else value.to(parameter.device, copy=True)
-    if isinstance(parameter, DTensor) and (value.is_meta or value.ndim):
-        return DTensor.from_local(local, parameter.device_mesh, _replicated(parameter))
-    return local
 
 
 def _replicated(like: DTensor) -> list[Replicate]:

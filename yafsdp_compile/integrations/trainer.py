@@ -83,8 +83,9 @@ class Trainer(transformers.Trainer):
         """Writes a folder that `from_pretrained` opens. Call it on all ranks."""
         folder = Path(self.args.output_dir if output_dir is None else output_dir)
         self._preparer.shard(self.model, self.accelerator)
-        if _learns_prompts(self.model):
-            with unsharded(self.model):
+        # A subclass with its own `_save`, such as sentence-transformers', writes a format of its own.
+        if _learns_prompts(self.model) or type(self)._save is not transformers.Trainer._save:
+            with unsharded(self.model), ranks.together(f"Could not save to {folder}."):
                 super().save_model(str(folder), _internal_call)
             return
         export(self.model, folder)

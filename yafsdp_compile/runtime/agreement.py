@@ -15,7 +15,7 @@ from yafsdp_compile.names import listing
 # What a rank is about to do, by topic. A list of names is compared name by name.
 Intent = Mapping[str, str | Sequence[str]]
 # Ranks that disagree must still send messages of one size.
-_VOTES = 7
+_VOTES = 8
 
 
 class Parting(Exception):

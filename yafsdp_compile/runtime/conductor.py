@@ -54,7 +54,7 @@ class Conductor:
         self.serving = Serving(runtime, nested)
         # Whether there is room for the full gradients of `no_sync`. Without, it reduces. Equal on all ranks.
         self.may_defer = True
-        self._before_epoch, self._encoder = runtime.replication.broadcast_buffers, runtime.encoder
+        self._replication, self._encoder = runtime.replication, runtime.encoder
 
     @property
     def costs(self) -> Costs:
@@ -172,6 +172,7 @@ class Conductor:
 
         held, state = hash(tuple([part.start for part in executor.weights])) >> 2, hash(contracts.state) >> 2
         votes = [_LOST_WRITE if lost_write else _STALE if stale else _CURRENT, held, -held, state, -state]
+        votes.append(epoch is not None and self._replication.wants_broadcast(bound.keys[0].model))
         if fits := epoch is not None and self.settings.fits_peak:
             votes += max((-plan.room for plan in self.plans), default=0), any(not one.may_defer for one in self.plans)
         if must_meet or fits:
@@ -185,11 +186,11 @@ class Conductor:
             contracts.forget()
             cue = Cue.alone(bound)
         if epoch is not None:
-            self.may_defer = not (fits and votes[6])
-            cue = self._make_room(-votes[5] or None, call, cue) if fits else cue
+            self.may_defer = not (fits and votes[7])
+            cue = self._make_room(-votes[6] or None, call, cue) if fits else cue
         if votes[0] == _LOST_WRITE:
             raise ShardingError(lost_write or OTHERS_LOST_WRITE)
-        self._commit(request, cue, votes[0] == _STALE)
+        self._commit(request, cue, votes[0] == _STALE, bool(votes[5]))
         return cue
 
     def _make_room(self, room: int | None, call: Call, cue: Cue) -> Cue:
@@ -213,7 +214,7 @@ class Conductor:
             return aim
         cue = self._find_cue(request)
         self.contracts.part(self.contracts.place[1], True)
-        self._commit(request, cue, False)
+        self._commit(request, cue, False, True)
         if is_own:
             return request.call, cue
         self.executor.play_out([(request.call, cue)])
@@ -232,10 +233,10 @@ class Conductor:
             self.executor.forget(but=(self.contracts.joined or cue).reusable if self.room else ())
         return cue
 
-    def _commit(self, request: Request, cue: Cue, was_stale: bool) -> None:
+    def _commit(self, request: Request, cue: Cue, was_stale: bool, may_broadcast: bool) -> None:
         joined, executor = self.contracts.joined, self.executor
         if request.epoch is not None:
-            self._before_epoch(request.bound.keys[0].model)
+            self._replication.broadcast_buffers(request.bound.keys[0].model, may_broadcast)
             if self._encoder.expire():
                 executor.forget()
         executor.keeps_uploads = joined is not None and joined.keeps_uploads

@@ -15,8 +15,13 @@ from yafsdp_compile.errors import ShardingError
 from yafsdp_compile.passes.loss_ops import Recipe
 from yafsdp_compile.runtime import eager
 from yafsdp_compile.runtime.records import Record, Writes
+from yafsdp_compile.schedule.turns import Aim
 
 aten = torch.ops.aten
+_REMEDY = (
+    "Under peak_memory, logits are computed when they are read, and after an update that takes all ranks. Read them "
+    'before the update, or on every rank, or pass the option "chunk_loss": False.'
+)
 
 
 def lazy_logits(hidden: Tensor, records: tuple[Record, ...], recipe: Recipe, dtype: torch.dtype) -> Tensor:
@@ -29,9 +34,11 @@ def lazy_logits(hidden: Tensor, records: tuple[Record, ...], recipe: Recipe, dty
         if versions and versions != _torch.tensors.versions([source]):
             raise ShardingError("The hidden state was changed in place before the logits were read. Read them first.")
         with torch.no_grad(), torch.autocast(source.device.type, enabled=False):
-            if Writes.count == writes:
+            # A compiled update leaves no count, and may leave no version.
+            if Writes.count == writes and all(torch.equal(_piece(r, source), p) for r, p in zip(records, pieces)):
                 weights = [eager.read_weight(record).to(source.dtype) for record in records]
             else:
+                records[0].runtime.halt(Aim.OTHER, {"about to run": "a read of logits after an update"}, remedy=_REMEDY)
                 weights = [_whole(record, piece) for record, piece in zip(records, pieces)]
             return F.linear(source, *weights)
 

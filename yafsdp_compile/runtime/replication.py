@@ -1,4 +1,4 @@
-"""Keeps what is not sharded equal on all ranks, as DDP does: replicated parameters, and buffers on request."""
+"""Keeps what is not sharded equal on all ranks, as DDP does: replicated parameters and buffers."""
 
 from __future__ import annotations
 
@@ -13,6 +13,7 @@ from torch.distributed.tensor import DTensor
 
 from yafsdp_compile import _torch
 from yafsdp_compile.runtime.agreement import agree, digest, from_each
+from yafsdp_compile.runtime.buffers import Buffers, Vote
 from yafsdp_compile.schedule.turns import Aim
 
 if TYPE_CHECKING:
@@ -41,9 +42,10 @@ class Replication:
         self._parameters: weakref.WeakValueDictionary[Key, Tensor] = weakref.WeakValueDictionary()
         self._touched: dict[int, tuple[Key, Tensor]] = {}
         self._has_parameters = False
-        # The models whose buffers are broadcast, and those of them that have trained since the last time.
-        self.roots: weakref.WeakValueDictionary[int, nn.Module] = weakref.WeakValueDictionary()
+        # By model, and the models that have not trained since their buffers were last broadcast.
+        self._buffers: dict[int, Buffers] = {}
         self._broadcast: set[int] = set()
+        self._hows: dict[int, bool | None] = {}
 
     def add(self, key: Key, parameter: Tensor) -> None:
         if is_replicated(parameter) or not (parameter.is_floating_point() or parameter.is_complex()):
@@ -79,29 +81,42 @@ class Replication:
 
         self._in_flat_buffers([parameter.grad for parameter in parameters], average)
 
-    def broadcast_buffers(self, model: int) -> None:
-        """Before a model's first forward after a backward."""
-        if model in self._broadcast or (root := self.roots.get(model)) is None:
-            return
+    def keep_buffers_equal(self, model: int, root: nn.Module, how: bool | None) -> None:
+        """`how` is the argument `broadcast_buffers` of `shard`. If it is `None`, an earlier call's holds."""
+        if how is None:
+            how = self._hows.get(model)
+        self._hows[model] = how
+        self._buffers.pop(model, None)
+        if how is not False:
+            self._buffers[model] = Buffers(root, self._groups.device, share_all=bool(how))
+            weakref.finalize(root, self._buffers.pop, model, None)
+
+    def wants_broadcast(self, model: int) -> bool:
+        return model not in self._broadcast and model in self._buffers and self._buffers[model].wants_sharing()
+
+    def broadcast_buffers(self, model: int, is_wanted: bool) -> None:
+        """Before each forward. It `is_wanted` if any rank may want it."""
+        is_due = model not in self._broadcast
         self._broadcast.add(model)
-        buffers = {
-            (name, tuple(buffer.shape), str(buffer.dtype)): buffer
-            for name, buffer in root.named_buffers()
-            if type(buffer) is Tensor and buffer.layout == torch.strided and buffer.device == self._groups.device
-        }
+        if not is_due or not is_wanted or (buffers := self._buffers.get(model)) is None:
+            return
+        own = buffers.votes()
+        votes = [(key, vote) for key, (_, vote) in own.items()]
         intent, remedy = {"about to run": "a broadcast of buffers"}, "Pass every rank the same broadcast_buffers."
         each = self._from_each_unless_equal(
-            list(buffers), lambda votes: agree(self._groups.side, digest(intent), intent.copy, remedy, votes)
+            votes, lambda votes: agree(self._groups.side, digest(intent), intent.copy, remedy, votes)
         )
         # A cache that each rank sizes for its own batches stays its own.
-        common = buffers if each is None else sorted(set(buffers).intersection(*each))
+        tables = [dict(one) for one in each or [votes]]
+        common = [key for key in tables[0] if max(table.get(key, Vote.OWN) for table in tables) == Vote.SHARED]
 
         def broadcast(flat: Tensor, group: dist.ProcessGroup) -> None:
             dist.broadcast(flat.view(torch.uint8), group=group, group_src=0)
 
         with torch.inference_mode():
             # Through `.data`, since an earlier forward may have saved them for a backward that is still to come.
-            self._in_flat_buffers([buffers[key].data for key in common], broadcast)
+            self._in_flat_buffers([own[key][0].data for key in common], broadcast)
+        buffers.note_equal()
 
     def _from_each_unless_equal(self, items: list[Any], meet: Callable[[list[int]], Any]) -> list[list[Any]] | None:
         highest, negated_lowest = meet([own := digest(items), -own])

@@ -73,6 +73,13 @@ def take_back(
         repoint_optimizers({id(old): news[name] for name, old in olds.items() if id(old) not in alive}, None)
 
 
+def keep_values(pairs: list[tuple[Tensor, Tensor]]) -> None:
+    """What a rank can take back without the others."""
+    for shard, new in reversed(pairs):
+        if (value := _in_form_of(shard, new)) is not None:
+            _keep_changes(shard, value, new.requires_grad)
+
+
 def _holds_shards(module: nn.Module) -> bool:
     return any(isinstance(value, DTensor) for value in module.parameters(recurse=False))
 

@@ -54,8 +54,9 @@ def unsharded(model: nn.Module) -> Iterator[None]:
     """Gives every rank the whole model, as plain parameters, and runs no collective until the context ends.
 
     Every rank must enter it. Inside, ranks may generate, evaluate or export as they please, but not train.
-    When it ends without an exception, each rank keeps its own rows of any changes. A parameter that was replaced
-    by one of another shape or dtype is sharded anew, from rank 0's value, and loses its optimizer state.
+    When it ends, each rank keeps its own rows of any changes. A parameter that was replaced by one of another shape
+    or dtype is sharded anew, from rank 0's value, and loses its optimizer state. That takes all ranks, so after an
+    exception the old one comes back instead.
     """
     records = _records_of(model, "unsharded")
     modules = {module: shards for module in model.modules() if (shards := dict(registry.own_shards(module)))}
@@ -72,6 +73,8 @@ def unsharded(model: nn.Module) -> Iterator[None]:
     try:
         yield
     except BaseException:
+        with _torch.dynamo.real_tensors():
+            changes.keep_values(changes.successors(model, modules, paths, wholes))
         for module, shards in modules.items():
             _torch.tensors.own_parameters(module).update(shards)
         raise

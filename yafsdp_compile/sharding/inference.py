@@ -11,6 +11,7 @@ import torch
 from torch import Tensor, nn
 
 from yafsdp_compile import _torch
+from yafsdp_compile.errors import ShardingError
 from yafsdp_compile.runtime.capacity import free_bytes
 from yafsdp_compile.runtime.following import Following
 from yafsdp_compile.runtime.records import Record
@@ -108,6 +109,9 @@ def _whole(model: nn.Module, records: Sequence[Record]) -> Iterator[None]:
             copies[id(record.live)] = (
                 record.encoding.original(weight) if record.encoding else nn.Parameter(weight, False)
             )
+    findings = records[0].runtime.findings
+    for record in (one for one in records if one.encoding is None):
+        findings.watch(record.name, copies[id(record.live)])
     marks = {module: mark for module in model.modules() if (mark := registry.mark_of(module)) is not None}
     earlier = {module: (type(module), dict(_torch.tensors.own_parameters(module))) for module in marks}
     try:
@@ -121,6 +125,9 @@ def _whole(model: nn.Module, records: Sequence[Record]) -> Iterator[None]:
             module.__class__ = vars(kind).get("_yafsdp_base", kind)
         yield
     finally:
+        lost_write = findings.after_forward() or findings.settle()
         for module, (kind, own) in earlier.items():
             module.__class__ = kind
             _torch.tensors.own_parameters(module).update(own)
+    if lost_write:
+        raise ShardingError(lost_write)

@@ -13,7 +13,9 @@ from torch import Tensor, nn
 from yafsdp_compile import _torch
 from yafsdp_compile.errors import ShardingError
 from yafsdp_compile.runtime.records import Writes
+from yafsdp_compile.runtime.scope import model_is_running
 from yafsdp_compile.sharding import host_meshes, inference, registry, wholes
+from yafsdp_compile.sharding.registry import set_aside
 from yafsdp_compile.sharding.tensor import adopt
 
 
@@ -26,6 +28,26 @@ def overrides(base: Any) -> dict[str, Any]:
     def register_parameter(self: nn.Module, name: str, param: nn.Parameter | None) -> None:
         base.register_parameter(self, name, param)
         claim_parameters(self)
+
+    def __delattr__(self: nn.Module, name: str) -> None:
+        """A parametrization that is registered during a forward takes the whole weight, and deletes the shard."""
+        own = _torch.tensors.own_parameters(self)
+        if registry.is_known(own.get(name)) and model_is_running():
+            set_aside.setdefault(self, (dict(own), set()))[1].add(name)
+        base.__delattr__(self, name)
+
+    def register_buffer(self: nn.Module, name: str, tensor: Tensor | None, *args: Any, **kwargs: Any) -> None:
+        """When the parametrization is removed, the whole weight comes back as a buffer. The shard takes its place."""
+        earlier, missing = set_aside.get(self, ({}, set()))
+        if name not in missing:
+            return base.register_buffer(self, name, tensor, *args, **kwargs)
+        own = _torch.tensors.own_parameters(self)
+        missing.remove(name)
+        for key, value in earlier.items():
+            if key not in missing:
+                own[key] = own.pop(key, value)
+        if not missing:
+            del set_aside[self]
 
     def _load_from_state_dict(self: nn.Module, state: dict[str, Any], prefix: str, *args: Any, **kwargs: Any) -> None:
         wholes.refuse_other_ranks_shards((shard, state.get(prefix + name)) for name, shard in registry.own_shards(self))
@@ -56,7 +78,7 @@ def overrides(base: Any) -> dict[str, Any]:
     def generate(self: nn.Module, *args: Any, **kwargs: Any) -> Any:
         return inference.generate(self, base.generate, args, kwargs)
 
-    methods = [__setstate__, register_parameter, _load_from_state_dict, _apply]
+    methods = [__setstate__, __delattr__, register_parameter, register_buffer, _load_from_state_dict, _apply]
     found: dict[str, Any] = {one.__name__: one for one in methods + [save_pretrained] * saves_itself(base)}
     if generates(base):
         found["generate"] = functools.wraps(base.generate)(generate)

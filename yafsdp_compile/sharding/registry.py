@@ -16,6 +16,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 from torch.distributed.tensor import DTensor
+from torch.utils.weak import WeakTensorKeyDictionary
 
 from yafsdp_compile import _torch
 from yafsdp_compile.encodings.base import Encoding
@@ -74,6 +75,10 @@ class Mark:
 
 _modules: weakref.WeakValueDictionary[int, nn.Module] = weakref.WeakValueDictionary()
 _records: dict[int, Record] = {}
+# For a module from which a forward has deleted shards: its parameters before that, and the names that are missing.
+set_aside: weakref.WeakKeyDictionary[nn.Module, tuple[dict[str, Any], set[str]]] = weakref.WeakKeyDictionary()
+# For a shard on the meta device, how often its parameter had been written to.
+constructors_writes = WeakTensorKeyDictionary()
 
 
 def mark_of(module: nn.Module) -> Mark | None:

@@ -73,6 +73,11 @@ def _check(optimizer: Optimizer) -> None:
     for runtime in world.runtimes.values():
         runtime.end_epoch()
         runtime.findings.check(stepping=True)
+    for module, (_, missing) in registry.set_aside.items():
+        raise ShardingError(
+            f"A forward has replaced the parameter {min(missing)} of a {type(module).__name__} for good, as by a "
+            f"parametrization, so it would no longer train. Do that before the model is sharded."
+        )
     count = sum(len(group["params"]) for group in optimizer.param_groups)
     if _checked.get(optimizer) == count or not world.has_other_ranks():
         return

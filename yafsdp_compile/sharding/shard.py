@@ -72,7 +72,8 @@ def shard(
         replicate: the same, but they start from rank 0's values and their gradients are averaged, as under DDP.
             Each rank holds them whole, with their optimizer state.
         broadcast_buffers: whether rank 0's buffers replace the others' before the first forward after each backward,
-            as under DDP. That costs a small collective in each step. By default they do so only here.
+            as under DDP. That costs a small collective in each step. By default they do, except for those that
+            compiled code only adds to, such as counts, and for constants that are not persistent.
         offload: keeps shards, their gradients and optimizer state in host memory, where the optimizer then steps.
             That frees the device of all three, and costs a copy before each gather and after each reduce.
         placement: gives the `Shard` that cuts a parameter, or `None` for the default: by rows, unless another
@@ -156,7 +157,7 @@ def _convert(
         choices = sharding.precision, sharding.placement, expert_ranks, sharding.offload
         forms = choose_forms(root, fresh, groups.ranks, *choices, groups.shard_mesh)
     splitter = Splitter(groups, mesh, world.tensor_parallel_mesh(list(fresh.values())))
-    settings = f"{sharding.precision}, broadcast_buffers={bool(broadcast_buffers)}, offload={sharding.offload}"
+    settings = f"{sharding.precision}, broadcast_buffers={broadcast_buffers}, offload={sharding.offload}"
     _check_ranks_agree(root, fresh, forms, wholes, f"{settings}, expert_ranks={expert_ranks}", splitter)
     splitters = {1: splitter}
     for key, form in forms.items():
@@ -173,9 +174,8 @@ def _convert(
         _broadcast([*wholes.values(), *(root.buffers() if buffers else ())], splitter)
     for module in root.modules():
         claim_parameters(module)
-        if broadcast_buffers is not None and (mark := registry.mark_of(module)) is not None:
-            roots = sharding.runtime.replication.roots
-            roots.update({mark.model: root}) if broadcast_buffers else roots.pop(mark.model, None)
+    for model in {mark.model for mark in map(registry.mark_of, root.modules()) if mark is not None}:
+        sharding.runtime.replication.keep_buffers_equal(model, root, broadcast_buffers)
 
 
 def unsharded_parameters(root: nn.Module) -> dict[str, Tensor]:
@@ -294,6 +294,8 @@ def _replace_parameters(
         replacements[id(old)] = new = nn.Parameter(cut(old, old), old.requires_grad)
         # What a subclass has there is its data.
         vars(new).update({key: value for key, value in vars(old).items() if key not in vars(new) and is_plain(old)})
+        if old.is_meta:
+            registry.constructors_writes[new] = _torch.tensors.versions([old])[0]
         _torch.tensors.copy_hooks(old, new)
         if old.requires_grad and type(old) is nn.Parameter and not old.is_inference():
             _torch.autograd.copy_accumulator_hooks(old, new)

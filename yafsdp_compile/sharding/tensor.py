@@ -7,6 +7,7 @@ from __future__ import annotations
 
 import contextlib
 import functools
+import weakref
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
@@ -16,18 +17,26 @@ from torch.distributed.tensor import DTensor
 
 from yafsdp_compile import _torch
 from yafsdp_compile.errors import ShardingError
+from yafsdp_compile.runtime.agreement import digest
 from yafsdp_compile.runtime.experts import teams
 from yafsdp_compile.runtime.records import Writes
-from yafsdp_compile.sharding import host_meshes, refusals, wholes
+from yafsdp_compile.runtime.scope import model_is_running
+from yafsdp_compile.sharding import host_meshes, operators, refusals, wholes
 
 aten = torch.ops.aten
 _PLAIN = (Tensor, nn.Parameter)
 
 
 class Sharded(DTensor):
-    # Whether writing to this changes a parameter. If a view had to gather, its base and the steps that lead from it.
-    _views_parameter = False
+    # The parameter that this is a view of.
+    _viewed: weakref.ref[Tensor] | None = None
+    # If a view had to gather: its base and the steps that lead from it, and the state of the base at the time.
     _origin: wholes.Origin | None = None
+    _as_of: object = None
+    # A hash of the plain numbers that it was computed with, if it has a gradient.
+    _numbers = 0
+    # How many operators have written to a tensor of this type.
+    _writes = 0
 
     @classmethod
     @_torch.dynamo.never_traced
@@ -45,10 +54,18 @@ class Sharded(DTensor):
                 f"A sharded tensor of shape {list(self.shape)} cannot take data of shape {list(value.shape)}. Resize "
                 f"parameters before sharding, or inside `with yafsdp_compile.unsharded(model):`."
             )
-        Writes.count += _changes_parameter(self)
+        _note_writes([self], leaves_version=False)
         local = wholes.part_for(self, value).contiguous()
         new = _torch.distributed.wrap_as(local, self, self.placements)
         _torch.distributed.set_data(self, host_meshes.kept_on_host(new) if self.is_cpu else new)
+
+    def redistribute(self, *args: Any, **kwargs: Any) -> DTensor:
+        _refresh([self])
+        return super().redistribute(*args, **kwargs)
+
+    def to_local(self, **kwargs: Any) -> Tensor:  # type: ignore[override]
+        _refresh([self])
+        return super().to_local(**kwargs)
 
     @staticmethod
     def __tensor_unflatten__(*args: Any) -> Tensor:  # type: ignore[override]
@@ -62,10 +79,16 @@ class Sharded(DTensor):
     def __deepcopy__(self, memo: dict[int, Any]) -> Tensor:
         # A copy of the mesh would pass for one from a file.
         memo.setdefault(id(self.device_mesh), self.device_mesh)
-        return super().__deepcopy__(memo)
+        _refresh([self])
+        notes = {key: vars(self).pop(key) for key in vars(self).keys() & vars(Sharded).keys()}
+        try:
+            return super().__deepcopy__(memo)
+        finally:
+            vars(self).update(notes)
 
     def __reduce_ex__(self, protocol: Any) -> Any:
         """Files hold plain `DTensor`s, which open without this package."""
+        _refresh([self])
         plain = DTensor.from_local(
             _torch.distributed.local_tensor(self).detach(),
             self.device_mesh,
@@ -92,7 +115,10 @@ class Term(Sharded):
     @classmethod
     def __torch_function__(cls, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         with _torch.tensors.plain_tensor_methods():
-            if any(type(leaf) in _PLAIN for leaf in _torch.tensors.tree_leaves((args, kwargs))):
+            leaves = _torch.tensors.tree_leaves((args, kwargs))
+            # Divided experts have a mesh of their own.
+            is_mixed = bool(teams) and len({leaf.device_mesh for leaf in leaves if type(leaf) is Term}) > 1
+            if is_mixed or func is Tensor.backward or any(type(leaf) in _PLAIN for leaf in leaves):
                 args, kwargs = _torch.tensors.tree_map_only(Term, wholes.as_plain, (args, kwargs))
             return func(*args, **(kwargs or {}))
 
@@ -115,16 +141,19 @@ def _dispatch(func: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
             result = func(*args, **kwargs)
         return adopt(result) if func is aten.detach.default else result
     spans_meshes = bool(teams) and len({one.device_mesh for one in ours}) > 1
-    if (plain or spans_meshes) and _is_foreach(func) and len({*map(_home, args[0])}) > 1:
+    if (plain or spans_meshes) and operators.is_foreach(func) and len({*map(_home, args[0])}) > 1:
         return _by_homes(func, args, kwargs)
     if spans_meshes and (moved := wholes.on_one_mesh(func, args, kwargs, ours)) is not None:
         return _dispatch(func, *moved)
     targets = _torch.tensors.written_by(func, args, kwargs)
-    if targets and type(targets[0]) in _OURS:
-        Writes.count += _changes_parameter(targets[0])
+    if not func.is_view:
+        _refresh(ours)
+    if targets:
+        _note_writes(targets, leaves_version=not operators.is_foreach(func) and isinstance(targets[0], nn.Parameter))
     trains = torch.is_grad_enabled() and any(one.requires_grad for one in ours)
     with _as_dtensors(ours):
-        result = _run(func, args, kwargs, ours, plain, targets, trains)
+        result = _run(func, args, kwargs, leaves, plain, targets, trains)
+    numbers = _hash_of_numbers(leaves) if trains else 0
     source = args[0] if func.is_view and type(args[0]) in _OURS else None
     results = result if type(result) in (list, tuple) else (result,)
     for position, one in enumerate(results):
@@ -133,14 +162,24 @@ def _dispatch(func: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
             if source is not None:
                 step = functools.partial(_view, func, args[1:], kwargs, position if results is result else None)
                 _note_view(one, source, step)
+        if numbers and type(one) in _OURS:
+            one._numbers = numbers
     return result
+
+
+def _hash_of_numbers(leaves: Sequence[Any]) -> int:
+    """`DTensor` takes them to be the same on all ranks, which they must prove before the result joins a loss."""
+    found = [one._numbers for one in leaves if type(one) in _OURS and one._numbers]
+    found += [one for one in leaves if isinstance(one, (int, float, complex))]
+    found += [one.item() for one in leaves if type(one) in _PLAIN and one.numel() == 1]
+    return digest(found) if found else 0
 
 
 def _run(
     func: Any,
     args: Sequence[Any],
     kwargs: dict[str, Any],
-    ours: list[Any],
+    leaves: list[Any],
     plain: list[Tensor],
     targets: list[Any],
     trains: bool,
@@ -149,7 +188,11 @@ def _run(
     if plain:
         if trains and any(one.requires_grad for one in plain):
             raise refusals.mixed_tensors(func)
-        if not trains and not any(one.ndim for one in ours) and wholes.leads(plain, targets):
+        if (
+            not trains
+            and not any(one.ndim for one in leaves if isinstance(one, DTensor))
+            and wholes.leads(plain, targets)
+        ):
             return wholes.run_plain(func, args, kwargs)
     if func is aten._local_scalar_dense.default:
         return wholes.scalar(first).item()
@@ -159,20 +202,32 @@ def _run(
         if type(source) in _PLAIN or (is_foreign and source.shape == first.shape):
             _torch.distributed.local_tensor(first).copy_(wholes.part_for(first, source))
             return first
-    if wholes.must_run_whole(func, first, targets) or wholes.has_plain_mask(func, args):
-        return wholes.run_whole(func, args, kwargs, targets)
     if func is aten.add_.Tensor and wholes.adds_to_term(first, args[1]):
         return wholes.add_to_term(first, args[1], **kwargs)
+    has_origin = any(getattr(target, "_origin", None) for target in targets)
+    # Indices and masks are the same on all ranks in any code that is right under DDP. Plain values need not be.
+    indexes = any(one.ndim and not one.is_floating_point() for one in plain)
+    if has_origin or indexes or not operators.is_known(func, args, kwargs, leaves):
+        if not has_origin and not indexes and any(one.numel() > 1 for one in plain):
+            raise refusals.mixed_tensors(func)
+        whole = wholes.run_by_position if operators.is_foreach(func) else wholes.run_whole
+        return whole(func, args, kwargs)
     try:
         result = func(*args, **kwargs)
     except Exception as error:
+        if func is aten._foreach_copy_.default or (
+            isinstance(error, NotImplementedError) and operators.is_foreach(func)
+        ):
+            return wholes.run_by_position(func, args, kwargs)
+        if isinstance(error, NotImplementedError) and not func.is_view and not any(one.numel() > 1 for one in plain):
+            return wholes.run_whole(func, args, kwargs)
         if func.is_view and not all(placement.is_replicate() for placement in first.placements):
             # DTensor refuses some views across ranks, such as of each row.
             return func(wholes.replicated(first), *args[1:], **kwargs)
         if any(one.numel() > 1 for one in plain):
             raise refusals.mixed_tensors(func) from error
         raise
-    if func is aten.linalg_vector_norm.default and not result.ndim and wholes.is_partial(first):
+    if func is aten.linalg_vector_norm.default and not result.ndim and operators.is_partial(first):
         # A norm of norms, as in clipping. It is needed whole at once, and often logged on one rank only.
         return wholes.replicated(result)
     return result
@@ -191,11 +246,6 @@ def _as_dtensors(tensors: list[Any]) -> Iterator[None]:
             one.__class__ = kind
 
 
-@functools.cache
-def _is_foreach(func: Any) -> bool:
-    return func.__name__.startswith(("_foreach_", "_fused_", "_amp_foreach_"))
-
-
 def _home(tensor: Any) -> object:
     return getattr(tensor, "device_mesh", None)
 
@@ -210,8 +260,31 @@ def _by_homes(func: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
     return [results[place] for place in range(count)] if results else None
 
 
-def _changes_parameter(tensor: Any) -> bool:
-    return tensor._views_parameter or isinstance(tensor, nn.Parameter)
+def _parameter_behind(tensor: Any) -> Tensor | None:
+    return tensor if isinstance(tensor, nn.Parameter) else tensor._viewed and tensor._viewed()
+
+
+def _note_writes(targets: Sequence[Any], leaves_version: bool) -> None:
+    """A write between a forward and its backward must raise the parameter's version, so that backward sees it."""
+    Sharded._writes += 1
+    if type(targets[0]) in _OURS and _parameter_behind(targets[0]) is not None:
+        Writes.count += 1
+        if not leaves_version and not model_is_running():
+            parameters = (_parameter_behind(one) for one in targets if type(one) in _OURS)
+            torch.autograd.graph.increment_version([one for one in parameters if one is not None])
+
+
+def _state_of(base: Tensor) -> object:
+    """It changes whenever the values may have. Gradients are added to outside any operator of ours."""
+    tensors = [one for one in (base, _torch.distributed.local_tensor(base)) if not one.is_inference()]
+    return Writes.count, Sharded._writes, _torch.tensors.versions(tensors)
+
+
+def _refresh(tensors: Sequence[Any]) -> None:
+    for view in [one for one in tensors if one._origin is not None]:
+        if view._as_of != (state := _state_of(view._origin[0])):
+            wholes.refresh(view)
+            view._as_of = state
 
 
 def _view(func: Any, args: Sequence[Any], kwargs: dict[str, Any], position: int | None, base: Tensor) -> Tensor:
@@ -220,8 +293,8 @@ def _view(func: Any, args: Sequence[Any], kwargs: dict[str, Any], position: int 
 
 
 def _note_view(view: Any, source: Sharded, step: Callable[[Tensor], Tensor]) -> None:
-    if _changes_parameter(source):
-        view._views_parameter = True
+    if (parameter := _parameter_behind(source)) is not None:
+        view._viewed = weakref.ref(parameter)
     if source._origin is not None or not wholes.shares_memory(view, source):
         base, steps = source._origin or (source, ())
-        view._origin = base, (*steps, step)
+        view._origin, view._as_of = (base, (*steps, step)), source._as_of or _state_of(base)

@@ -13,19 +13,15 @@ from torch.distributed.tensor import DTensor
 
 from yafsdp_compile import _torch
 from yafsdp_compile.errors import ShardingError
+from yafsdp_compile.runtime.agreement import agree, digest
 from yafsdp_compile.runtime.runtime import Runtime
 from yafsdp_compile.schedule.turns import Aim
 from yafsdp_compile.sharding import host_meshes, world
+from yafsdp_compile.sharding.operators import is_partial, is_random
 
 Origin = tuple[Tensor, tuple[Callable[[Tensor], Tensor], ...]]
 
-# In-place operators that go by a position in the whole tensor.
-_POSITIONAL = ("index_", "scatter", "put_", "masked_scatter_", "tril_", "triu_", "renorm_", "eye")
 _local = _torch.distributed.local_tensor
-
-
-def is_partial(tensor: Any) -> bool:
-    return isinstance(tensor, DTensor) and any(placement.is_partial() for placement in tensor.placements)
 
 
 def shares_memory(view: Tensor, base: Tensor) -> bool:
@@ -39,22 +35,41 @@ def replicated(tensor: DTensor) -> Tensor:
 
 def scalar(tensor: DTensor) -> Tensor:
     """The value of a one-element tensor. If each rank has only a term of it, all must be asking."""
-    if all(placement.is_replicate() for placement in tensor.placements):
-        return _local(tensor)
-    if (runtime := _runtime_of(tensor)) is not None and not runtime.conductor.contracts.in_stretch:
-        remedy = (
-            "A norm, sum or test of a sharded tensor has a term on each rank, so every rank must ask for its value. "
-            "Call .item() outside `if rank == 0:`, or use .to_local() for this rank's term."
-        )
-        runtime.halt(Aim.OTHER, {"about to run": "item() of a sharded tensor"}, remedy=remedy)
-    if tensor.dtype != torch.bool:
+    _meet([tensor], "item()")
+    return _all_of(tensor)
+
+
+def _all_of(tensor: Any) -> Tensor:
+    if tensor.dtype != torch.bool or not is_partial(tensor):
         return _torch.distributed.local_as(tensor)
     counts = _torch.distributed.wrap_as(_local(tensor).long(), tensor, tensor.placements)
     return _torch.distributed.local_as(counts).bool()
 
 
+def _meet(tensors: Iterable[Any], operator: str) -> None:
+    """Before these are gathered. Ranks that do something else make this an error, where it would be a wait."""
+    spread = next((one for one in tensors if not all(each.is_replicate() for each in one.placements)), None)
+    if spread is not None and (runtime := _runtime_of(spread)) and not runtime.conductor.contracts.in_stretch:
+        remedy = (
+            "This needs every rank's part of a sharded tensor, so every rank must ask for it. Compute it outside "
+            "`if rank == 0:`, or use .to_local() for this rank's part."
+        )
+        runtime.halt(Aim.OTHER, {"about to run": f"{operator} of a sharded tensor"}, remedy=remedy)
+
+
 def as_plain(term: DTensor) -> Tensor:
     """Its gradient is the mean of the ranks', since each may weigh the term by its own data."""
+    if (numbers := getattr(term, "_numbers", 0)) and (runtime := _runtime_of(term)) is not None:
+        remedy = (
+            "A term of the loss was computed from shards with a number that differs between ranks, so each shard "
+            "would get one rank's alone. Reduce to a scalar first, and multiply that by the number as a tensor: "
+            "weight.square().sum() * torch.tensor(factor). For a scalar parameter, use shard(model, replicate=[...])."
+        )
+        facts = {"about to run": "a term of the loss over shards", "hash of its numbers": f"{numbers:x}"}
+        if runtime.conductor.contracts.in_stretch:
+            agree(runtime.groups.side, digest(facts), facts.copy, remedy)
+        else:
+            runtime.halt(Aim.OTHER, facts, remedy=remedy)
     value, mesh = term.full_tensor(), term.device_mesh
 
     def average(gradient: Tensor) -> Tensor:
@@ -132,9 +147,9 @@ def refuse_other_ranks_shards(pairs: Iterable[tuple[Any, Any]]) -> None:
     remedy = "Load on every rank."
     if any(runtime.halt(Aim.OTHER, {"about to run": "a load of shards"}, [is_foreign], remedy=remedy) or ()):
         raise ShardingError(
-            "This state was saved by one rank and holds only that rank's shards, so the others cannot load it. Save "
-            "with torch.distributed.checkpoint or yafsdp_compile.export on every rank, or have rank 0 save the "
-            "state_dict inside `with yafsdp_compile.unsharded(model):`."
+            "This state was saved by one rank and holds only that rank's shards, so the others cannot load it. Call "
+            "yafsdp_compile.save_checkpoint(folder, model, optimizer) and load_checkpoint on every rank. For the "
+            "weights alone there is also yafsdp_compile.export."
         )
 
 
@@ -143,53 +158,75 @@ def _place(tensor: DTensor, mesh: Any) -> list[tuple[int, int]]:
     return [(index, size) for index, size, placement in places if not placement.is_replicate()]
 
 
-def must_run_whole(func: Any, first: Any, targets: Sequence[Any]) -> bool:
-    if any(getattr(target, "_origin", None) for target in targets):
-        return True
-    positional, random = _kind(func)
-    if positional and targets and isinstance(targets[0], DTensor):
-        return True
-    # On an accelerator DTensor gives each rank its own part of the random stream.
-    return random and isinstance(first, DTensor) and first.is_cpu
-
-
-def has_plain_mask(func: Any, args: Sequence[Any]) -> bool:
-    """Newer versions of torch turn `shard[mask] = value` into this operator."""
-    return func.overloadpacket is torch.ops.aten.masked_fill_ and not isinstance(args[1], DTensor)
-
-
-@functools.cache
-def _kind(func: Any) -> tuple[bool, bool]:
-    return func.__name__.startswith(_POSITIONAL), torch.Tag.nondeterministic_seeded in func.tags
-
-
-def run_whole(func: Any, args: Sequence[Any], kwargs: dict[str, Any], targets: Sequence[Any]) -> Any:
+def run_whole(func: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
     """Runs an operator on whole tensors, and keeps this rank's part of what it writes or returns."""
-    first, bases = args[0], {}
-    ignores_values = _kind(func)[1] and (targets or "_like" in func.__name__) and not getattr(first, "_origin", None)
+    first, targets, bases = args[0], _torch.tensors.written_by(func, args, kwargs), dict[int, Tensor]()
+    sharded = [one for one in _torch.tensors.tree_leaves((args, kwargs)) if isinstance(one, DTensor)]
+    fills = is_random(func) and len(sharded) == 1 and (targets or "_like" in func.__name__)
+    ignores_values = fills and first is sharded[0] and not getattr(first, "_origin", None)
+    if not ignores_values:
+        _meet([_base(one) for one in sharded], func.overloadpacket.__name__)
 
     def whole(tensor: Any) -> Tensor:
         base, steps = getattr(tensor, "_origin", None) or (tensor, ())
         if id(base) not in bases:
-            empty = ignores_values and base is first
-            bases[id(base)] = _local(base).new_empty(base.shape) if empty else _torch.distributed.local_as(base).clone()
+            bases[id(base)] = _local(base).new_empty(base.shape) if ignores_values else _all_of(base).clone()
         return functools.reduce(lambda value, step: step(value), steps, bases[id(base)])
 
-    args, kwargs = _torch.tensors.tree_map_only(DTensor, whole, (args, kwargs))
-    result = func(*args, **kwargs)
-    for target in targets:
-        if isinstance(target, DTensor):
-            for tensor in (target, *(getattr(target, "_origin", None) or ())[:1]):
-                _local(tensor).copy_(_torch.distributed.cut_like(whole(tensor), tensor))
+    plain_args, plain_kwargs = _torch.tensors.tree_map_only(DTensor, whole, (args, kwargs))
+    result = func(*plain_args, **plain_kwargs)
+    for target in (one for one in targets if isinstance(one, DTensor)):
+        for tensor in (target, _base(target))[: 1 + (target is not _base(target))]:
+            _take(tensor, whole(tensor))
     if targets:
-        return None if result is None else targets[0]
+        return None if result is None else tuple(targets) if isinstance(result, tuple) else targets[0]
 
     def placed(value: Tensor) -> Tensor:
-        if value.shape != first.shape:
-            raise ShardingError(f"{func} cannot draw from a sharded tensor. Pass it tensor.full_tensor().")
-        return _torch.distributed.wrap_as(_torch.distributed.cut_like(value, first), first, first.placements)
+        like = next((one for one in sharded if one.shape == value.shape and not is_partial(one)), None)
+        if like is None:
+            return _torch.distributed.replica_on(value, sharded[0])
+        return _torch.distributed.wrap_as(_torch.distributed.cut_like(value, like).clone(), like, like.placements)
 
     return _torch.tensors.tree_map_only(Tensor, placed, result)
+
+
+def _take(tensor: Any, whole: Tensor) -> None:
+    """A sum that had a term on each rank is whole from then on. Only a gradient that `no_sync` has left stays a sum."""
+    if is_partial(tensor) and not (tensor.ndim and whole.is_floating_point()):
+        _torch.distributed.make_replica(tensor, whole)
+    else:
+        _local(tensor).copy_(_torch.distributed.cut_like(whole, tensor))
+
+
+def _base(tensor: Any) -> Any:
+    return (getattr(tensor, "_origin", None) or (tensor,))[0]
+
+
+def refresh(view: Any) -> None:
+    """Gives a view that had to gather the values that its base has now."""
+    base, steps = view._origin
+    _meet([base], "a view")
+    _take(view, functools.reduce(lambda value, step: step(value), steps, _all_of(base)))
+
+
+def run_by_position(func: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
+    """Runs a foreach or fused operator that `DTensor` does not know for each position of its lists."""
+    count, results = len(args[0]), []
+    for place in range(count):
+        one = [[arg[place]] if type(arg) is list and len(arg) == count else arg for arg in args]
+        tensors = [item for arg in one if type(arg) is list for item in arg if isinstance(item, Tensor) and item.ndim]
+        forms = {(item.shape, getattr(item, "placements", None)) for item in tensors}
+        if func is torch.ops.aten._foreach_copy_.default:
+            one[0][0].copy_(one[1][0])
+        elif len(forms) == 1 and func._schema.is_mutable and not any(map(is_partial, tensors)):
+            local, options = _torch.tensors.tree_map_only(
+                DTensor, lambda t: _local(t) if t.ndim else scalar(t), (one, kwargs)
+            )
+            if not tensors or _local(tensors[0]).numel():
+                func(*local, **options)
+        else:
+            results += run_whole(func, one, kwargs) or ()
+    return results or None
 
 
 def adds_to_term(total: Any, other: Any) -> bool:

@@ -91,6 +91,11 @@ def locate(path: Path) -> Path:
     )
 
 
+def other_weights(folder: Path) -> list[str]:
+    """The files under whose names other libraries, such as diffusers and open_clip, look for a model's weights."""
+    return sorted(path.name for suffix in ("safetensors", "bin") for path in folder.glob(f"*_model*.{suffix}"))
+
+
 def contents(path: Path) -> dict[str, Stored]:
     """What a weights file, or the files of an index, hold. Reads headers alone, and checks each length."""
     if path.suffix != ".json":
@@ -171,7 +176,7 @@ class Writer:
         # Not every file system has modes.
         with suppress(OSError):
             path.chmod(mode)
-        _flush(path)
+        flush(path)
         self._files.update(dict.fromkeys(tensors, name))
         self._bytes += sum(tensor.nbytes for tensor in tensors.values())
 
@@ -179,7 +184,7 @@ class Writer:
         """Moves the weights, and whatever else was put in `staging`, into the folder. `discard` tidies up."""
         others = [path for path in self.staging.iterdir() if path.name not in self._names]
         for path in others:
-            _flush(path)
+            flush(path)
         at_stake = (_files_of(self._index) | set(self._names)) - {self._single.name}
         _write_json(self.staging / _JOURNAL, {"weight_map": {name: name for name in at_stake}})
         for name in self._names:
@@ -192,9 +197,7 @@ class Writer:
             self._single.unlink(missing_ok=True)
         for path in others:
             os.replace(path, self._folder / path.name)
-        # Not every file system can flush a folder.
-        with suppress(OSError):
-            _flush(self._folder)
+        flush(self._folder)
         if len(self._names) == 1:
             with suppress(OSError):
                 self._index.unlink()
@@ -221,12 +224,14 @@ def _files_of(index: Path) -> set[str]:
 
 def _write_json(path: Path, content: dict[str, Any]) -> None:
     path.write_text(json.dumps(content, indent=2, sort_keys=True) + "\n")
-    _flush(path)
+    flush(path)
 
 
-def _flush(path: Path) -> None:
+def flush(path: Path) -> None:
     descriptor = os.open(path, os.O_RDONLY)
     try:
-        os.fsync(descriptor)
+        # Not every file system can flush a folder.
+        with suppress(*[OSError] * path.is_dir()):
+            os.fsync(descriptor)
     finally:
         os.close(descriptor)

@@ -26,7 +26,8 @@ def initialize(model: nn.Module, init: Init | None = None) -> None:
     shard. The values follow rank 0's seed and do not depend on the number of ranks. Tensors that are not on
     the meta device keep their values.
 
-    Raises `ShardingError` on all ranks, and changes nothing, if any element is left without a value.
+    Raises `ShardingError` on all ranks, and changes nothing, if any element is left without a value, or if a
+    constructor has written to a parameter in a way that these steps do not repeat.
     """
     if init is not None and not callable(init):
         raise TypeError(f"init must be a function that takes a module, not {type(init).__name__}.")
@@ -41,13 +42,18 @@ def initialize(model: nn.Module, init: Init | None = None) -> None:
             )
         empty = [tensor for tensor in tensors.values() if tensor.is_meta]
         remedy = "Set them in their module's reset_parameters(), or in a function passed as `init`."
-        for tensor, shard in initial_shards(model, empty, unchanged, remedy, init):
+        for tensor, shard in initial_shards(model, empty, unchanged, remedy, init, checks_writes=True):
             shards.install(tensor, shard)
 
 
 @torch.no_grad()
 def initial_shards(
-    model: nn.Module, wanted: Sequence[Tensor], heading: str, remedy: str, init: Init | None = None
+    model: nn.Module,
+    wanted: Sequence[Tensor],
+    heading: str,
+    remedy: str,
+    init: Init | None = None,
+    checks_writes: bool = False,
 ) -> list[tuple[Tensor, Tensor]]:
     """This rank's initial shard of each wanted tensor. The model is left as it was.
 
@@ -61,12 +67,17 @@ def initial_shards(
     with _shared_seed(device), ranks.together(heading):
         bench = _Workbench(model, wanted, device)
         with bench.standing_in():
-            _initialise(model, bench, init)
+            changed = _initialise(model, bench, init)
         holes = [draft.name for draft in bench.wanted if draft.target.is_meta and not draft.complete]
         if holes:
             raise ShardingError(
                 f"No initialisation gives a value to every element of {listing(holes)}. "
                 f"What a constructor computes is lost on the meta device. {remedy}"
+            )
+        if changed and checks_writes:
+            raise ShardingError(
+                f"A constructor gave {listing(changed)} other values than the default ones, and those are lost on the "
+                f"meta device. {remedy}"
             )
     filled = [(draft.target, draft.shard) for draft in bench.wanted if draft.complete]
     for tensor, shard in filled:
@@ -74,8 +85,11 @@ def initial_shards(
     return filled
 
 
-def _initialise(model: nn.Module, bench: _Workbench, init: Init | None) -> None:
-    """Repeats, in order, the steps that give a model on a real device its values."""
+def _initialise(model: nn.Module, bench: _Workbench, init: Init | None) -> list[str]:
+    """Repeats, in order, the steps that give a model on a real device its values.
+
+    Returns the parameters that their constructors wrote to more often than these steps do, unless `init` sees to them.
+    """
     modules = tree.children_first(model)
     adapter_parts = adapters.adapter_modules(model)
     base = [module for module in modules if module not in adapter_parts]
@@ -89,9 +103,11 @@ def _initialise(model: nn.Module, bench: _Workbench, init: Init | None) -> None:
             bench.run(module, init_weights[module], discard=bench.borrowed)
     for module, reset in adapters.initialisers(model).items():
         bench.run(module, reset)
+    changed = {one: one.visits for one in bench.wanted if registry.constructors_writes.get(one.target, 0) > one.writes}
     if init is not None:
         for module in modules:
             bench.run(module, init)
+    return [one.name for one, visits in changed.items() if one.visits == visits and one.target not in bench.tied]
 
 
 def _reset_method(module: nn.Module) -> Init | None:
@@ -126,6 +142,7 @@ class _Workbench:
             else:
                 self._drafts[id(slot.tensor)] = self._draft(slot, id(slot.tensor) in wanted_ids)
         self._stand_ins = {key: draft.stand_in() for key, draft in self._drafts.items()}
+        self.tied = {slot.tensor for slot in self.borrowed}
         self.wanted = [draft for draft in self._drafts.values() if draft.wanted]
 
     def _draft(self, slot: tree.Slot, wanted: bool) -> Draft:

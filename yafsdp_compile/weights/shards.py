@@ -85,6 +85,18 @@ def shaped_like(shard: Tensor, like: Tensor) -> Tensor:
     return DTensor.from_local(shard, mesh, placements, shape=like.shape, stride=like.stride())
 
 
+def state_for(value: Tensor, parameter: Tensor) -> Tensor:
+    """Laid out as an optimizer would have made it for `parameter`. It stays unfilled if `value` is a meta tensor."""
+    if value.shape == parameter.shape:
+        local = allocate(parameter, parameter.device).to(value.dtype)
+        return shaped_like(local if value.is_meta else cut(value, parameter, local), parameter)
+    # Factored state, such as Adafactor's, is small and held by every rank.
+    local = torch.empty_like(value, device=parameter.device) if value.is_meta else value.to(parameter.device, copy=True)
+    if isinstance(parameter, DTensor) and (value.is_meta or value.ndim):
+        return DTensor.from_local(local, parameter.device_mesh, [Replicate()] * parameter.device_mesh.ndim)
+    return local
+
+
 def gather(tensor: Tensor) -> Tensor:
     """The whole tensor, on every rank's device. It may share memory with `tensor`."""
     tensor = tensor.detach()

@@ -36,10 +36,12 @@ class Draft:
         # Allocated up front: shards made between short-lived whole tensors would fragment the heap.
         self.shard = shards.allocate(target, device if wanted else torch.device("meta"))
         self.complete = False
+        # How often it was written to, other than through `.data`, and how often it was closed.
+        self.writes = self.visits = 0
         self._started = False
         self._open_drafts = open_drafts
         self._whole: Tensor | None = None
-        self._own_users = 0
+        self._own_users = self._first_version = 0
 
     def stand_in(self) -> Tensor:
         hollow = torch.empty((), dtype=self.target.dtype, device=self.device).expand(self.target.shape)
@@ -58,6 +60,7 @@ class Draft:
                     other.close()
             self._whole = self._recall()
             self._own_users = _torch.tensors.storage_users(self._whole)
+            self._first_version = _torch.tensors.versions([self._whole])[0]
             self._open_drafts.append(self)
         return self._whole.detach()
 
@@ -70,6 +73,8 @@ class Draft:
         self.open().copy_(value)
 
     def close(self) -> None:
+        self.writes += _torch.tensors.versions([self._held()])[0] - self._first_version
+        self.visits += 1
         if self.wanted:
             shards.cut(self._held(), self.target, self.shard)
             self._started = True

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Iterator
+from typing import Any
 
 import torch
 from torch import Tensor, nn
@@ -22,7 +23,8 @@ def full_weights(
     Call it on all ranks, and run it to its end on all. Each gets every tensor, on its device, and may keep it.
 
     Args:
-        dtype: of the floating-point weights. By default each keeps its own. Quantized ones are dequantized.
+        dtype: of the floating-point parameters. By default each keeps its own, as buffers always do. Quantized weights
+            are dequantized.
         merge_lora: adds the active LoRA adapters to the weights that they adapt. Otherwise those are the base's.
         bucket_bytes: what is gathered together, or the largest weight if that is more. The next bucket travels while
             one is being used.
@@ -41,7 +43,27 @@ def full_weights(
         hollows = {id(tensor): shards.as_stored(tensor) for tensor in state.values()}
         renamed, conversions = pretrained.to_checkpoint(base, {name: hollows[id(one)] for name, one in state.items()})
     conversions = [*(pretrained.renaming(*pair) for pair in renamed), *conversions]
-    return _stream(conversions, state, merges, dtype, bucket_bytes)
+    return _on_callers_streams(_stream(conversions, state, merges, dtype, bucket_bytes), shards.device_of(base))
+
+
+def _on_callers_streams(items: Iterator[tuple[str, Tensor]], device: torch.device) -> Iterator[tuple[str, Tensor]]:
+    """The caller may draw each tensor on another stream than the last, which has waited for its gather."""
+    if device.type == "cpu":
+        return items
+    module = torch.get_device_module(device)
+
+    def follow(previous: Any) -> Iterator[tuple[str, Tensor]]:
+        while True:
+            if (current := module.current_stream(device)) != previous:
+                current.wait_stream(previous)
+            if (item := next(items, None)) is None:
+                return
+            if item[1].device == device:
+                item[1].record_stream(current)
+            previous = current
+            yield item
+
+    return follow(module.current_stream(device))
 
 
 @torch.no_grad()
@@ -52,14 +74,17 @@ def _stream(
     dtype: torch.dtype | None,
     bucket_bytes: int,
 ) -> Iterator[tuple[str, Tensor]]:
-    def final(tensor: Tensor) -> torch.dtype:
-        return dtype if dtype is not None and tensor.is_floating_point() else tensor.dtype
+    def final(tensor: Tensor, value: Tensor) -> torch.dtype:
+        converts = value.is_floating_point() and isinstance(tensor, nn.Parameter)
+        return dtype if dtype is not None and converts else value.dtype
 
     def wanted(tensor: Tensor) -> list[Wanted]:
         # A sum is rounded once, after the adapters are added.
         merge = merges.get(id(tensor))
         return (
-            [Wanted(one, one.dtype) for one in (tensor, *merge.factors)] if merge else [Wanted(tensor, final(tensor))]
+            [Wanted(one, one.dtype) for one in (tensor, *merge.factors)]
+            if merge
+            else [Wanted(tensor, final(tensor, tensor))]
         )
 
     def arrival(tensor: Tensor) -> Tensor:
@@ -68,7 +93,7 @@ def _stream(
             weight = packed.from_stored(packed.dequantize(weight))
         if (merge := merges.get(id(tensor))) is not None:
             weight = merge.apply(weight, [next(arriving) for _ in merge.factors])
-        return weight.to(final(weight))
+        return weight.to(final(tensor, weight))
 
     order = [one for conversion in conversions for name in conversion.inputs for one in wanted(state[name])]
     arriving = gathered(order, bucket_bytes)
