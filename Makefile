@@ -5,6 +5,7 @@ TORCH ?=
 JOBS ?= auto
 VENV ?= .venv
 BENCH ?= race
+MARKS ?= not slow and not long
 BIN := $(VENV)/bin
 PARALLEL := --numprocesses $(JOBS) --maxprocesses 8 --dist worksteal
 CORE := tests/passes tests/backend tests/sharding tests/scenarios/test_tracing.py tests/scenarios/test_loops.py
@@ -21,7 +22,7 @@ demo: $(VENV)/ready
 	$(BIN)/torchrun --standalone --local-addr 127.0.0.1 --nproc-per-node 2 examples/demo.py
 
 test: $(VENV)/ready
-	$(BIN)/pytest $(PARALLEL) -m 'not slow $(ALSO)' $(ARGS)
+	$(BIN)/pytest $(PARALLEL) -m '$(MARKS)' $(ARGS)
 
 test-passes: $(VENV)/ready
 	$(BIN)/pytest tests/passes $(ARGS)
@@ -29,10 +30,10 @@ test-passes: $(VENV)/ready
 test-all: $(VENV)/ready
 	$(BIN)/pytest $(PARALLEL) $(ARGS)
 
-# The core tests on another torch, in an environment of its own: make test-torch TORCH=2.11.0
+# The core tests on another torch, in an environment of its own: make test-torch TORCH=2.13.0
 test-torch:
-	$(if $(TORCH),,$(error Name a version, as in: make test-torch TORCH=2.11.0))
-	$(MAKE) test VENV=.venv-$(TORCH) EXTRAS=test ALSO='and not extras' \
+	$(if $(TORCH),,$(error Name a version, as in: make test-torch TORCH=2.13.0))
+	$(MAKE) test VENV=.venv-$(TORCH) EXTRAS=test MARKS='not slow and not extras' \
 		ARGS='$(or $(ARGS),$(CORE))'
 
 lint: $(VENV)/ready

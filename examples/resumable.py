@@ -13,8 +13,6 @@ from pathlib import Path
 
 import torch
 import torch.distributed as dist
-import torch.distributed.checkpoint as dcp
-from torch.distributed.checkpoint.state_dict import get_state_dict, set_state_dict
 
 import yafsdp_compile
 from yafsdp_compile.llama import Llama, LlamaShape
@@ -34,11 +32,6 @@ def last_saved_step(folder: Path) -> int:
     # A network file system may show each host a different listing for a while.
     dist.broadcast_object_list(step)
     return step[0]
-
-
-def state_of(model: torch.nn.Module, optimizer: torch.optim.Optimizer) -> dict:
-    weights, moments = get_state_dict(model, optimizer)
-    return {"model": weights, "optimizer": moments}
 
 
 def main() -> None:
@@ -63,9 +56,7 @@ def main() -> None:
     optimizer = torch.optim.AdamW(model.parameters(), lr=3e-3)
 
     if done := last_saved_step(arguments.folder):
-        state = state_of(model, optimizer)
-        dcp.load(state, checkpoint_id=arguments.folder / f"step-{done}")
-        set_state_dict(model, optimizer, model_state_dict=state["model"], optim_state_dict=state["optimizer"])
+        yafsdp_compile.load_checkpoint(arguments.folder / f"step-{done}", model, optimizer)
         if dist.get_rank() == 0:
             print(f"resumed after step {done}", flush=True)
 
@@ -79,7 +70,7 @@ def main() -> None:
         if dist.get_rank() == 0:
             print(f"step {step}: loss {loss.item():.4f}", flush=True)
         if step % arguments.save_every == 0 or step == arguments.steps:
-            dcp.save(state_of(model, optimizer), checkpoint_id=arguments.folder / f"step-{step}")
+            yafsdp_compile.save_checkpoint(arguments.folder / f"step-{step}", model, optimizer)
 
 
 if __name__ == "__main__":

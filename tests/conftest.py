@@ -1,10 +1,15 @@
-"""`--slow-share K/N` keeps one of N fixed parts of the slow tests. Any N successive values of K cover them all."""
+"""Marks the tests that long.txt lists.
+
+`--slow-share K/N` keeps one of N fixed parts of the slow tests. Any N successive values of K cover them all.
+"""
 
 import gc
 import importlib
 import os
 import zlib
 from pathlib import Path
+
+import pytest
 
 # Ranks and pytest's workers already fill the cores. Pools of threads or compilers would only wait for them.
 os.environ.setdefault("OMP_NUM_THREADS", "1")
@@ -19,7 +24,12 @@ def pytest_addoption(parser):
     parser.addoption("--slow-share", metavar="K/N", help="run only part K of N of the slow tests")
 
 
+@pytest.hookimpl(tryfirst=True)
 def pytest_collection_modifyitems(config, items):
+    long = {line for line in Path(__file__).with_name("long.txt").read_text().splitlines() if not line.startswith("#")}
+    for item in items:
+        if item.nodeid in long:
+            item.add_marker("long")
     if share := config.getoption("--slow-share"):
         part, parts = map(int, share.split("/"))
         slow = (item for item in items if item.get_closest_marker("slow"))

@@ -43,7 +43,7 @@ def test_the_tutorial_trains_resumes_and_exports(tmp_path, monkeypatch):
     exported = names["model"].state_dict()
     saved = {name: torch.empty_like(value) for name, value in exported.items()}
     adam = {"step": torch.zeros(())}
-    dcp.load({"model": saved, "optimizer": {"state": {"model.norm.weight": adam}}}, checkpoint_id="checkpoints/20")
+    dcp.load({"model": saved, "optimizer": {"state": {"model.norm.weight": adam}}}, checkpoint_id="checkpoint")
     torch.testing.assert_close(exported, saved, rtol=0, atol=0)
     # An optimizer that had not resumed would have counted 10.
     assert adam["step"] == 20

@@ -10,10 +10,10 @@ import torch.distributed as dist
 from benchmarks import hollow
 from benchmarks.hollow.counting import WARM_UP
 from benchmarks.hollow.jobs import Training
-from tests.harness import WIDTH, compiled
+from tests.harness import WIDTH, Stack, compiled
 from tests.hollow.common import ORDERED, run, small, warmed_up
 from tests.sharding.test_experts import moe
-from yafsdp_compile import shard
+from yafsdp_compile import full_weights, shard
 from yafsdp_compile.runtime.gathers import Gathering
 from yafsdp_compile.runtime.reduces import Reducing
 
@@ -83,6 +83,21 @@ def races_of_divided_experts():
 
 def test_divided_experts_have_no_race():
     assert hollow.run(races_of_divided_experts) == []
+
+
+def races_of_a_sender_with_two_streams():
+    """As vLLM's sender draws the weights."""
+    model, streams = shard(Stack(6).cuda()), itertools.cycle([torch.cuda.Stream(), torch.cuda.Stream()])
+    with hollow.observing() as log:
+        weights = full_weights(model, bucket_bytes=1024)
+        for _ in model.parameters():
+            with torch.cuda.stream(next(streams)):
+                next(weights)[1].sum()
+    return first_races(log)
+
+
+def test_each_full_weight_is_ready_on_the_stream_that_draws_it():
+    assert hollow.run(races_of_a_sender_with_two_streams) == []
 
 
 def races_without_each_wait(job):

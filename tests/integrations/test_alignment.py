@@ -242,3 +242,22 @@ def _to_vllm(root, base):
 
 def test_grpo_streams_merged_weights_through_trls_client(tmp_path):
     on_ranks(_to_vllm, 2, tmp_path, save_llama(tmp_path / "base"))
+
+
+class OwnFormat(transformers.Trainer):
+    """As sentence-transformers' trainer does, it has the model write itself."""
+
+    def _save(self, output_dir=None, state_dict=None):
+        torch.save(self.model.state_dict(), f"{output_dir}/own.pt")
+
+
+def _save_own_format(folder):
+    args = transformers.TrainingArguments(folder, use_cpu=True)
+    trainer = adapt(OwnFormat)(llama(), args, **NO_INDUCTOR)
+    trainer.save_model()
+    assert is_sharded(trainer.model)
+
+
+def test_an_adapted_trainer_saves_in_its_own_format(tmp_path):
+    on_ranks(_save_own_format, 2, str(tmp_path))
+    torch.testing.assert_close(torch.load(tmp_path / "own.pt"), llama().state_dict())

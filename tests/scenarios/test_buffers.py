@@ -98,7 +98,10 @@ def counts_stay_each_ranks_own():
 
 
 def constants_cost_nothing():
-    model, sent = compiled(Centering(lambda *_: None, persistent=False)), []
+    class Constant(Centering):
+        pass
+
+    model, sent = compiled(Constant(lambda *_: None, persistent=False)), []
     Replication._in_flat_buffers = lambda *args: sent.append(args)
     for number in range(3):
         plain_step(model, dist.get_rank(), number)

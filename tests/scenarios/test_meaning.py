@@ -142,9 +142,7 @@ class Peeking(Stack):
 
 def a_gradient_that_forward_reads():
     def accumulate(model, rank, number):
-        model.zero_grad()
-        plain_step(model, rank, number)
-        return model(batch(rank, number)).sum().detach()
+        return [plain_step(model, rank, number).detach() for _ in range(2)]
 
     torch.manual_seed(0)
     plain = Peeking()

@@ -185,7 +185,7 @@ def late_logits():
     logits = model(tokens)[1]
     update([*model.parameters()])
     with pytest.raises(yafsdp.RankMismatchError, match="a read of logits after an update"):
-        logits.sum().item() if dist.get_rank() == 0 else model(tokens)
+        logits.sum().item() if dist.get_rank() == 0 else model(tokens)[0].backward()
 
 
 class Halving(Stack):
@@ -231,7 +231,7 @@ class Reparametrizing(Stack):
 def a_parametrization_in_each_forward():
     model = assert_matches(Reparametrizing)
     assert [name for name, _ in model.head.named_parameters()] == ["weight", "bias"] and not [*model.buffers()]
-    model = compiled(Reparametrizing(removes=False))
+    model = yafsdp.shard(Reparametrizing(removes=False))
     optimizer = torch.optim.SGD(model.parameters(), lr=1)
     plain_step(model, 0, 0)
     with pytest.raises(yafsdp.ShardingError, match="for good"):
@@ -272,6 +272,7 @@ def lora_on_experts():
     assert not [name for name, _ in model.named_buffers() if "experts" in name]
 
 
+@pytest.mark.slow
 @pytest.mark.extras
 def test_lora_on_experts():
     pytest.importorskip("peft")

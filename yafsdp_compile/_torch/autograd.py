@@ -118,6 +118,17 @@ def returns_subclasses(backward: Graph) -> bool:
     return any(hasattr(description, "base") for description in backward.output_node().meta["desc"])
 
 
+def before_double_backward(hook: Callable[..., None]) -> None:
+    """For the compiled node that is running. Under `create_graph`, AOTAutograd puts one that raises behind it."""
+
+    def attach(gradients: Any, _: Any) -> None:
+        for node in {one.grad_fn for one in gradients if one is not None and one.grad_fn is not None}:
+            node.register_prehook(hook)
+
+    if torch._C._autograd._get_current_graph_task_keep_graph() and (node := torch._C._current_autograd_node()):
+        node.register_hook(attach)
+
+
 def is_transformed() -> bool:
     """Whether `torch.func`, forward-mode differentiation or TorchScript's tracer is in effect."""
     dual = torch.autograd.forward_ad._current_level >= 0

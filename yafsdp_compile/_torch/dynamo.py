@@ -12,7 +12,7 @@ import torch
 import torch._dynamo
 from torch import Tensor
 from torch._dynamo.eval_frame import set_code_exec_strategy, skip_code
-from torch._dynamo.exc import BackendCompilerFailed, TensorifyScalarRestartAnalysis
+from torch._dynamo.exc import BackendCompilerFailed, TensorifyScalarRestartAnalysis, unimplemented
 from torch._dynamo.symbolic_convert import InstructionTranslator
 from torch._dynamo.types import FrameAction, FrameExecStrategy
 from torch._dynamo.utils import get_current_node
@@ -49,6 +49,16 @@ def dynamo_is_running() -> bool:
 def dynamo_is_propagating() -> bool:
     """Whether Dynamo is calling a function on fake tensors, to learn what it returns."""
     return get_current_node() is not None
+
+
+def reader_names(attribute: str) -> bool:
+    """While Dynamo propagates a call in a property: whether the function that reads the property names an attribute."""
+    reader = getattr(InstructionTranslator.current_tx().output.current_tx, "parent", None)
+    return reader is not None and attribute in reader.f_code.co_names
+
+
+def break_graph(reason: str) -> NoReturn:
+    unimplemented(gb_type=reason, context="", explanation=reason, hints=[])
 
 
 def sizes_start_dynamic() -> bool:

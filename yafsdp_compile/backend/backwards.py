@@ -17,6 +17,7 @@ from torch.fx import Graph, GraphModule, Node
 from yafsdp_compile import _torch
 from yafsdp_compile._torch.snapshots import Snapshot
 from yafsdp_compile.backend.idle import Reach, drop_idle, mask_of
+from yafsdp_compile.errors import ShardingError
 from yafsdp_compile.simulation.sizes import nbytes
 
 Boxed = Callable[[list[Any]], Any]
@@ -194,6 +195,7 @@ class Backwards:
         @_torch.dynamo.never_traced
         def choose(args: list[Any]) -> Any:
             missing, self._missing = self._missing | mask_of([args[one[0]] is None for one in reach.tangents]), 0
+            _torch.autograd.before_double_backward(_refuse_double_backward)
             if returned is not None:
                 _torch.caches.make_own(args, returned)
             code = next((code for guard, code in self._codes.get(missing, ()) if guard(args)), None)
@@ -205,6 +207,14 @@ class Backwards:
     def _note(self, gradients: Sequence[Tensor | None]) -> None:
         """AOTAutograd cannot take `None` for a subclass. So it makes zeros, which we then leave out."""
         self._missing = mask_of([gradients[position] is None for position in self._positions or ()])
+
+
+def _refuse_double_backward(*_: Any) -> None:
+    raise ShardingError(
+        "A compiled graph's gradient cannot be differentiated again, as a gradient penalty needs. Call "
+        'yafsdp_compile.shard(model), and run such a step inside `with torch.compiler.set_stance("force_eager"):`. '
+        "Before going on, zero the gradients."
+    )
 
 
 def _anything(args: Sequence[Any]) -> bool:

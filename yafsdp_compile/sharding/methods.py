@@ -32,7 +32,7 @@ def overrides(base: Any) -> dict[str, Any]:
     def __delattr__(self: nn.Module, name: str) -> None:
         """A parametrization that is registered during a forward takes the whole weight, and deletes the shard."""
         own = _torch.tensors.own_parameters(self)
-        if registry.is_known(own.get(name)) and model_is_running():
+        if name in dict(registry.own_shards(self)) and model_is_running():
             set_aside.setdefault(self, (dict(own), set()))[1].add(name)
         base.__delattr__(self, name)
 

@@ -37,7 +37,7 @@ class Kind(enum.Enum):
 
 
 _NAMES = {
-    Kind.ALWAYS: "_local_scalar_dense detach_ empty_like full_like is_pinned is_same_size new_empty new_empty_strided "
+    Kind.ALWAYS: "_local_scalar_dense empty_like full_like is_pinned is_same_size new_empty new_empty_strided "
     "new_full new_ones new_zeros ones_like _pin_memory record_stream zero_ zeros_like",
     Kind.LINEAR: "_to_copy add add_ clone copy_ div div_ mul mul_ neg neg_ sub sub_",
     Kind.ELEMENTWISE: "fill_ masked_fill masked_fill_",
@@ -67,7 +67,9 @@ def reduces_lists(func: Any) -> bool:
 
 @functools.cache
 def _kind(func: Any) -> Kind:
-    if func.namespace != "aten" or func.is_view or (is_foreach(func) and not reduces_lists(func)):
+    if func.namespace != "aten" or func.is_view or torch.Tag.inplace_view in func.tags:
+        return Kind.ALWAYS
+    if is_foreach(func) and not reduces_lists(func):
         return Kind.ALWAYS
     if func.__name__.startswith("_foreach_norm"):
         return Kind.NORM
@@ -94,6 +96,12 @@ def is_known(func: Any, args: Sequence[Any], kwargs: dict[str, Any], leaves: Seq
     if kind is Kind.NORM:
         return 0 < given.get("ord", 2) < math.inf or (given["ord"] == math.inf and all(map(_is_even, tensors)))
     return kind is Kind.SUM or _is_even(tensors[0])
+
+
+def rounds_terms(func: Any, first: Any, kwargs: dict[str, Any]) -> bool:
+    """Whether a known reduction would round each rank's term to a narrow dtype, and not only the sum."""
+    adds = func.overloadpacket in (aten.sum, aten.mean, aten.linalg_vector_norm) and kwargs.get("dtype") is None
+    return adds and first.ndim > 0 and first.dtype in (torch.bfloat16, torch.float16) and not is_partial(first)
 
 
 def is_partial(tensor: Any) -> bool:

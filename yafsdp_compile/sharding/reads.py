@@ -65,6 +65,8 @@ def full_weight(
     What is `None` is as in the shard.
     """
     if _torch.dynamo.dynamo_is_propagating():
+        if _torch.dynamo.reader_names("grad"):
+            _torch.dynamo.break_graph("A weight's .grad may be read, which only an eager read of the weight has")
         sizes = [int(size) for size in shard.shape] if shape is None else shape
         wanted = dtype if dtype is not None and shard.is_floating_point() else shard.dtype
         with torch.enable_grad():

@@ -207,20 +207,20 @@ def _run(
     has_origin = any(getattr(target, "_origin", None) for target in targets)
     # Indices and masks are the same on all ranks in any code that is right under DDP. Plain values need not be.
     indexes = any(one.ndim and not one.is_floating_point() for one in plain)
+    has_plain_values = not indexes and any(one.numel() > 1 for one in plain)
+    run_whole = wholes.run_by_position if operators.is_foreach(func) else wholes.run_whole
     if has_origin or indexes or not operators.is_known(func, args, kwargs, leaves):
-        if not has_origin and not indexes and any(one.numel() > 1 for one in plain):
+        if has_plain_values and not has_origin:
             raise refusals.mixed_tensors(func)
-        whole = wholes.run_by_position if operators.is_foreach(func) else wholes.run_whole
-        return whole(func, args, kwargs)
+        return run_whole(func, args, kwargs)
+    if operators.rounds_terms(func, first, kwargs):
+        return wholes.settled(func(*args, **{**kwargs, "dtype": torch.float32})).to(first.dtype)
     try:
         result = func(*args, **kwargs)
     except Exception as error:
-        if func is aten._foreach_copy_.default or (
-            isinstance(error, NotImplementedError) and operators.is_foreach(func)
-        ):
-            return wholes.run_by_position(func, args, kwargs)
-        if isinstance(error, NotImplementedError) and not func.is_view and not any(one.numel() > 1 for one in plain):
-            return wholes.run_whole(func, args, kwargs)
+        has_no_rule = isinstance(error, NotImplementedError) or "Sharding propagation failed" in str(error)
+        if func is aten._foreach_copy_.default or (has_no_rule and not func.is_view and not has_plain_values):
+            return run_whole(func, args, kwargs)
         if func.is_view and not all(placement.is_replicate() for placement in first.placements):
             # DTensor refuses some views across ranks, such as of each row.
             return func(wholes.replicated(first), *args[1:], **kwargs)

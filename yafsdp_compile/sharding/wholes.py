@@ -39,6 +39,11 @@ def scalar(tensor: DTensor) -> Tensor:
     return _all_of(tensor)
 
 
+def settled(term: DTensor) -> Tensor:
+    _meet([term], "a sum")
+    return replicated(term)
+
+
 def _all_of(tensor: Any) -> Tensor:
     if tensor.dtype != torch.bool or not is_partial(tensor):
         return _torch.distributed.local_as(tensor)
@@ -160,6 +165,8 @@ def _place(tensor: DTensor, mesh: Any) -> list[tuple[int, int]]:
 
 def run_whole(func: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
     """Runs an operator on whole tensors, and keeps this rank's part of what it writes or returns."""
+    if torch.Tag.inplace_view in func.tags:
+        raise ShardingError(f"{func} cannot change the shape of a sharded tensor in place. Use its form without `_`.")
     first, targets, bases = args[0], _torch.tensors.written_by(func, args, kwargs), dict[int, Tensor]()
     sharded = [one for one in _torch.tensors.tree_leaves((args, kwargs)) if isinstance(one, DTensor)]
     fills = is_random(func) and len(sharded) == 1 and (targets or "_like" in func.__name__)
@@ -211,7 +218,7 @@ def refresh(view: Any) -> None:
 
 def run_by_position(func: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
     """Runs a foreach or fused operator that `DTensor` does not know for each position of its lists."""
-    count, results = len(args[0]), []
+    count, results = len(args[0]), list[Tensor]()
     for place in range(count):
         one = [[arg[place]] if type(arg) is list and len(arg) == count else arg for arg in args]
         tensors = [item for arg in one if type(arg) is list for item in arg if isinstance(item, Tensor) and item.ndim]

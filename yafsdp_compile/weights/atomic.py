@@ -44,7 +44,8 @@ def save(state: dict[str, Any], folder: Path, background: bool = False) -> Futur
         writer = _Writer(folder, _SHARDS + ranks.from_each(uuid.uuid4().hex[:12])[0])
     options = {"storage_writer": writer, "process_group": _own_group(), "no_dist": not dist.is_initialized()}
     if not background:
-        return _write(state, writer, options)
+        _write(state, writer, options)
+        return None
     _unchecked.append(_thread.submit(_write, writer.stage(state), writer, options))
     return _unchecked[-1]
 
