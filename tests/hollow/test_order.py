@@ -16,6 +16,7 @@ from tests.sharding.test_experts import moe
 from yafsdp_compile import full_weights, shard
 from yafsdp_compile.runtime.gathers import Gathering
 from yafsdp_compile.runtime.reduces import Reducing
+from yafsdp_compile.weights import ranks
 
 NARROW = {"wire_dtype": torch.bfloat16}
 JOBS = {
@@ -88,7 +89,8 @@ def test_divided_experts_have_no_race():
 def races_of_a_sender_with_two_streams():
     """As vLLM's sender draws the weights."""
     model, streams = shard(Stack(6).cuda()), itertools.cycle([torch.cuda.Stream(), torch.cuda.Stream()])
-    with hollow.observing() as log:
+    # No kernel computes what ranks would tell each other.
+    with mock.patch.object(ranks, "require_same"), hollow.observing() as log:
         weights = full_weights(model, bucket_bytes=1024)
         for _ in model.parameters():
             with torch.cuda.stream(next(streams)):

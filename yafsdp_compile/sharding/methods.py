@@ -36,11 +36,11 @@ def overrides(base: Any) -> dict[str, Any]:
             set_aside.setdefault(self, (dict(own), set()))[1].add(name)
         base.__delattr__(self, name)
 
-    def register_buffer(self: nn.Module, name: str, tensor: Tensor | None, *args: Any, **kwargs: Any) -> None:
+    def register_buffer(self: nn.Module, name: str, tensor: Tensor | None, persistent: bool = True) -> None:
         """When the parametrization is removed, the whole weight comes back as a buffer. The shard takes its place."""
         earlier, missing = set_aside.get(self, ({}, set()))
         if name not in missing:
-            return base.register_buffer(self, name, tensor, *args, **kwargs)
+            return base.register_buffer(self, name, tensor, *([] if persistent else [False]))
         own = _torch.tensors.own_parameters(self)
         missing.remove(name)
         for key, value in earlier.items():
