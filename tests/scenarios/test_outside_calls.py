@@ -135,6 +135,14 @@ def an_operator_on_one_rank_is_refused():
         model.head.weight.detach().median() if dist.get_rank() == 0 else model.head.weight.detach().std()
 
 
+def indices_of_each_rank():
+    gradient, rows = trained_pair()[0].head.weight.grad, torch.tensor([0, dist.get_rank()])
+    with pytest.raises(yafsdp.ShardingError, match=r"module\.weight"):
+        gradient[rows]
+    with pytest.raises(yafsdp.RankMismatchError, match="indices that differ"):
+        gradient[rows] = 0
+
+
 def test_shards_outside_a_call():
     run_cases(
         2,
@@ -148,6 +156,7 @@ def test_shards_outside_a_call():
         a_rank_with_no_row,
         an_average_is_copied_back,
         an_operator_on_one_rank_is_refused,
+        indices_of_each_rank,
         timeout=100,
     )
 

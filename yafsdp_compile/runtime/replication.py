@@ -98,10 +98,10 @@ class Replication:
         """Before each forward. It `is_wanted` if any rank may want it."""
         is_due = model not in self._broadcast
         self._broadcast.add(model)
-        if not is_due or not is_wanted or (buffers := self._buffers.get(model)) is None:
+        if not is_wanted or (buffers := self._buffers.get(model)) is None:
             return
         own = buffers.votes()
-        votes = [(key, vote) for key, (_, vote) in own.items()]
+        votes = [(key, Vote.CONSTANT if vote is Vote.SHARED and not is_due else vote) for key, (_, vote) in own.items()]
         intent, remedy = {"about to run": "a broadcast of buffers"}, "Pass every rank the same broadcast_buffers."
         each = self._from_each_unless_equal(
             votes, lambda votes: agree(self._groups.side, digest(intent), intent.copy, remedy, votes)
@@ -116,7 +116,8 @@ class Replication:
         with torch.inference_mode():
             # Through `.data`, since an earlier forward may have saved them for a backward that is still to come.
             self._in_flat_buffers([own[key][0].data for key in common], broadcast)
-        buffers.note_equal()
+        if is_due:
+            buffers.note_equal()
 
     def _from_each_unless_equal(self, items: list[Any], meet: Callable[[list[int]], Any]) -> list[list[Any]] | None:
         highest, negated_lowest = meet([own := digest(items), -own])

@@ -175,7 +175,15 @@ def _convert(
     for module in root.modules():
         claim_parameters(module)
     for model in {mark.model for mark in map(registry.mark_of, root.modules()) if mark is not None}:
-        sharding.runtime.replication.keep_buffers_equal(model, root, broadcast_buffers)
+        # A later call for a part of the model leaves the rest as it was.
+        roots = (one for one in registry.marked_modules() if _is_root(one, model, sharding))
+        whole = next((one for one in roots if root in one.modules()), root)
+        sharding.runtime.replication.keep_buffers_equal(model, whole, broadcast_buffers)
+
+
+def _is_root(module: nn.Module, model: int, sharding: Sharding) -> bool:
+    mark = registry.mark_of(module)
+    return mark is not None and not mark.path and mark.model == model and mark.sharding.runtime is sharding.runtime
 
 
 def unsharded_parameters(root: nn.Module) -> dict[str, Tensor]:

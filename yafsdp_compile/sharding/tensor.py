@@ -205,8 +205,8 @@ def _run(
     if func is aten.add_.Tensor and wholes.adds_to_term(first, args[1]):
         return wholes.add_to_term(first, args[1], **kwargs)
     has_origin = any(getattr(target, "_origin", None) for target in targets)
-    # Indices and masks are the same on all ranks in any code that is right under DDP. Plain values need not be.
-    indexes = any(one.ndim and not one.is_floating_point() for one in plain)
+    # A write may go by plain indices or a mask, which ranks then compare.
+    indexes = bool(targets) and any(one.ndim and not one.is_floating_point() for one in plain)
     has_plain_values = not indexes and any(one.numel() > 1 for one in plain)
     run_whole = wholes.run_by_position if operators.is_foreach(func) else wholes.run_whole
     if has_origin or indexes or not operators.is_known(func, args, kwargs, leaves):

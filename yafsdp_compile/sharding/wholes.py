@@ -2,7 +2,9 @@
 
 from __future__ import annotations
 
+import ctypes
 import functools
+import hashlib
 from collections.abc import Callable, Iterable, Sequence
 from typing import Any
 
@@ -51,15 +53,33 @@ def _all_of(tensor: Any) -> Tensor:
     return _torch.distributed.local_as(counts).bool()
 
 
-def _meet(tensors: Iterable[Any], operator: str) -> None:
-    """Before these are gathered. Ranks that do something else make this an error, where it would be a wait."""
-    spread = next((one for one in tensors if not all(each.is_replicate() for each in one.placements)), None)
-    if spread is not None and (runtime := _runtime_of(spread)) and not runtime.conductor.contracts.in_stretch:
-        remedy = (
-            "This needs every rank's part of a sharded tensor, so every rank must ask for it. Compute it outside "
-            "`if rank == 0:`, or use .to_local() for this rank's part."
-        )
-        runtime.halt(Aim.OTHER, {"about to run": f"{operator} of a sharded tensor"}, remedy=remedy)
+def _meet(tensors: Sequence[Any], operator: str, plain: Sequence[Tensor] = ()) -> None:
+    """Before these are gathered. Ranks that do something else, or have other `plain` operands, make this an error."""
+    spread = next((one for one in tensors if plain or not all(each.is_replicate() for each in one.placements)), None)
+    if spread is None or (runtime := _runtime_of(spread)) is None:
+        return
+    facts = {"about to run": f"{operator} of a sharded tensor"}
+    remedy = (
+        "This needs every rank's part of a sharded tensor, so every rank must ask for it. Compute it outside "
+        "`if rank == 0:`, or use .to_local() for this rank's part."
+    )
+    if plain:
+        remedy += " For indices that differ between ranks, read `module.weight` inside a module's forward."
+        _compare(runtime, facts | {"hash of its indices": " ".join(map(_hash, plain))}, remedy)
+    elif not runtime.conductor.contracts.in_stretch:
+        _compare(runtime, facts, remedy)
+
+
+def _hash(tensor: Tensor) -> str:
+    copy = tensor.flatten().to("cpu", copy=True)
+    return hashlib.blake2b(ctypes.string_at(copy.data_ptr(), copy.nbytes), digest_size=8).hexdigest()
+
+
+def _compare(runtime: Runtime, facts: dict[str, str], remedy: str) -> None:
+    if runtime.conductor.contracts.in_stretch:
+        agree(runtime.groups.side, digest(facts), facts.copy, remedy)
+    else:
+        runtime.halt(Aim.OTHER, facts, remedy=remedy)
 
 
 def as_plain(term: DTensor) -> Tensor:
@@ -71,10 +91,7 @@ def as_plain(term: DTensor) -> Tensor:
             "weight.square().sum() * torch.tensor(factor). For a scalar parameter, use shard(model, replicate=[...])."
         )
         facts = {"about to run": "a term of the loss over shards", "hash of its numbers": f"{numbers:x}"}
-        if runtime.conductor.contracts.in_stretch:
-            agree(runtime.groups.side, digest(facts), facts.copy, remedy)
-        else:
-            runtime.halt(Aim.OTHER, facts, remedy=remedy)
+        _compare(runtime, facts, remedy)
     value, mesh = term.full_tensor(), term.device_mesh
 
     def average(gradient: Tensor) -> Tensor:
@@ -168,11 +185,13 @@ def run_whole(func: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
     if torch.Tag.inplace_view in func.tags:
         raise ShardingError(f"{func} cannot change the shape of a sharded tensor in place. Use its form without `_`.")
     first, targets, bases = args[0], _torch.tensors.written_by(func, args, kwargs), dict[int, Tensor]()
-    sharded = [one for one in _torch.tensors.tree_leaves((args, kwargs)) if isinstance(one, DTensor)]
+    tensors = [one for one in _torch.tensors.tree_leaves((args, kwargs)) if isinstance(one, Tensor)]
+    sharded = [one for one in tensors if isinstance(one, DTensor)]
+    indices = [one for one in tensors if not isinstance(one, DTensor) and not one.is_floating_point()]
     fills = is_random(func) and len(sharded) == 1 and (targets or "_like" in func.__name__)
     ignores_values = fills and first is sharded[0] and not getattr(first, "_origin", None)
     if not ignores_values:
-        _meet([_base(one) for one in sharded], func.overloadpacket.__name__)
+        _meet([_base(one) for one in sharded], func.overloadpacket.__name__, indices)
 
     def whole(tensor: Any) -> Tensor:
         base, steps = getattr(tensor, "_origin", None) or (tensor, ())
