@@ -11,3 +11,4 @@ from tests.harness import Stack, batch
 with torch.random.fork_rng(), torch.no_grad():
     torch.compile(Stack(depth=1), backend="aot_eager")(batch(0, 0))
 torch.compiler.reset()
+torch._dynamo.utils.counters.clear()

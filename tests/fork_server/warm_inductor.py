@@ -7,3 +7,4 @@ with torch._inductor.config.patch(fx_graph_cache=False), torch._functorch.config
     torch.compile(lambda x: (x @ x).tanh())(torch.ones(4, 4))
 torch._inductor.codecache.torch_key()
 torch.compiler.reset()
+torch._dynamo.utils.counters.clear()

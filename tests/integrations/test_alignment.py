@@ -100,7 +100,6 @@ def test_dpo_follows_ddp(tmp_path, name):
 
 def _count_graphs(root, base):
     counts = []
-    torch._dynamo.utils.counters.clear()
 
     class Counting(transformers.TrainerCallback):
         def on_step_end(self, *args, **kwargs):

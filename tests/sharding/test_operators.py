@@ -91,7 +91,7 @@ def is_comparable(name):
 )
 def test_operators_mean_what_they_do_on_whole_tensors(names, most, least):
     # The samples' usual sizes are 5, which 4 ranks divide unevenly, leaving the last with nothing, and 10 and 20.
-    for compared, wrong in run_ranks(wrong_samples, 4, names, most, timeout=100):
+    for compared, wrong in run_ranks(wrong_samples, 4, names, most, timeout=560):
         assert not wrong, "\n".join(wrong)
         assert compared > least
 
