@@ -13,7 +13,7 @@ import torch.distributed as dist
 from torch import Tensor
 from torch.distributed._functional_collectives import AsyncCollectiveTensor
 from torch.distributed.device_mesh import DeviceMesh
-from torch.distributed.tensor import DTensor, Placement, Replicate
+from torch.distributed.tensor import DTensor, Placement, Replicate, Shard
 from torch.distributed.tensor._dtensor_spec import DTensorSpec, TensorMeta
 from torch.distributed.tensor._redistribute import redistribute_local_tensor
 from torch.distributed.tensor._utils import _compute_local_shape_and_global_offset
@@ -32,6 +32,18 @@ def local_tensor(tensor: Tensor) -> Tensor:
 
 def local_tensors(tensors: Sequence[Any]) -> list[Tensor]:
     return [tensor._local_tensor for tensor in tensors]
+
+
+def are_like_shards(tensors: Sequence[Any]) -> bool:
+    """Whether all are `DTensor`s of one shape that are cut alike, along one dimension. It is quick."""
+    first = getattr(tensors[0], "_spec", None)
+    if first is None or len(first.placements) != 1 or type(first.placements[0]) is not Shard:
+        return False
+    for tensor in tensors[1:]:
+        spec = getattr(tensor, "_spec", None)
+        if spec is None or spec.placements != first.placements or spec.tensor_meta.shape != first.tensor_meta.shape:
+            return False
+    return True
 
 
 def wrap_like(local: Tensor, model: Tensor) -> Tensor:

@@ -20,6 +20,11 @@ def own_parameters(module: nn.Module) -> dict[str, Any]:
     return module._parameters
 
 
+def is_marked_parameter(tensor: Tensor) -> bool:
+    """What `isinstance(tensor, nn.Parameter)` says of a subclass, more quickly."""
+    return getattr(tensor, "_is_param", False)
+
+
 def own_buffers(module: nn.Module) -> dict[str, Any]:
     return module._buffers
 
@@ -46,15 +51,17 @@ def version_counter(tensor: Tensor) -> Tensor:
 
 def written_by(operator: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> list[Tensor]:
     """What an operator writes to."""
-    if not operator._schema.is_mutable or torch.Tag.inplace_view in operator.tags:
-        return []
-    values = (args[place] if place < len(args) else kwargs.get(name) for place, name in _written_arguments(operator))
-    return [one for value in values for one in (value if isinstance(value, list) else [value]) if one is not None]
+    found = []
+    for place, name in _written_arguments(operator):
+        if (value := args[place] if place < len(args) else kwargs.get(name)) is not None:
+            found += value if isinstance(value, list) else [value]
+    return found
 
 
 @functools.cache
 def _written_arguments(operator: Any) -> list[tuple[int, str]]:
-    return [(place, one.name) for place, one in enumerate(operator._schema.arguments) if one.is_write]
+    arguments = () if torch.Tag.inplace_view in operator.tags else operator._schema.arguments
+    return [(place, one.name) for place, one in enumerate(arguments) if one.is_write]
 
 
 # Tensors of one dtype to one flat tensor, and views of such a one in their shapes.

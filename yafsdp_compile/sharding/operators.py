@@ -15,6 +15,8 @@ import torch
 from torch import Tensor
 from torch.distributed.tensor import DTensor, Partial, Shard
 
+from yafsdp_compile import _torch
+
 aten = torch.ops.aten
 
 
@@ -47,6 +49,7 @@ _NAMES = {
     Kind.STACK: "stack",
 }
 _KINDS = {name: kind for kind, names in _NAMES.items() for name in names.split()}
+_ADDING = {aten.sum.default, aten.sum.dim_IntList, aten.mean.default, aten.mean.dim, aten.linalg_vector_norm.default}
 # They give a number for each tensor of a list.
 _REDUCES_LISTS = ("_foreach_norm", "_foreach_max", "_foreach_powsum")
 
@@ -83,7 +86,10 @@ def is_known(func: Any, args: Sequence[Any], kwargs: dict[str, Any], leaves: Seq
     if (kind := _kind(func)) is Kind.ALWAYS:
         return True
     tensors = [one for one in leaves if isinstance(one, Tensor)]
-    if kind in (Kind.LINEAR, Kind.ELEMENTWISE):
+    if kind is Kind.LINEAR or kind is Kind.ELEMENTWISE:
+        # As in an optimizer's step, which has thousands of these.
+        if _torch.distributed.are_like_shards(tensors):
+            return True
         return _are_aligned(func, kwargs, tensors, kind is Kind.LINEAR)
     if kind is Kind.STACK:
         return not any(one.ndim for one in tensors)
@@ -100,7 +106,7 @@ def is_known(func: Any, args: Sequence[Any], kwargs: dict[str, Any], leaves: Seq
 
 def rounds_terms(func: Any, first: Any, kwargs: dict[str, Any]) -> bool:
     """Whether a known reduction would round each rank's term to a narrow dtype, and not only the sum."""
-    adds = func.overloadpacket in (aten.sum, aten.mean, aten.linalg_vector_norm) and kwargs.get("dtype") is None
+    adds = func in _ADDING and kwargs.get("dtype") is None
     return adds and first.ndim > 0 and first.dtype in (torch.bfloat16, torch.float16) and not is_partial(first)
 
 

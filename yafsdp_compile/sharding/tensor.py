@@ -25,6 +25,8 @@ from yafsdp_compile.sharding import host_meshes, operators, refusals, wholes
 
 aten = torch.ops.aten
 _PLAIN = (Tensor, nn.Parameter)
+# How many operators have written to a sharded tensor.
+_writes = 0
 
 
 class Sharded(DTensor):
@@ -35,8 +37,6 @@ class Sharded(DTensor):
     _as_of: object = None
     # A hash of the plain numbers that it was computed with, if it has a gradient.
     _numbers = 0
-    # How many operators have written to a tensor of this type.
-    _writes = 0
 
     @classmethod
     @_torch.dynamo.never_traced
@@ -146,13 +146,14 @@ def _dispatch(func: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
     if spans_meshes and (moved := wholes.on_one_mesh(func, args, kwargs, ours)) is not None:
         return _dispatch(func, *moved)
     targets = _torch.tensors.written_by(func, args, kwargs)
-    if not func.is_view:
-        _refresh(ours)
+    gathered = [one for one in ours if one._origin is not None]
+    if gathered and not func.is_view:
+        _refresh(gathered)
     if targets:
-        _note_writes(targets, leaves_version=not operators.is_foreach(func) and isinstance(targets[0], nn.Parameter))
+        _note_writes(targets, leaves_version=not operators.is_foreach(func))
     trains = torch.is_grad_enabled() and any(one.requires_grad for one in ours)
     with _as_dtensors(ours):
-        result = _run(func, args, kwargs, leaves, plain, targets, trains)
+        result = _run(func, args, kwargs, leaves, plain, targets, trains, bool(gathered))
     numbers = _hash_of_numbers(leaves) if trains else 0
     source = args[0] if func.is_view and type(args[0]) in _OURS else None
     results = result if type(result) in (list, tuple) else (result,)
@@ -183,6 +184,7 @@ def _run(
     plain: list[Tensor],
     targets: list[Any],
     trains: bool,
+    has_gathered_views: bool,
 ) -> Any:
     first = args[0]
     if plain:
@@ -204,10 +206,10 @@ def _run(
             return first
     if func is aten.add_.Tensor and wholes.adds_to_term(first, args[1]):
         return wholes.add_to_term(first, args[1], **kwargs)
-    has_origin = any(getattr(target, "_origin", None) for target in targets)
+    has_origin = has_gathered_views and any(getattr(target, "_origin", None) for target in targets)
     # A write may go by plain indices or a mask, which ranks then compare.
-    indexes = bool(targets) and any(one.ndim and not one.is_floating_point() for one in plain)
-    has_plain_values = not indexes and any(one.numel() > 1 for one in plain)
+    indexes = bool(plain and targets) and any(one.ndim and not one.is_floating_point() for one in plain)
+    has_plain_values = bool(plain) and not indexes and any(one.numel() > 1 for one in plain)
     run_whole = wholes.run_by_position if operators.is_foreach(func) else wholes.run_whole
     if has_origin or indexes or not operators.is_known(func, args, kwargs, leaves):
         if has_plain_values and not has_origin:
@@ -261,15 +263,16 @@ def _by_homes(func: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
 
 
 def _parameter_behind(tensor: Any) -> Tensor | None:
-    return tensor if isinstance(tensor, nn.Parameter) else tensor._viewed and tensor._viewed()
+    return tensor if _torch.tensors.is_marked_parameter(tensor) else tensor._viewed and tensor._viewed()
 
 
 def _note_writes(targets: Sequence[Any], leaves_version: bool) -> None:
     """A write between a forward and its backward must raise the parameter's version, so that backward sees it."""
-    Sharded._writes += 1
+    global _writes
+    _writes += 1
     if type(targets[0]) in _OURS and _parameter_behind(targets[0]) is not None:
         Writes.count += 1
-        if not leaves_version and not model_is_running():
+        if not (leaves_version and targets[0]._viewed is None) and not model_is_running():
             parameters = (_parameter_behind(one) for one in targets if type(one) in _OURS)
             torch.autograd.graph.increment_version([one for one in parameters if one is not None])
 
@@ -277,7 +280,7 @@ def _note_writes(targets: Sequence[Any], leaves_version: bool) -> None:
 def _state_of(base: Tensor) -> object:
     """It changes whenever the values may have. Gradients are added to outside any operator of ours."""
     tensors = [one for one in (base, _torch.distributed.local_tensor(base)) if not one.is_inference()]
-    return Writes.count, Sharded._writes, _torch.tensors.versions(tensors)
+    return Writes.count, _writes, _torch.tensors.versions(tensors)
 
 
 def _refresh(tensors: Sequence[Any]) -> None:
