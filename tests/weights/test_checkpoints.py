@@ -211,6 +211,8 @@ def _rows_then_columns(folder):
     """The recipe of earlier releases, when a large embedding was cut by rows."""
     from torchao.optim import AdamW8bit
 
+    from yafsdp_compile.integrations import states
+
     def build(kind, **settings):
         torch.manual_seed(0)
         model = shard(nn.Embedding(30_016, 32), **settings)
@@ -226,11 +228,15 @@ def _rows_then_columns(folder):
         old, new = build(kind, placement=lambda _: Shard(0)), build(kind)
         assert new[0].weight.placements == (Shard(1),)
         before = step(*old)
-        dcp.save(dict(zip("mo", get_state_dict(*old))), checkpoint_id=folder / kind.__name__)
-        dcp.load(state := dict(zip("mo", get_state_dict(*new))), checkpoint_id=folder / kind.__name__)
-        set_state_dict(*new, model_state_dict=state["m"], optim_state_dict=state["o"])
+        dcp.save(dict(zip(("model", "optimizer"), get_state_dict(*old))), checkpoint_id=folder / kind.__name__)
+        load_checkpoint(folder / kind.__name__, *new)
+        trainers = build(kind)
+        trainers[0].load_state_dict(new[0].state_dict())
+        states.save_optimizer(old[1], folder / "optimizer.pt")
+        states.load_optimizer(trainers[1], folder / "optimizer.pt")
         expected = step(*old)
-        assert (step(*new) - expected).norm() < 0.05 * (expected - before).norm(), kind
+        for resumed in (new, trainers):
+            assert (step(*resumed) - expected).norm() < 0.05 * (expected - before).norm(), kind
 
 
 @pytest.mark.extras

@@ -74,6 +74,10 @@ def replica_on(value: Tensor, model: Any) -> Tensor:
     return DTensor.__new__(type(model), value, spec, requires_grad=False)  # type: ignore[call-arg,arg-type]
 
 
+def set_local(tensor: Any, local: Tensor) -> None:
+    tensor._local_tensor = local
+
+
 def make_replica(tensor: Any, whole: Tensor) -> None:
     """Changes its placements in place."""
     tensor._local_tensor, tensor._spec = whole, _spec(tensor, None, whole.dtype)

@@ -19,6 +19,7 @@ from torch.optim import Optimizer
 from yafsdp_compile.errors import ShardingError
 from yafsdp_compile.weights import atomic, ranks, shards, tree
 from yafsdp_compile.weights.loading import restore
+from yafsdp_compile.weights.recutting import load_shards
 
 _OUTLINE = "state_dict.pt"
 
@@ -97,7 +98,7 @@ def load_optimizer(optimizer: Optimizer, file: Path) -> None:
                     if value.is_meta:
                         sharded[f"{number}.{key}"] = state[key]
     if sharded:
-        dcp.load(sharded, checkpoint_id=folder)
+        load_shards(sharded, folder)
     optimizer.load_state_dict(saved)
 
 

@@ -220,6 +220,9 @@ def _take(tensor: Any, whole: Tensor) -> None:
     """A sum that had a term on each rank is whole from then on. Only a gradient that `no_sync` has left stays a sum."""
     if is_partial(tensor) and not (tensor.ndim and whole.is_floating_point()):
         _torch.distributed.make_replica(tensor, whole)
+    elif getattr(tensor, "_origin", None):
+        # Its memory is a copy in any case, and an expanded one cannot be written to.
+        _torch.distributed.set_local(tensor, _torch.distributed.cut_like(whole, tensor))
     else:
         _local(tensor).copy_(_torch.distributed.cut_like(whole, tensor))
 
@@ -232,7 +235,7 @@ def refresh(view: Any) -> None:
     """Gives a view that had to gather the values that its base has now."""
     base, steps = view._origin
     _meet([base], "a view")
-    _take(view, functools.reduce(lambda value, step: step(value), steps, _all_of(base)))
+    _take(view, functools.reduce(lambda value, step: step(value), steps, _all_of(base).clone()))
 
 
 def run_by_position(func: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:

@@ -10,6 +10,7 @@ import io
 import os
 import random
 import sys
+import warnings
 from collections.abc import Sequence
 from concurrent.futures import Future
 from pathlib import Path
@@ -29,6 +30,7 @@ from yafsdp_compile.errors import ShardingError
 from yafsdp_compile.names import listing
 from yafsdp_compile.sharding.shard import shard
 from yafsdp_compile.weights import atomic, ranks, shards, tree
+from yafsdp_compile.weights.recutting import load_shards
 
 Optimizers = Optimizer | Sequence[Optimizer] | None
 # Under this key: the number of ranks, what they all have, and what each has for itself.
@@ -97,7 +99,7 @@ def load_checkpoint(
     try:
         parameters = {name: parameter for parameter, name in names.items()}
         moments = stored.templates(("optimizer", "state"), parameters) if optimizers else {}
-        dcp.load(wanted | moments, checkpoint_id=folder, no_dist=not dist.is_initialized())
+        load_shards(wanted | moments, folder)
     except CheckpointException as error:
         rank, (cause, _) = min(error.failures.items())
         raise ShardingError(f"{heading} The model may be incomplete. On rank {rank}: {cause!r}") from error
@@ -160,7 +162,9 @@ class _Stored:
         """This rank alone reads them, so they must be small."""
         flat = {key: place for prefix in prefixes for key, place in self.templates(prefix, {}).items()}
         try:
-            dcp.load(flat, checkpoint_id=self._folder, no_dist=True)
+            with warnings.catch_warnings():
+                warnings.filterwarnings("ignore", "torch.distributed is disabled")
+                dcp.load(flat, checkpoint_id=self._folder, no_dist=True)
         except CheckpointException as error:
             raise ShardingError(f"A file is missing or damaged: {min(error.failures.items())[1][0]!r}") from error
         return self.nested(flat)
