@@ -11,11 +11,12 @@ import subprocess
 import time
 from datetime import timedelta
 from pathlib import Path
-from types import SimpleNamespace
 
 import torch
 import torch.distributed as dist
-from torch.testing._internal.distributed.fake_pg import FakeStore
+from torch.testing._internal.distributed import fake_pg  # noqa: F401  (importing registers the backend)
+
+from yafsdp_compile import _torch
 
 GATHER, SUMS = 0, {torch.float32: 1, torch.bfloat16: 2}
 LATENCY = 60e-6
@@ -52,7 +53,7 @@ class Link:
         self.gigabytes_per_second, self.collectives, self.sent, self.messages = 300.0, 0, 0, 0
         self.launch = ctypes.CDLL(str(kernel)).launch if kernel else lambda *_: 0
         self.stream, self.last = torch.cuda.Stream(), None
-        dist.init_process_group("fake", store=FakeStore(), rank=0, world_size=ranks)
+        dist.init_process_group("fake", store=dist.HashStore(), rank=0, world_size=ranks)
         self._replace_collectives()
         self._replace_side_groups()
 
@@ -122,7 +123,8 @@ class Link:
             return Done(finish)
 
         fake = dist.group.WORLD._get_backend(torch.device("cpu"))
-        type(fake).options = SimpleNamespace(_timeout=timedelta(minutes=10))
+        # The fake backend has no time-out.
+        _torch.distributed.group_timeout = lambda group, device: timedelta(minutes=5)
         register = dist.ProcessGroup._register_backend
         dist.ProcessGroupGloo = type("Gloo", (), {"__init__": lambda *_: None})
         dist.ProcessGroup._register_backend = lambda group, device, kind, backend: register(

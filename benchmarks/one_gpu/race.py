@@ -130,7 +130,8 @@ def _contend(name: str, args: argparse.Namespace) -> None:
     report |= {key: getattr(link, key) // args.steps for key in ("collectives", "sent", "messages")}
     report |= {"peak_bytes": torch.cuda.max_memory_allocated(), "reserved_bytes": torch.cuda.max_memory_reserved()}
     link.gigabytes_per_second = args.links[0]
-    report["kernels"] = _kernel_times(trainer)
+    # The hollow GPU has no stand-in for the profiler.
+    report["kernels"] = [] if args.hollow else _kernel_times(trainer)
     print(json.dumps(report), flush=True)
 
 
