@@ -37,7 +37,7 @@ from tests.sharding.test_offload import (
     weights_come_in_and_go_out,
 )
 from tests.test_optim import muon_is_exact
-from yafsdp_compile import ShardingError, no_sync, shard, unsharded
+from yafsdp_compile import ShardingError, _torch, no_sync, shard, unsharded
 from yafsdp_compile.llama import Llama, LlamaShape
 from yafsdp_compile.runtime.offloading import saved_to_host
 from yafsdp_compile.runtime.transport import Transport
@@ -266,7 +266,7 @@ def test_offloading(device, ranks):
         a_write_on_the_host_does_not_overtake_a_copy,
         trains_and_clips,
         conversions_leave_shards_on_the_host,
-        weights_come_in_and_go_out,
+        *[weights_come_in_and_go_out] * _torch.distributed.SUBCLASS_SEES_OPERATORS,
     ]
     run(cases, device, ranks)
 
