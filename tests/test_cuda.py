@@ -265,8 +265,8 @@ def test_offloading(device, ranks):
         offloaded_blocks,
         a_write_on_the_host_does_not_overtake_a_copy,
         trains_and_clips,
-        conversions_leave_shards_on_the_host,
-        *[weights_come_in_and_go_out] * _torch.distributed.SUBCLASS_SEES_OPERATORS,
+        weights_come_in_and_go_out,
+        *[conversions_leave_shards_on_the_host] * _torch.distributed.SUBCLASS_SEES_OPERATORS,
     ]
     run(cases, device, ranks)
 
