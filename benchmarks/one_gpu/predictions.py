@@ -11,6 +11,7 @@ from functools import partial
 from pathlib import Path
 
 import torch
+from torch.distributed.tensor import Shard
 
 from benchmarks.one_gpu.link import LATENCY
 from yafsdp_compile import explain
@@ -23,16 +24,21 @@ from yafsdp_compile.simulation import Timeline, simulate
 
 H100 = PROFILES["h100-80gb"]
 SPEEDS = (300, 1000, 100)
-# That commit cast each gradient to float32 in a pass of its own, and had smaller buckets in a larger arena.
+# That commit cast each gradient to float32 in a pass of its own, had smaller buckets in a larger arena,
+# and gathered the embedding.
 _THEN = [localize_reads, partial(schedule, bucket_bytes=2**28), apply_plan]
 _BUDGETS = {"yafsdp": "4GiB", "yafsdp_blocks": "5GiB", "yafsdp_blocks@20GiB": "20GiB"}
 
 
-def trace(whole: bool, ranks: int = 64, tokens: int = 2048, wire: torch.dtype | None = None, **options) -> Report:
+def trace(
+    whole: bool, ranks: int = 64, tokens: int = 2048, wire: torch.dtype | None = None, placement=None, **options
+) -> Report:
     batch = torch.empty(1, tokens, dtype=torch.int64, device="meta")
     model = prepare(find_model("llama3-8b").build(), torch.empty_like(batch), 0, whole)
     precision = {"param_dtype": torch.bfloat16, "reduce_dtype": torch.float32, "wire_dtype": wire}
-    return explain(model, batch, world_size=ranks, options={"hardware": H100, **options}, **precision)
+    return explain(
+        model, batch, world_size=ranks, options={"hardware": H100, **options}, placement=placement, **precision
+    )
 
 
 def on_link(report: Report, gigabytes_per_second: float) -> Timeline:
@@ -50,7 +56,8 @@ def against_measured(name: str) -> list[tuple[float, float]]:
         row = next(row for row in csv.DictReader(file) if row["contender"] == name)
     if name == "compute_only":
         return [(trace(False).timeline.compute_seconds * 1e3, float(row["300"]))]
-    report = trace(name == "yafsdp", wire=torch.float32, passes=_THEN, memory_budget=_BUDGETS[name], share_blocks=False)
+    options = {"passes": _THEN, "memory_budget": _BUDGETS[name], "share_blocks": False}
+    report = trace(name == "yafsdp", wire=torch.float32, placement=lambda _: Shard(0), **options)
     return [(on_link(report, speed).step_seconds * 1e3, float(row[str(speed)])) for speed in SPEEDS]
 
 
