@@ -99,9 +99,12 @@ class Llama(nn.Module):
         self.layers = nn.ModuleList(Block(shape) for _ in range(shape.layers))
         self.norm = RMSNorm(shape.width)
         self.head = nn.Linear(shape.width, shape.vocabulary, bias=False)
-        nn.init.normal_(self.embedding.weight, std=0.02)
+        self.reset_parameters()
         if shape.tied:
             self.head.weight = self.embedding.weight
+
+    def reset_parameters(self) -> None:
+        nn.init.normal_(self.embedding.weight, std=0.02)
 
     def forward(self, tokens: Tensor, targets: Tensor | None = None) -> Tensor:
         x = self.embedding(tokens)

@@ -3,8 +3,11 @@
 import importlib.metadata
 import inspect
 import json
+import resource
 import runpy
 import sys
+import time
+from pathlib import Path
 
 import pytest
 import torch
@@ -87,6 +90,21 @@ def test_an_endless_file_is_refused_with_status_2(capsys, monkeypatch):
     monkeypatch.setenv("YAFSDP_CONFIG", "")
     assert main(["run", "--settings", "/dev/zero", "train.py"]) == 2
     assert "larger than 256 KiB" in capsys.readouterr().err
+
+
+def _under_caps(files):
+    taken = int(Path("/proc/self/statm").read_text().split()[0]) * resource.getpagesize()
+    resource.setrlimit(resource.RLIMIT_AS, (taken + 2**29,) * 2)
+    resource.setrlimit(resource.RLIMIT_CPU, (int(time.process_time()) + 10,) * 2)
+    return [main(["run", "--settings", str(file), "train.py"]) for file in files]
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="needs Linux's count of a process's memory")
+def test_hostile_files_are_refused_within_caps_on_memory_and_time(tmp_path):
+    contents = LAUGHS, b"mesh: " + b"[" * 5000, b"peak_memory: " + b"9" * 2**17, b"mesh: [" + b"1," * 2**16 + b"x]"
+    for number, content in enumerate(contents):
+        (tmp_path / str(number)).write_bytes(content)
+    assert on_ranks(_under_caps, 1, [*tmp_path.iterdir(), "/dev/zero"]) == [[2] * 5]
 
 
 def test_the_file_takes_every_setting():

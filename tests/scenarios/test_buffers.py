@@ -53,7 +53,8 @@ def written_buffers():
         follows_ddp(functools.partial(Centering, move, persistent))
     follows_ddp(normed)
     follows_ddp(normed, yafsdp.shard)
-    follows_ddp(functools.partial(Centering, MOVES[1]), yafsdp.shard)
+    for persistent in (True, False):
+        follows_ddp(functools.partial(type("Uncompiled", (Centering,), {}), MOVES[1], persistent), yafsdp.shard)
 
 
 class Counting(nn.Module):

@@ -3,7 +3,7 @@
 import contextlib
 import os
 import re
-import threading
+import time
 from unittest import mock
 
 import pytest
@@ -13,7 +13,7 @@ from torch import nn
 
 import yafsdp_compile as yafsdp
 from tests.harness import Stack, assert_matches, batch, compiled, plain_step, run_cases
-from yafsdp_compile.runtime import waiting
+from yafsdp_compile.runtime import deadlocks, waiting
 from yafsdp_compile.testing import RankFailure, run_ranks
 
 
@@ -57,21 +57,30 @@ def autograd_grad_of_weights_that_one_rank_skipped():
         torch.autograd.grad(loss, list(model.parameters()), allow_unused=True)
 
 
-def a_rank_in_its_own_collective_is_reported():
-    model, said = yafsdp.shard(Stack()), threading.Event()
-    with mock.patch.object(waiting.log, "warning", side_effect=lambda *args: said.set()) as warning:
-        if dist.get_rank() == 1:
-            threading.Thread(target=lambda: (said.wait(), dist.barrier())).start()
-        else:
-            dist.barrier()
+def a_slow_rank_is_reported():
+    model = yafsdp.shard(Stack())
+    with mock.patch.object(waiting.log, "warning") as warning:
+        time.sleep(1 - dist.get_rank())
         model(batch(0, 0))
     if dist.get_rank() == 1:
         message, *values = warning.call_args.args
         assert re.search(r"rank 1 has waited.*first\.weight.*collective of your own", message % tuple(values))
 
 
+def a_rank_that_another_waits_for_in_a_barrier_is_told():
+    model = yafsdp.shard(Stack())
+    with torch.no_grad():
+        with yafsdp.uneven(model):
+            [model(batch(0, 0)) for _ in range(1 + dist.get_rank())]
+        for work in (lambda: model.head.weight.median(), lambda: model(batch(0, 0))):
+            if dist.get_rank() == 1:
+                with pytest.raises(yafsdp.RankMismatchError, match=r"waits for rank 1 in barrier\(\).*uneven"):
+                    work()
+            dist.barrier()
+
+
 def impatient():
-    waiting.PATIENCE_SECONDS = 0.2
+    waiting.PATIENCE_SECONDS = deadlocks._SECONDS = 0.2
 
 
 def one_rank_skips_its_backward():
@@ -111,7 +120,9 @@ def test_ranks_that_cannot_take_turns():
 
 def test_a_long_wait():
     assert 2 * waiting.PATIENCE_SECONDS < 60
-    run_cases(2, a_rank_in_its_own_collective_is_reported, setup=impatient)
+    run_cases(
+        2, a_slow_rank_is_reported, a_rank_that_another_waits_for_in_a_barrier_is_told, setup=impatient, timeout=60
+    )
 
 
 def test_settings():

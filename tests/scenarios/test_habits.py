@@ -129,6 +129,17 @@ def hooks_on_the_accumulator():
         assert_matches(step=step, prepare=prepare)
 
 
+def a_hook_on_an_accumulator_that_only_the_graph_holds():
+    def step(model, rank, number):
+        loss = model(batch(rank, number)).square().mean()
+        torch.autograd.graph.get_gradient_edge(model.head.weight).node.register_prehook(lambda given: (given[0] / 2,))
+        loss.backward()
+        return loss.detach()
+
+    for prepare in WAYS:
+        assert_matches(step=step, prepare=prepare)
+
+
 def backward_hooks_see_the_gradient():
     for prepare in WAYS:
         model, seen = Stack(), []
@@ -266,7 +277,12 @@ GROUPS = {
         weights_behind_an_unused_output_rest,
         a_gradient_that_needs_no_output_still_arrives,
     ],
-    "hooks": [hooks_on_the_accumulator, backward_hooks_see_the_gradient, torchs_composable_checkpoint],
+    "hooks": [
+        hooks_on_the_accumulator,
+        a_hook_on_an_accumulator_that_only_the_graph_holds,
+        backward_hooks_see_the_gradient,
+        torchs_composable_checkpoint,
+    ],
     "steps": [a_closure_makes_the_first_call, accumulating_with_inputs_or_a_penalty],
     "refusals": [a_write_in_forward_is_refused_before_the_call_returns, mistakes_name_their_remedy],
 }

@@ -135,18 +135,39 @@ def test_generated_models(examples):
     check()
 
 
+def factor(weight):
+    return 1.0 if weight.grad is None else 0.5
+
+
+def factor_after_a_break(weight):
+    torch._dynamo.graph_break()
+    return factor(weight)
+
+
 class Peeking(Stack):
+    def __init__(self, peek):
+        super().__init__(1)
+        self.peek = peek
+
     def forward(self, x):
-        return super().forward(x) * (1.0 if self.head.weight.grad is None else 0.5)
+        return super().forward(x) * self.peek(self.head)
 
 
 def a_gradient_that_forward_reads():
-    def accumulate(model, rank, number):
-        return [plain_step(model, rank, number).detach() for _ in range(2)]
+    def accumulate(model):
+        return [plain_step(model, 0, number).detach() for number in range(3)]
 
-    torch.manual_seed(0)
-    plain = Peeking()
-    torch.testing.assert_close(accumulate(compiled(copy.deepcopy(plain)), 0, 0), accumulate(plain, 0, 0))
+    peeks = (
+        lambda head: 1.0 if head.weight.grad is None else 0.5,
+        lambda head: factor(head.weight),
+        lambda head: factor_after_a_break(head.weight),
+    )
+    for peek, dtype in [*zip(peeks, [None] * 3), (peeks[1], torch.float64)]:
+        torch.manual_seed(0)
+        torch.compiler.reset()
+        plain = Peeking(peek)
+        ours = compiled(yafsdp.shard(copy.deepcopy(plain), param_dtype=dtype))
+        torch.testing.assert_close(accumulate(ours), accumulate(plain))
 
 
 def penalty_step(model, rank, number):

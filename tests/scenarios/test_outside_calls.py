@@ -178,6 +178,33 @@ def a_constructors_values():
     assert whole(model.first.weight).any() and not whole(model.last.weight).any()
 
 
+class Hidden(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.last = nn.Linear(WIDTH, WIDTH)
+        self.apply(self.start)
+
+    def start(self, module):
+        if isinstance(module, nn.Linear):
+            module.weight.data.zero_()
+
+
+class Tied(Zeroed):
+    def __init__(self):
+        super().__init__()
+        self.first.weight = self.last.weight
+
+
+def a_constructors_values_that_leave_little_trace():
+    for kind, message in ((Hidden, r"Hidden, through `\.data`"), (Tied, r"first\.weight")):
+        with torch.device("meta"):
+            model = yafsdp.shard(kind())
+        with pytest.raises(yafsdp.ShardingError, match=message):
+            yafsdp.initialize(model)
+        yafsdp.initialize(model, functools.partial(Hidden.start, model))
+        assert not whole(model.last.weight).any()
+
+
 def late_logits():
     torch.manual_seed(0)
     plain = test_heads.Model(test_heads.plain)
@@ -255,7 +282,13 @@ def another_librarys_folder(folder):
 
 def test_options_and_other_libraries(tmp_path):
     (tmp_path / "diffusion_pytorch_model.safetensors").touch()
-    cases = a_constructors_values, late_logits, a_write_inside_generate, buffers_keep_their_digits
+    cases = (
+        a_constructors_values,
+        a_constructors_values_that_leave_little_trace,
+        late_logits,
+        a_write_inside_generate,
+        buffers_keep_their_digits,
+    )
     run_cases(
         2, *cases, functools.partial(another_librarys_folder, tmp_path), a_parametrization_in_each_forward, timeout=100
     )

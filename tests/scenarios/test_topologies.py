@@ -32,6 +32,7 @@ from tests.harness import (
     make_hostile,
     plain_step,
     reference_step,
+    run_cases,
     sgd,
     whole,
 )
@@ -381,3 +382,51 @@ def buffers_under_tensor_parallelism():
 @pytest.mark.slow
 def test_tensor_parallel_ranks_keep_their_own_buffers():
     assert run_ranks(buffers_under_tensor_parallelism, 4) == [0, 1, 0, 1]
+
+
+class Forked(nn.Module):
+    """After the break, `side` is behind a graph that takes and returns `DTensor`s."""
+
+    def __init__(self):
+        super().__init__()
+        self.main, self.side, self.head = (nn.Linear(WIDTH, WIDTH) for _ in range(3))
+
+    def forward(self, x):
+        main, side = self.main(x), self.side(x)
+        torch._dynamo.graph_break()
+        return self.head(main.tanh()) * (1.0 if self.head.weight.grad is None else 0.5), side.tanh()
+
+
+def an_unused_dtensor_output():
+    mesh, split = mesh_of(dp=1, tp=2), ColwiseParallel(use_local_output=False)
+    plain = (torch.manual_seed(0), Forked())[1]
+    model = parallelize_module(
+        copy.deepcopy(plain), mesh["tp"], {"main": split, "side": split, "head": RowwiseParallel()}
+    )
+    model = compiled(shard(model, mesh=mesh["dp"]))
+    for one in (model, plain) * 2:
+        one(batch(0, 0))[0].sum().backward()
+    assert model.side.weight.grad is None
+    assert_same_gradients(model, plain)
+
+
+def a_norm_that_sees_a_part_of_the_tokens():
+    mesh, plan = mesh_of(dp=1, tp=2), {"0": RowwiseParallel(input_layouts=Replicate(), output_layouts=Shard(0))}
+    plan["2"] = ColwiseParallel(input_layouts=Shard(0), output_layouts=Replicate())
+    plain = (torch.manual_seed(0), nn.Sequential(nn.Linear(WIDTH, WIDTH), nn.LayerNorm(WIDTH), nn.Linear(WIDTH, 4)))[1]
+
+    def trained(plan):
+        model = shard(parallelize_module(copy.deepcopy(plain), mesh["tp"], plan), mesh=mesh["dp"])
+        plain_step(model, 0, 0)
+        sgd(model.parameters()).step()
+        return model
+
+    with pytest.raises(ShardingError, match=r"different gradients for 1\.weight.*SequenceParallel"):
+        trained(plan)
+    model = trained({**plan, "1": SequenceParallel(sequence_dim=0, use_local_output=True)})
+    plain_step(plain, 0, 0)
+    assert_same_gradients(model, plain, **CLOSE)
+
+
+def test_tensor_parallelism_leaves_nothing_silently_different():
+    run_cases(2, an_unused_dtensor_output, a_norm_that_sees_a_part_of_the_tokens, timeout=100)

@@ -3,9 +3,9 @@
 import os
 import shutil
 from pathlib import Path
+from unittest import mock
 
 import pytest
-import torch
 import torch.distributed as dist
 from torch import nn
 
@@ -18,7 +18,6 @@ safetensors = pytest.importorskip("safetensors.torch")
 
 
 def _net():
-    """The first weight is large enough to be sampled."""
     return nn.Sequential(nn.Linear(300, 301), nn.Linear(301, 3))
 
 
@@ -42,12 +41,12 @@ def _load_own(root, cases):
 
 def test_other_values_at_one_path_are_refused_and_equal_ones_load(tmp_path):
     state = dict(plain(_net, seed=1).state_dict())
-    last_row = state["0.weight"].clone()
-    last_row[-1] += 1
+    one_value = state["0.weight"].clone()
+    one_value[20, 7] += 1
     others = {
         "head": {**state, "1.weight": state["1.weight"] + 1},
         "slightly": {name: t.nextafter(t + 1) for name, t in state.items()},
-        "last_row": {**state, "0.weight": last_row},
+        "one_value": {**state, "0.weight": one_value},
         "rounded": {**state, "1.bias": state["1.bias"].bfloat16()},
     }
     for case, other in others.items():
@@ -61,19 +60,15 @@ def test_other_values_at_one_path_are_refused_and_equal_ones_load(tmp_path):
         assert_same(loaded, state)
 
 
-def test_comparing_reads_a_small_part_of_a_large_file(tmp_path):
-    if not os.path.exists("/proc/self/io"):
-        pytest.skip("needs Linux's count of the bytes read")
+def _load_shared(folder):
+    with mock.patch.object(copies, "_hash", side_effect=AssertionError):
+        load(model := on_meta(_net), folder)
+    return whole(model)
 
-    def bytes_read():
-        with open("/proc/self/io") as counts:
-            return int(counts.readline().split()[1])
 
-    _save(tmp_path / "large", {"weight": torch.zeros(2**22)})
-    stored = folders.contents(tmp_path / "large" / "model.safetensors")
-    before = bytes_read()
-    copies.fingerprints(stored)
-    assert 0 < bytes_read() - before < 2**17
+def test_files_that_the_ranks_share_are_not_compared(tmp_path):
+    _save(tmp_path / "shared", state := dict(plain(_net, seed=1).state_dict()))
+    assert_same(run_ranks(_load_shared, 2, tmp_path / "shared")[1], state)
 
 
 def _two_adapters():

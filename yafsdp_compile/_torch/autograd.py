@@ -3,14 +3,15 @@
 from __future__ import annotations
 
 import contextlib
-import sys
-from collections.abc import Callable, Iterator
+import weakref
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
 import torch
 import torch._dynamo
 from torch import Tensor
 from torch.fx import Graph
+from torch.utils._python_dispatch import is_traceable_wrapper_subclass, transform_subclass
 
 
 def backward_id() -> int | None:
@@ -29,35 +30,38 @@ def will_run(node: Any) -> bool:
     return torch._C._will_engine_execute_node(node)
 
 
+def is_returned(parameter: Tensor) -> bool:
+    """Whether the running `autograd.grad` returns the gradient of this leaf. torch raises in just that case."""
+    try:
+        with torch.enable_grad():
+            will_run(torch.autograd.graph.get_gradient_edge(parameter).node)
+    except RuntimeError:
+        return True
+    return False
+
+
 def runs_parameter_hook() -> bool:
     """Whether autograd is at a module's backward hook or a gradient's accumulator, where nothing is recomputed."""
     return type(torch._C._current_autograd_node()).__name__ in ("AccumulateGrad", "BackwardHookFunctionBackward")
 
 
-def held_successors(node: Any) -> list[int]:
-    """The positions of the next nodes that someone's code refers to.
-
-    Nothing lists the hooks of a node. But a gradient's accumulator keeps them only while it is referred to.
-    """
-    return [position for position, count in enumerate(_references(node)) if count > _USUAL_REFERENCES]
+def hooked_successors(node: Any) -> list[int]:
+    """The positions of the next nodes that have hooks."""
+    successors = enumerate(successor for successor, _ in node.next_functions)
+    return [i for i, one in successors if one and (_hooks(one.register_prehook) or _hooks(one.register_hook))]
 
 
-def _references(node: Any) -> list[int]:
-    return [*map(sys.getrefcount, [successor for successor, _ in node.next_functions])]
-
-
-# Now, because the first backward may ask from inside an operator, where autograd is off.
-with torch.inference_mode(False), torch.enable_grad():
-    _USUAL_REFERENCES = _references(torch.zeros((), requires_grad=True, device="cpu").neg().grad_fn)[0]
+def _hooks(register: Callable[..., Any]) -> dict[int, Any]:
+    """All of a node's hooks of one kind share a dictionary, to which only a handle leads."""
+    handle = register(print)
+    del (hooks := handle.hooks_dict_ref())[handle.id]
+    return hooks
 
 
 def copy_accumulator_hooks(source: Tensor, target: Tensor) -> None:
     old: Any = torch.autograd.graph.get_gradient_edge(source).node
     for register in ("register_prehook", "register_hook"):
-        # All hooks of a kind share one dictionary, to which only a handle leads.
-        with getattr(old, register)(print) as handle:
-            hooks = handle.hooks_dict_ref()
-        for hook in hooks.values():
+        for hook in _hooks(getattr(old, register)).values():
             new = old.metadata["successor"] = torch.autograd.graph.get_gradient_edge(target).node
             getattr(new, register)(hook)
 
@@ -95,6 +99,29 @@ def has_subclass_tangents(node: Any) -> bool:
     return any(type(one).__name__ != "PlainTensorMeta" for one in node._forward_cls.metadata.subclass_tangent_meta)
 
 
+def fill_subclass_gradients(node: Any, outputs: Sequence[Any], note: Callable[[Sequence[Any]], None]) -> None:
+    """Has a node's backward `note` its gradients, and then take an empty subclass for one that is `None`.
+
+    autograd would make plain zeros, which AOTAutograd refuses, and no hook may replace `None`.
+    """
+    own: Any = (one for one in outputs if getattr(one, "grad_fn", None) is node and is_traceable_wrapper_subclass(one))
+    empty = {
+        one.output_nr: transform_subclass(
+            one.detach(), lambda _, part: part.new_empty(()).expand(part.shape) if isinstance(part, Tensor) else part
+        )
+        for one in own
+    }
+    this, kind = weakref.ref(node), type(node)
+
+    def filled(gradients: list[Any]) -> list[Any]:
+        note(gradients)
+        gradients[:] = [empty.get(place) if one is None else one for place, one in enumerate(gradients)]
+        return gradients
+
+    node.apply = lambda *gradients: kind.apply(this(), *filled([*gradients]))
+    node.apply_boxed = lambda gradients: kind.apply_boxed(this(), filled(gradients))
+
+
 def tangent_inputs(backward: Graph) -> dict[Any, list[int]]:
     """For AOTAutograd's description of each gradient that a backward graph takes, the positions of its tensors."""
     found: dict[Any, list[int]] = {}
@@ -113,9 +140,28 @@ def output_place(tangent: Any) -> int | None:
     return output.idx if type(output).__name__ == "PlainAOTOutput" else None
 
 
-def returns_subclasses(backward: Graph) -> bool:
-    """Whether AOTAutograd puts some of a backward graph's results together again."""
-    return any(hasattr(description, "base") for description in backward.output_node().meta["desc"])
+def subclass_parts(backward: Graph) -> list[int]:
+    """The positions of the results of a backward graph that AOTAutograd puts together into subclasses."""
+    return [
+        place for place, description in enumerate(backward.output_node().meta["desc"]) if hasattr(description, "base")
+    ]
+
+
+def withhold_gradients(parts: Sequence[Any]) -> None:
+    """Has the node that is running give `None` for each subclass that is made of these tensors alone."""
+    known = set(map(id, parts))
+
+    def is_withheld(one: Any) -> bool:
+        if not hasattr(one, "__tensor_flatten__"):
+            return id(one) in known
+        inner = (getattr(one, name) for name in one.__tensor_flatten__()[0])
+        return all(is_withheld(part) for part in inner if isinstance(part, Tensor))
+
+    def withhold(gradients: Sequence[Any], _: Any) -> Any:
+        handle.remove()
+        return tuple(None if is_withheld(one) else one for one in gradients)
+
+    handle = torch._C._current_autograd_node().register_hook(withhold)
 
 
 def before_double_backward(hook: Callable[..., None]) -> None:

@@ -3,6 +3,8 @@
 from __future__ import annotations
 
 import os
+import sys
+import threading
 from collections.abc import Sequence
 from datetime import timedelta
 from typing import Any
@@ -147,6 +149,16 @@ def group_backend(group: dist.ProcessGroup, device: torch.device) -> str:
 
 def group_devices(group: dist.ProcessGroup) -> set[str]:
     return {device.type for device in group._device_types}
+
+
+def blocking_collective() -> tuple[str, list[int]] | None:
+    """The collective that the main thread is in, and its ranks, if none of them can leave before all have come."""
+    frame = sys._current_frames().get(threading.main_thread().ident or 0)
+    if frame is None or frame.f_globals is not vars(dist.distributed_c10d):
+        return None
+    if not (name := frame.f_code.co_name).startswith(("barrier", "all_", "reduce_scatter")):
+        return None
+    return name, dist.get_process_group_ranks(frame.f_locals.get("group") or dist.group.WORLD)
 
 
 def unlisted_gloo_group(name: str, ranks: list[int], timeout: timedelta) -> dist.ProcessGroup:

@@ -7,6 +7,7 @@ import functools
 import gc
 from collections.abc import Callable, Iterator
 from typing import Any, NoReturn, TypeVar
+from unittest import mock
 
 import torch
 import torch._dynamo
@@ -16,6 +17,7 @@ from torch._dynamo.exc import BackendCompilerFailed, TensorifyScalarRestartAnaly
 from torch._dynamo.symbolic_convert import InstructionTranslator
 from torch._dynamo.types import FrameAction, FrameExecStrategy
 from torch._dynamo.utils import get_current_node
+from torch._dynamo.variables import TensorVariable
 from torch._guards import CompileContext, TracingContext, detect_fake_mode, tracing
 from torch._logging import trace_structured
 from torch.fx import GraphModule, Node
@@ -51,14 +53,18 @@ def dynamo_is_propagating() -> bool:
     return get_current_node() is not None
 
 
-def reader_names(attribute: str) -> bool:
-    """While Dynamo propagates a call in a property: whether the function that reads the property names an attribute."""
-    reader = getattr(InstructionTranslator.current_tx().output.current_tx, "parent", None)
-    return reader is not None and attribute in reader.f_code.co_names
+@contextlib.contextmanager
+def breaking_at_grad(is_special: Callable[[Node], bool]) -> Iterator[None]:
+    """A context in which Dynamo breaks its graph where `.grad` of such a node is read. It would make the value up."""
+    usual = getattr(TensorVariable, "method_attr_grad", lambda *_: None)
 
+    def method_attr_grad(variable: Any, translator: Any) -> Any:
+        if is_special(variable.proxy.node):
+            unimplemented(gb_type="A weight's .grad is read", context="", explanation="No graph has it.", hints=[])
+        return usual(variable, translator)
 
-def break_graph(reason: str) -> NoReturn:
-    unimplemented(gb_type=reason, context="", explanation=reason, hints=[])
+    with mock.patch.object(TensorVariable, "method_attr_grad", method_attr_grad, create=True):
+        yield
 
 
 def sizes_start_dynamic() -> bool:

@@ -139,10 +139,9 @@ class Backwards:
                 if self._positions is None:
                     self._positions = _torch.autograd.tangent_positions(node)
                     self._takes_none = not _torch.autograd.has_subclass_tangents(node)
-                if self._takes_none:
-                    node.set_materialize_grads(False)
-                else:
-                    node.register_prehook(self._note)
+                node.set_materialize_grads(False)
+                if not self._takes_none:
+                    _torch.autograd.fill_subclass_gradients(node, outputs, self._note)
             return outputs
 
         return run
@@ -182,11 +181,14 @@ class Backwards:
             guard, code = build(missing, args)
             inner = connect(reach.idle_weights(missing), code)
             inputs, outputs = reach.idle_inputs(missing)[::-1], reach.idle_outputs(missing)
+            parts = reach.idle_outputs(missing, parts=True)
 
             def run(args: list[Any]) -> Any:
                 for place in inputs:
                     del args[place]
                 results = inner(args)
+                if parts:
+                    _torch.autograd.withhold_gradients([results[place] for place in parts])
                 return [None if place in outputs else one for place, one in enumerate(results)] if outputs else results
 
             self._codes.setdefault(missing, []).append((guard, run))
@@ -205,7 +207,7 @@ class Backwards:
 
     @_torch.dynamo.never_traced
     def _note(self, gradients: Sequence[Tensor | None]) -> None:
-        """AOTAutograd cannot take `None` for a subclass. So it makes zeros, which we then leave out."""
+        """AOTAutograd cannot take `None` for a subclass. So it gets a stand-in, which we then leave out."""
         self._missing = mask_of([gradients[position] is None for position in self._positions or ()])
 
 

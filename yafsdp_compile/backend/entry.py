@@ -27,6 +27,7 @@ from yafsdp_compile.runtime.logits import lazy_logits
 from yafsdp_compile.runtime.records import Record
 from yafsdp_compile.schedule.layout import Layout
 from yafsdp_compile.sharding import registry, safety_net, world
+from yafsdp_compile.sharding.reads import parameter_behind, with_grad
 
 # What lasts while Dynamo works on one frame.
 _tracing = contextlib.ExitStack()
@@ -45,7 +46,7 @@ def yafsdp(
         _torch.dynamo.restart_tracing()
     check_inputs(inputs)
     note_buffer_uses(module, inputs)
-    compiler = _Compiler(parsed)
+    compiler, returned = _Compiler(parsed), _returned_weights(module)
     try:
         compiled = compile_sharing(module, inputs, compiler)
     except TooLittleMemory as error:
@@ -65,6 +66,8 @@ def yafsdp(
     def run(*args: Any) -> Any:
         with runtime.without_interludes() if compiled.is_cut else contextlib.nullcontext():
             outputs = compiled.run(*args)
+        for place, position in returned.items():
+            with_grad(outputs[place], args[position])
         return _with_logits(outputs, args, compiled.logits) if compiled.logits else outputs
 
     return run
@@ -103,6 +106,13 @@ class _Compiler:
     def _show(self, what: str) -> None:
         for progress in _progress:
             progress.show(what, 1 - 1 / (len(self.regions) + 1.5))
+
+
+def _returned_weights(module: GraphModule) -> dict[int, int]:
+    """For each output that is a weight, as at a graph break, the position of its parameter among the inputs."""
+    inputs, outputs = module.graph.find_nodes(op="placeholder"), module.graph.output_node().args
+    sources = enumerate(map(parameter_behind, _torch.tensors.tree_leaves(outputs)))
+    return {place: inputs.index(source) for place, source in sources if source in inputs}
 
 
 def _record(value: Any) -> Record | None:

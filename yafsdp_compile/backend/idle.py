@@ -41,12 +41,13 @@ class Reach:
     """For each weight of a backward graph, and each of its outputs, a mask of the tangents that it depends on.
 
     `tangents` has the positions of each tangent among the inputs: several for a subclass, which is taken apart.
-    The parts of a subclass cannot be `None`, so `outputs` is empty if there is one among them.
+    The outputs that are `parts` of a subclass cannot be `None`.
     """
 
     tangents: list[list[int]]
     weights: dict[int, int]
     outputs: list[int]
+    parts: list[int]
 
     @classmethod
     def of(cls, backward: Graph) -> Reach:
@@ -55,14 +56,15 @@ class Reach:
         for node in backward.find_nodes(op="call_function", target=ops.reduce_grad):
             index = arguments(node)[2]
             weights[index] = weights.get(index, 0) | (masks[node] or _ALWAYS)
-        outputs = () if _torch.autograd.returns_subclasses(backward) else arguments(backward.output_node())[0]
-        return cls(tangents, weights, [masks.get(output) or _ALWAYS for output in outputs])
+        outputs = [masks.get(output) or _ALWAYS for output in arguments(backward.output_node())[0]]
+        return cls(tangents, weights, outputs, _torch.autograd.subclass_parts(backward))
 
     def idle_weights(self, missing: int) -> int:
         return sum(1 << index for index, mask in self.weights.items() if not mask & ~missing)
 
-    def idle_outputs(self, missing: int) -> list[int]:
-        return [place for place, mask in enumerate(self.outputs) if not mask & ~missing]
+    def idle_outputs(self, missing: int, parts: bool = False) -> list[int]:
+        idle = (place for place, mask in enumerate(self.outputs) if not mask & ~missing)
+        return [place for place in idle if (place in self.parts) == parts]
 
     def idle_inputs(self, missing: int) -> list[int]:
         return sorted(place for bit, places in enumerate(self.tangents, 1) if missing >> bit & 1 for place in places)

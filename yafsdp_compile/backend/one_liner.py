@@ -14,6 +14,7 @@ from yafsdp_compile.errors import ShardingError
 from yafsdp_compile.names import listing
 from yafsdp_compile.runtime import experts
 from yafsdp_compile.sharding import registry, world
+from yafsdp_compile.sharding.reads import parameter_behind
 from yafsdp_compile.sharding.refusals import refuse_wrappers
 from yafsdp_compile.sharding.shard import shard, unsharded_parameters
 
@@ -42,6 +43,7 @@ def tracing_context(model: object, has_experts: bool = False) -> Iterator[None]:
     modules = model.modules() if isinstance(model, nn.Module) else ()
     with contextlib.ExitStack() as stack:
         stack.enter_context(_torch.dynamo.watching_hooks())
+        stack.enter_context(_torch.dynamo.breaking_at_grad(lambda node: parameter_behind(node) is not None))
         if any(vars(module).get("gradient_checkpointing") is True for module in modules):
             # transformers sets and resets a context variable in each layer, which would keep those uncompiled.
             stack.enter_context(_torch.dynamo.side_effects_in_checkpoints())

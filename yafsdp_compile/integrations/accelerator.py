@@ -4,9 +4,11 @@ from __future__ import annotations
 
 import contextlib
 import copy
+import shutil
 from collections.abc import Iterator, Mapping
 from pathlib import Path
 from typing import Any
+from unittest import mock
 
 import accelerate
 import torch
@@ -15,7 +17,7 @@ from torch import Tensor, nn
 from torch.optim import Optimizer
 
 from yafsdp_compile.errors import ShardingError
-from yafsdp_compile.integrations import states
+from yafsdp_compile.integrations import staging, states
 from yafsdp_compile.integrations.preparing import Preparer, other_engine, refuse_setup
 from yafsdp_compile.integrations.versions import require_methods
 from yafsdp_compile.sharding import registry
@@ -88,25 +90,41 @@ class Accelerator(accelerate.Accelerator):
             state[name] = wholes[id(tensor)]
         return state
 
-    def save_state(self, *args: Any, **kwargs: Any) -> Any:
-        """Call it on all ranks, with a folder that they share."""
-        if self.project_configuration.save_on_each_node:
+    def save_state(self, output_dir: str | None = None, *args: Any, **kwargs: Any) -> Any:
+        """Call it on all ranks, with a folder that they share. A kill leaves the earlier state or the new one."""
+        project = self.project_configuration
+        if project.save_on_each_node:
             raise ShardingError(
                 "save_on_each_node cannot work with shards, since no node has them all. Turn it off, and save to "
                 "a file system that all nodes share."
             )
-        with self._apart() as (models, optimizers):
-            folder = Path(super().save_state(*args, **kwargs))
-        for number, model in enumerate(models):
-            states.save_model(model, _file(folder, SAFE_WEIGHTS_NAME, number))
-        for number, optimizer in enumerate(optimizers):
-            states.save_optimizer(optimizer, _file(folder, _OPTIMIZER_FILE, number))
+        numbered = Path(project.project_dir, "checkpoints") if project.automatic_checkpoint_naming else None
+        folder = numbered / f"checkpoint_{project.iteration}" if numbered else Path(output_dir)  # type: ignore[arg-type]
+        if numbered and ranks.from_each(folder.exists())[0]:
+            raise ValueError(f"{folder} exists. Set project_configuration.iteration to a number that is free.")
+        # Accelerate would delete old states before it has written the new one.
+        with (
+            staging.staged(folder, (numbered or folder).parent) as place,
+            mock.patch.object(project, "automatic_checkpoint_naming", False),
+            self._apart() as (models, optimizers),
+        ):
+            with ranks.together(f"Could not save to {folder}."):
+                super().save_state(str(place), *args, **kwargs)
+            for number, model in enumerate(models):
+                states.save_model(model, _file(place, SAFE_WEIGHTS_NAME, number))
+            for number, optimizer in enumerate(optimizers):
+                states.save_optimizer(optimizer, _file(place, _OPTIMIZER_FILE, number))
+        if numbered and project.total_limit and self.is_main_process:
+            saved = sorted(numbered.glob("checkpoint_*"), key=lambda path: (len(path.name), path.name))
+            for old in [path for path in saved if path != folder][: max(len(saved) - project.total_limit, 0)]:
+                shutil.rmtree(old)
         return folder
 
     def load_state(self, *args: Any, **kwargs: Any) -> None:
         """Call it on all ranks. There may be more or fewer of them than saved the state."""
 
         def load(_: object, folder: str) -> None:
+            staging.finish(Path(folder))
             for number, model in enumerate(models):
                 states.load_model(model, _file(folder, SAFE_WEIGHTS_NAME, number))
             for number, optimizer in enumerate(optimizers):

@@ -18,6 +18,7 @@ from torch.optim import Optimizer
 
 from yafsdp_compile.errors import ShardingError
 from yafsdp_compile.weights import atomic, ranks, shards, tree
+from yafsdp_compile.weights.folders import flush
 from yafsdp_compile.weights.loading import restore
 from yafsdp_compile.weights.recutting import load_shards
 
@@ -29,9 +30,6 @@ def exists(file: Path) -> bool:
 
 
 def save_model(model: nn.Module, file: Path) -> None:
-    with ranks.together(f"Could not save the model to {file.parent}."):
-        if ranks.is_first():
-            file.unlink(missing_ok=True)
     with tree.unwrapped(model) as model:
         atomic.save(model.state_dict(), file.with_suffix(""))
 
@@ -63,18 +61,13 @@ def save_optimizer(optimizer: Optimizer, file: Path) -> None:
                 placements = like.placements if isinstance(like, DTensor) else _replicated(value)
                 sharded[f"{number}.{key}"] = value.redistribute(placements=placements)
                 state[key] = torch.empty(value.shape, dtype=value.dtype, device="meta")
-    heading = f"Could not save the optimizer to {folder}."
-    # The outline goes first and comes back last, so that an interrupted save is not taken for a whole one.
-    with ranks.together(heading):
-        if ranks.is_first():
-            folder.mkdir(parents=True, exist_ok=True)
-            (folder / _OUTLINE).unlink(missing_ok=True)
-            file.unlink(missing_ok=True)
     if sharded:
         atomic.save(sharded, folder)
-    with ranks.together(heading):
+    with ranks.together(f"Could not save the optimizer to {folder}."):
         if ranks.is_first():
+            folder.mkdir(exist_ok=True)
             torch.save(outline, folder / _OUTLINE)
+            flush(folder / _OUTLINE)
 
 
 @torch.no_grad()

@@ -2,19 +2,22 @@
 
 from __future__ import annotations
 
+import os
 from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
+from unittest import mock
 
 import torch
 import transformers
 from accelerate.utils import TorchDynamoPlugin
 from torch import nn
-from transformers.trainer import OPTIMIZER_NAME, SCHEDULER_NAME, TRAINING_ARGS_NAME
+from transformers.trainer import OPTIMIZER_NAME, SCHEDULER_NAME, TRAINER_STATE_NAME, TRAINING_ARGS_NAME
+from transformers.trainer_utils import PREFIX_CHECKPOINT_DIR, rotate_checkpoints
 
 from yafsdp_compile import _torch
 from yafsdp_compile.errors import ShardingError
-from yafsdp_compile.integrations import states
+from yafsdp_compile.integrations import staging, states
 from yafsdp_compile.integrations.preparing import Preparer, other_engine, refuse_setup
 from yafsdp_compile.integrations.versions import require_methods
 from yafsdp_compile.sharding.contexts import unsharded
@@ -99,6 +102,27 @@ class Trainer(transformers.Trainer):
         if self.args.push_to_hub and not _internal_call:
             self.push_to_hub(commit_message="Model save", revision=self.args.hub_revision)
 
+    def _save_checkpoint(self, model: nn.Module, trial: Any) -> None:
+        """The base class writes out of sight, so what needs the checkpoint's own path follows here."""
+        state, run = self.state, self._get_output_dir(trial=trial)
+        folder = os.path.join(run, f"{PREFIX_CHECKPOINT_DIR}-{state.global_step}")
+        with staging.staged(Path(folder), Path(run)) as place:
+            hidden: Any = {"_get_output_dir": lambda trial: str(place), "_push_from_checkpoint": lambda folder: None}
+            with mock.patch.multiple(self, **hidden):
+                super()._save_checkpoint(model, trial)
+            if (state.best_model_checkpoint or "").startswith(str(place)):
+                state.best_model_checkpoint = folder
+            ranks.barrier(f"Could not save to {folder}.")
+            if self.args.should_save:
+                for path in (written := place / Path(folder).name).iterdir():
+                    path.rename(place / path.name)
+                written.rmdir()
+                state.save_to_json(str(place / TRAINER_STATE_NAME))
+        if self.args.push_to_hub:
+            self._push_from_checkpoint(folder)
+        if self.args.should_save:
+            rotate_checkpoints(run, self.args.save_total_limit, state.best_model_checkpoint, use_mtime=True)
+
     def _save_optimizer_and_scheduler(self, output_dir: str) -> None:
         states.save_optimizer(self.optimizer, Path(output_dir, OPTIMIZER_NAME))
         if self.args.should_save:
@@ -108,6 +132,7 @@ class Trainer(transformers.Trainer):
 
     def _load_from_checkpoint(self, resume_from_checkpoint: str, model: nn.Module | None = None) -> None:
         self._preparer.shard(self.model, self.accelerator)
+        staging.finish(Path(resume_from_checkpoint))
         if _learns_prompts(self.model):
             with unsharded(self.model):
                 super()._load_from_checkpoint(resume_from_checkpoint)

@@ -3,7 +3,10 @@
 from __future__ import annotations
 
 import hashlib
+import threading
+from collections import defaultdict
 from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass, field
 from typing import Any
 
 import torch
@@ -25,6 +28,17 @@ class Parting(Exception):
         self.error, self.wishes = error, wishes
 
 
+@dataclass
+class Attendance:
+    """How many meetings this rank has entered in one group. Whoever is in one holds the `lock`."""
+
+    count: int = 0
+    lock: Any = field(default_factory=threading.RLock)
+
+
+attendance: defaultdict[dist.ProcessGroup, Attendance] = defaultdict(Attendance)
+
+
 def digest(value: object) -> int:
     """A hash that is the same in every process."""
     return int.from_bytes(hashlib.blake2b(repr(value).encode(), digest_size=7).digest(), "little")
@@ -40,13 +54,15 @@ def agree(
 ) -> list[int]:
     """Returns the highest of any rank for each vote, or raises on all ranks if their fingerprints differ."""
     padding = [0] * (_VOTES - len(votes))
-    highest, negated_lowest, *counts = _maximum(group, [fingerprint, -fingerprint, *votes, *padding])
-    if highest != -negated_lowest:
+    with (own := attendance[group]).lock:
+        own.count += 1
+        highest, negated_lowest, *counts = _maximum(group, [fingerprint, -fingerprint, *votes, *padding])
+        if highest == -negated_lowest:
+            return counts[: len(votes)]
         ranks, intents, wishes = zip(*from_each(group, (dist.get_rank(), intent(), wish())))
-        differences = _differences(dict(zip(ranks, intents)))
-        error = RankMismatchError(f"Ranks disagree on what to do next.\n{differences}\n{remedy}")
-        raise error if None in wishes else Parting(error, list(wishes))
-    return counts[: len(votes)]
+    differences = _differences(dict(zip(ranks, intents)))
+    error = RankMismatchError(f"Ranks disagree on what to do next.\n{differences}\n{remedy}")
+    raise error if None in wishes else Parting(error, list(wishes))
 
 
 def from_each(group: dist.ProcessGroup, value: object) -> list[Any]:

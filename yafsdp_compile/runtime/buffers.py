@@ -6,6 +6,8 @@ DDP shares them all. That would undo a count that each rank keeps for itself, an
 from __future__ import annotations
 
 import enum
+import functools
+import itertools
 import weakref
 from collections.abc import Iterator
 
@@ -13,6 +15,8 @@ import torch
 from torch import Tensor, nn
 
 from yafsdp_compile import _torch
+from yafsdp_compile.names import listing
+from yafsdp_compile.runtime.findings import Findings, checksum
 
 
 class Use(enum.Flag):
@@ -47,6 +51,9 @@ class Buffers:
         self._modules = [(path, weakref.ref(module)) for path, module in root.named_modules()]
         self._tables = [_torch.tensors.own_buffers(module) for module in root.modules()]
         self._stamps: dict[tuple[str, str], tuple[weakref.ref[Tensor], int]] = {}
+        # Of the constants, and the names of those that have turned out not to be.
+        self._checksums: dict[tuple[str, str], Tensor] = {}
+        self._written: set[tuple[str, str]] = set()
         self.note_equal()
 
     def votes(self) -> dict[tuple[object, ...], tuple[Tensor, Vote]]:
@@ -57,11 +64,25 @@ class Buffers:
             if buffer.device == self._device
         }
 
-    def wants_sharing(self) -> bool:
+    def wants_sharing(self, findings: Findings, may_wait: bool) -> bool:
+        """A write through `.data` shows only in the values. If the host cannot wait for those, it becomes an error."""
+        flags = {
+            (path, name): (checksum(buffer) != self._checksums[path, name]).any()
+            for path, module, name, buffer in self._all()
+            if (path, name) in self._checksums and self._vote(path, module, name, buffer) is Vote.CONSTANT
+        }
+        if flags and (may_wait or self._device.type == "cpu"):
+            self._written.update(itertools.compress(flags, torch.stack([*flags.values()]).tolist()))
+        elif flags:
+            findings.suspect(functools.partial(_late_write_message, [*flags]), torch.stack([*flags.values()]).any())
         return any(self._vote(*each) is Vote.SHARED for each in self._all())
 
     def note_equal(self) -> None:
         self._stamps = {(path, name): (weakref.ref(one), _version(one)) for path, _, name, one in self._all()}
+        constants = (
+            each for each in self._all() if each[3].device == self._device and self._vote(*each) is Vote.CONSTANT
+        )
+        self._checksums = {(path, name): checksum(buffer) for path, _, name, buffer in constants}
 
     def _all(self) -> Iterator[tuple[str, nn.Module, str, Tensor]]:
         for (path, reference), table in zip(self._modules, self._tables):
@@ -77,10 +98,18 @@ class Buffers:
         if use is Use.ADDS:
             return Vote.OWN
         # A write through `.data`, or by BatchNorm's kernel, leaves no trace. So all that is part of the state counts.
-        if use is not Use.READS or _torch.tensors.is_persistent(module, name):
+        if use is not Use.READS or _torch.tensors.is_persistent(module, name) or (path, name) in self._written:
             return Vote.SHARED
         reference, version = self._stamps.get((path, name), (lambda: None, 0))
         return Vote.CONSTANT if reference() is buffer and version == _version(buffer) else Vote.SHARED
+
+
+def _late_write_message(keys: list[tuple[str, str]]) -> str:
+    return (
+        f"One of the buffers [{listing('.'.join(filter(None, key)) for key in keys)}] was taken for a constant, and "
+        f"was changed through `.data`, so ranks may have computed with different values. Discard this step, and "
+        f"pass shard() broadcast_buffers=True."
+    )
 
 
 def _version(tensor: Tensor) -> int:

@@ -172,7 +172,7 @@ class Conductor:
 
         held, state = hash(tuple([part.start for part in executor.weights])) >> 2, hash(contracts.state) >> 2
         votes = [_LOST_WRITE if lost_write else _STALE if stale else _CURRENT, held, -held, state, -state]
-        votes.append(epoch is not None and self._replication.wants_broadcast(bound.keys[0].model))
+        votes.append(epoch is not None and self._replication.wants_broadcast(bound.keys[0].model, contracts.may_wait))
         if fits := epoch is not None and self.settings.fits_peak:
             votes += max((-plan.room for plan in self.plans), default=0), any(not one.may_defer for one in self.plans)
         if must_meet or fits:

@@ -58,10 +58,13 @@ class Findings:
 
     def watch(self, name: str, tensor: Tensor) -> None:
         """User code has got hold of this full weight. A write to it would never reach the shard."""
-        self._lent.append(_Lent(name, tensor, _torch.tensors.storage_id(tensor), _version(tensor), _checksum(tensor)))
+        self._lent.append(_Lent(name, tensor, _torch.tensors.storage_id(tensor), _version(tensor), checksum(tensor)))
 
     def suspect_stale(self, records: Sequence[Record], differs: Tensor) -> None:
-        self._suspicions.append((lambda: _late_write_message(records), differs))
+        self.suspect(lambda: _late_write_message(records), differs)
+
+    def suspect(self, message: Message, flag: Tensor) -> None:
+        self._suspicions.append((message, flag))
 
     def release_unused(self) -> None:
         """Checks the weights that only we still hold, and lets them go."""
@@ -124,10 +127,10 @@ def _version(tensor: Tensor) -> int:
 def _was_written(item: _Lent) -> Tensor:
     if _torch.tensors.storage_id(item.tensor) != item.storage:
         return item.checksum.new_ones((), dtype=torch.bool)
-    return (_checksum(item.tensor) != item.checksum).any()
+    return (checksum(item.tensor) != item.checksum).any()
 
 
-def _checksum(tensor: Tensor) -> Tensor:
+def checksum(tensor: Tensor) -> Tensor:
     """The sums of rows and of columns, so that a value cannot move unseen. `.data` bypasses the version counter."""
     (bits,) = as_integers(tensor.new_empty(0, dtype=torch.uint8).set_(tensor.untyped_storage()))
     if len(bits) < 16 * _COLUMNS:

@@ -30,11 +30,11 @@ class BackwardPass:
         self.anchors = list(filter(_torch.autograd.will_run, anchors))
         # The weights whose gradients this rank got by serving others, and those with hooks on their accumulators.
         self.served: set[Record] = set()
-        self._held = {node.records[i] for node in self.anchors for i in _torch.autograd.held_successors(node)}
+        self._hooked = {node.records[i] for node in self.anchors for i in _torch.autograd.hooked_successors(node)}
 
     def writes_grad(self, record: Record) -> bool:
         """Whether we may write `.grad` ourselves, which spares holding a second set of shards."""
-        return self.fills_grads and record not in self._held and not _torch.tensors.are_watched([record.live])[0]
+        return self.fills_grads and record not in self._hooked and not _torch.tensors.are_watched([record.live])[0]
 
     def has_orphans(self) -> bool:
         """Whether another rank's `autograd.grad` or `backward(inputs=...)` may take what nothing here asks for."""
@@ -49,13 +49,21 @@ class BackwardPass:
             torch.autograd.backward(parameters, list(gradients))
         self.pending.clear()
 
+    def take(self, record: Record, parameter: Tensor) -> Tensor | None:
+        if (shard := self.pending.pop(record, None)) is None:
+            return None
+        gradient: Any = _torch.distributed.wrap_like(shard, parameter)
+        if not self.fills_grads and _torch.autograd.is_returned(parameter):
+            gradient._mean_for = weakref.ref(parameter)
+        return gradient
+
     def deliver(self, records: Sequence[Record], shards: Sequence[Tensor]) -> None:
         """`shards` are of the mean gradients, and ours to keep."""
         # As in torch, a parameter that was frozen after the forward gets nothing.
         found = [(r, s, p) for r, s in zip(records, shards) if (p := r.reference()) is not None and p.requires_grad]
         sums = []
         for (record, shard, parameter), watched in zip(found, _torch.tensors.are_watched([p for *_, p in found])):
-            direct = self.fills_grads and not watched and record not in self._held
+            direct = self.fills_grads and not watched and record not in self._hooked
             earlier = parameter.grad if direct else None
             if direct and earlier is None and record not in self.pending:
                 parameter.grad = _torch.distributed.wrap_like(shard, parameter)
@@ -87,11 +95,10 @@ class Anchor(torch.autograd.Function):
     @staticmethod
     @_torch.dynamo.never_traced
     def backward(ctx: Any, _: Tensor) -> tuple[Tensor | None, ...]:
-        pending = ctx.records[0].runtime.collect_gradients()
-        if not pending:
+        backward = ctx.records[0].runtime.collect_gradients()
+        if not backward.pending:
             return (None,) * (1 + len(ctx.records))
-        shards = [pending.pop(record, None) for record in ctx.records]
-        return None, *(s if s is None else _torch.distributed.wrap_like(s, p) for s, p in zip(shards, ctx.parameters))
+        return None, *map(backward.take, ctx.records, ctx.parameters)
 
 
 def make_anchor(records: Sequence[Record]) -> Tensor:

@@ -91,8 +91,9 @@ class Replication:
             self._buffers[model] = Buffers(root, self._groups.device, share_all=bool(how))
             weakref.finalize(root, self._buffers.pop, model, None)
 
-    def wants_broadcast(self, model: int) -> bool:
-        return model not in self._broadcast and model in self._buffers and self._buffers[model].wants_sharing()
+    def wants_broadcast(self, model: int, may_wait: bool) -> bool:
+        is_due = model not in self._broadcast and model in self._buffers
+        return is_due and self._buffers[model].wants_sharing(self._runtime.findings, may_wait)
 
     def broadcast_buffers(self, model: int, is_wanted: bool) -> None:
         """Before each forward. It `is_wanted` if any rank may want it."""

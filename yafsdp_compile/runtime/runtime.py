@@ -10,11 +10,10 @@ from dataclasses import replace
 from typing import Any, TypeVar
 
 import torch
-from torch import Tensor
 
 from yafsdp_compile import _torch
 from yafsdp_compile.errors import RankMismatchError, ShardingError
-from yafsdp_compile.runtime import offloading
+from yafsdp_compile.runtime import deadlocks, offloading
 from yafsdp_compile.runtime.agreement import Intent
 from yafsdp_compile.runtime.bindings import Bound, Settings
 from yafsdp_compile.runtime.conductor import OTHERS_LOST_WRITE, Conductor
@@ -52,6 +51,7 @@ class Runtime:
         self.replication = Replication(self)
         self.conductor = Conductor(self)
         start_watch()
+        deadlocks.watch(groups.side)
         # For each model, the parameters that `no_sync` has left a gradient in. Then the nodes of the anchors.
         self.deferred: dict[int, set[Record]] = {}
         self.anchors: list[weakref.ref[Any]] = []
@@ -184,7 +184,7 @@ class Runtime:
         if lost_write or (votes and votes[0]):
             raise ShardingError(lost_write or OTHERS_LOST_WRITE)
 
-    def collect_gradients(self) -> dict[Record, Tensor]:
+    def collect_gradients(self) -> BackwardPass:
         backward = self.backward_pass()
         assert backward is not None
         if self.conductor.contracts.parted and len(self._passes) == 1:
@@ -192,7 +192,7 @@ class Runtime:
             self._end_calls(backward)
         with self._lock:
             self.conductor.executor.finish_reduces()
-        return backward.pending
+        return backward
 
     def finish_gradients(self) -> None:
         """Completes the reduces in flight, so that a hook finds their gradients in `.grad`."""

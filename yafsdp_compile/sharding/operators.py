@@ -104,6 +104,20 @@ def is_known(func: Any, args: Sequence[Any], kwargs: dict[str, Any], leaves: Seq
     return kind is Kind.SUM or _is_even(tensors[0])
 
 
+def is_linear_in(func: Any, operands: Sequence[Tensor]) -> bool:
+    """Whether its result for the mean of such operands is the mean of its results. A step along them counts too."""
+    name = func.overloadpacket.__name__.removeprefix("_foreach_").removesuffix("_")
+    if name in ("mul", "div"):
+        return len(operands) == 1 or is_foreach(func)
+    return not keeps_values(func) or func.is_view or name in ("_to_copy", "add", "clone", "copy", "neg", "sub")
+
+
+def keeps_values(func: Any) -> bool:
+    """Whether its result depends on the values of its operands."""
+    name = func.overloadpacket.__name__
+    return name == "_local_scalar_dense" or _KINDS.get(name) is not Kind.ALWAYS
+
+
 def rounds_terms(func: Any, first: Any, kwargs: dict[str, Any]) -> bool:
     """Whether a known reduction would round each rank's term to a narrow dtype, and not only the sum."""
     adds = func in _ADDING and kwargs.get("dtype") is None

@@ -12,6 +12,7 @@ from torch import Tensor, nn
 from torch.compiler import is_dynamo_compiling
 from torch.distributed.device_mesh import DeviceMesh
 from torch.distributed.tensor import DTensor, Placement
+from torch.fx import Node
 
 from yafsdp_compile import _torch
 from yafsdp_compile.encodings.base import Encoding, decoded
@@ -53,6 +54,10 @@ _DESCRIPTIONS = frozenset(
         "size",
     ]
 )
+_NO_GRADIENT = (
+    "While the model runs, this weight is a copy of another dtype, shape or device than its gradient. Take the "
+    "gradient from module.parameters(), or between calls."
+)
 Read = TensorParallel | Experts | Encoding | None
 
 
@@ -65,8 +70,6 @@ def full_weight(
     What is `None` is as in the shard.
     """
     if _torch.dynamo.dynamo_is_propagating():
-        if _torch.dynamo.reader_names("grad"):
-            _torch.dynamo.break_graph("A weight's .grad may be read, which only an eager read of the weight has")
         sizes = [int(size) for size in shard.shape] if shape is None else shape
         wanted = dtype if dtype is not None and shard.is_floating_point() else shard.dtype
         with torch.enable_grad():
@@ -88,21 +91,47 @@ def cast_weight(parameter: Tensor, dtype: torch.dtype) -> Tensor:
     return parameter.to(dtype)
 
 
+def parameter_behind(node: Any) -> Node | None:
+    """If a node of Dynamo's graph is what `module.weight` gave, the node of its parameter."""
+    if not isinstance(node, Node):
+        return None
+    if node.target in (full_weight, cast_weight):
+        return node.all_input_nodes[0]
+    return parameter_behind(node.args[0]) if "from_local" in getattr(node.target, "__name__", "") else None
+
+
+@torch.compiler.disable
+def with_grad(weight: Tensor, parameter: Tensor) -> Tensor:
+    """Shows the parameter's gradient on its full weight. One that does not fit there can only be told from `None`."""
+    if parameter.is_leaf and (gradient := parameter.grad) is not None and type(weight) in (Tensor, DTensor):
+        fits = (gradient.shape, gradient.dtype, gradient.device) == (weight.shape, weight.dtype, weight.device)
+        weight.grad = gradient if fits else _Description(weight.shape, weight.dtype, weight.device, _NO_GRADIENT)
+    return weight
+
+
 class _Description(Tensor):
-    """What is known of a full weight without a gather."""
+    """A shape, a dtype and a device. Any use of its values raises the `message`."""
 
     __torch_function__ = _torch.tensors.no_torch_function
+    message: str
 
-    def __new__(cls, record: Record, module: nn.Module, name: str) -> _Description:
-        shape, dtype = record.shape if split_of(module, name) is None else record.live.shape, record.layout.dtype
-        if isinstance(record.encoding, Packed):
-            shape, dtype = record.encoding.shape, record.encoding.dtype
-        new = _torch.tensors.without_storage(cls, shape, dtype, record.groups.device)
-        return new.requires_grad_(record.live.requires_grad)
+    def __new__(cls, shape: Any, dtype: torch.dtype, device: torch.device, message: str) -> _Description:
+        new = _torch.tensors.without_storage(cls, shape, dtype, device)
+        new.message = message
+        return new
 
     @classmethod
     def __torch_dispatch__(cls, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:  # type: ignore[override]
-        raise ShardingError("A weight was read for its shape, dtype or device, and then kept. Read it again.")
+        raise ShardingError(next(one for one in _torch.tensors.tree_leaves(args) if type(one) is cls).message)
+
+
+def _describe(record: Record, module: nn.Module, name: str) -> Tensor:
+    """What is known of a full weight without a gather."""
+    shape, dtype = record.shape if split_of(module, name) is None else record.live.shape, record.layout.dtype
+    if isinstance(record.encoding, Packed):
+        shape, dtype = record.encoding.shape, record.encoding.dtype
+    message = "A weight was read for its shape, dtype or device, and then kept. Read it again."
+    return _Description(shape, dtype, record.groups.device, message).requires_grad_(record.live.requires_grad)
 
 
 def no_storage_message(name: str) -> str:
@@ -178,7 +207,8 @@ def _parameter_property(
             weight = _cast(parameter, dtype)
         if mesh is None or weight is parameter or isinstance(weight, (DTensor, _Description)):
             return weight
-        return DTensor.from_local(weight, mesh, placements, shape=parameter.shape, stride=parameter.stride())
+        weight = DTensor.from_local(weight, mesh, placements, shape=parameter.shape, stride=parameter.stride())
+        return weight if is_dynamo_compiling() else with_grad(weight, parameter)
 
     def put(module: nn.Module, value: Any) -> None:
         vars(module)[name] = value
@@ -206,7 +236,7 @@ def _read_eagerly(
     if _torch.dynamo.dynamo_is_running() or not model_is_running():
         return parameter
     if (record := registry.record_of(parameter)) and _torch.stack.attribute_taken_next("get") in _DESCRIPTIONS:
-        return _Description(record, module, name)
+        return _describe(record, module, name)
     runtime = mark.sharding.runtime if mark else None
     if runtime is not None and watches_backward():
         runtime.finish_gradients()
@@ -215,11 +245,4 @@ def _read_eagerly(
     weight = full_weight(parameter, dtype, shape) if is_shard else _cast(parameter, dtype)
     if mark and runtime and not is_shard and weight is not parameter and type(weight) is Tensor:
         runtime.findings.watch(mark.name(name), weight)
-    gradient = parameter.grad if is_shard and parameter.is_leaf else None
-    if (
-        gradient is not None
-        and type(weight) is Tensor
-        and all(getattr(gradient, it) == getattr(weight, it) for it in ("shape", "dtype", "device"))
-    ):
-        weight.grad = gradient
-    return weight
+    return weight if weight is parameter else with_grad(weight, parameter)

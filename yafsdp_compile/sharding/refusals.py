@@ -40,6 +40,15 @@ def mixed_tensors(operation: object) -> ShardingError:
     )
 
 
+def mean_gradient(use: object) -> ShardingError:
+    """The error for a use of what `autograd.grad` returned that could tell the mean from a rank's own gradient."""
+    return ShardingError(
+        f"{use} got the result of autograd.grad for a sharded parameter. That is the mean over all ranks, where DDP "
+        f"would give this rank's own gradient. For this rank's, keep the parameter whole with shard(model, "
+        f"replicate=[...]). For the mean, assign it to .grad first, or call .full_tensor() on every rank."
+    )
+
+
 def refuse_precision(precision: Precision) -> None:
     for name, dtype in vars(precision).items():
         if dtype is not None and not (isinstance(dtype, torch.dtype) and dtype.is_floating_point):

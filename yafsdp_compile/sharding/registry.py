@@ -28,6 +28,7 @@ from yafsdp_compile.runtime.runtime import Runtime
 from yafsdp_compile.sharding import host_meshes
 from yafsdp_compile.sharding.experts import Experts
 from yafsdp_compile.sharding.forms import Placer
+from yafsdp_compile.sharding.refusals import mean_gradient
 
 _MARK = "_yafsdp_mark"
 
@@ -176,6 +177,8 @@ def _add_record(parameter: DTensor, mark: Mark, attribute: str, read: object) ->
     runtime, key = mark.sharding.runtime, id(parameter)
     assert runtime is not None
     name, dims = mark.name(attribute), runtime.groups.mesh.ndim
+    if getattr(parameter, "_mean_for", None) is not None:
+        raise mean_gradient(f"The place of {name}")
     encoding = read if isinstance(read, Encoding) else None
     cut = _find_cut(name, parameter, dims, encoding)
     if mark.sharding.offload != (host_meshes.original_of(parameter) is not None):

@@ -12,6 +12,7 @@ from collections.abc import Callable
 from typing import Any
 
 import torch
+import torch.distributed as dist
 from torch import Tensor, nn
 from torch.distributed.tensor import DTensor
 from torch.optim import Optimizer
@@ -21,10 +22,12 @@ from yafsdp_compile import _torch
 from yafsdp_compile.errors import ShardingError
 from yafsdp_compile.names import listing
 from yafsdp_compile.runtime.records import Writes
-from yafsdp_compile.sharding import inference, refusals, registry, wholes, world
+from yafsdp_compile.sharding import host_meshes, inference, refusals, registry, wholes, world
 from yafsdp_compile.sharding.retire import live_objects
 from yafsdp_compile.sharding.tensor import adopt
 
+# Equal gradients may differ by this share, and those that should be zero by this much.
+_ROUNDING, _NOISE = 0.05, 1e-6
 _checked: weakref.WeakKeyDictionary[Optimizer, int] = weakref.WeakKeyDictionary()
 
 
@@ -96,7 +99,8 @@ def _check(optimizer: Optimizer) -> None:
             )
     if not _torch.distributed.SUBCLASS_SEES_OPERATORS:
         _refuse_mixed_groups(optimizer)
-    _refuse_blind_optimizer(optimizer)
+    _refuse_unfit_optimizer(optimizer)
+    _refuse_unsummed_gradients(optimizer)
     _claim_state(optimizer)
     if optimizer not in _checked:
         optimizer.register_load_state_dict_post_hook(_claim_state)
@@ -124,15 +128,39 @@ def _cut_like(parameter: Any, value: Tensor) -> Tensor:
     return _torch.distributed.wrap_as(wholes.recut(value, parameter), parameter, parameter.placements)
 
 
-def _refuse_blind_optimizer(optimizer: Optimizer) -> None:
+def _refuse_unfit_optimizer(optimizer: Optimizer) -> None:
     """The optimizers of bitsandbytes hand a tensor's address to their kernels, and a `DTensor` has none."""
-    is_theirs = any(kind.__module__.startswith("bitsandbytes.") for kind in type(optimizer).__mro__)
-    if is_theirs and any(registry.record_of(p) for group in optimizer.param_groups for p in group["params"]):
+    if not any(registry.record_of(p) for group in optimizer.param_groups for p in group["params"]):
+        return
+    if isinstance(optimizer, torch.optim.SparseAdam):
+        raise ShardingError("SparseAdam cannot step shards, whose gradients are dense. Use torch.optim.Adam.")
+    if any(kind.__module__.startswith("bitsandbytes.") for kind in type(optimizer).__mro__):
         raise ShardingError(
             f"bitsandbytes' {type(optimizer).__name__} cannot step shards. Use torchao.optim.AdamW8bit, which in a "
             f'Trainer is optim="adamw_torch_8bit". Or keep the trained parameters whole, as suits LoRA, with '
             f"shard(model, replicate=[...])."
         )
+
+
+def _refuse_unsummed_gradients(optimizer: Optimizer) -> None:
+    """Nothing sums the gradient of a parameter that tensor parallelism has left out, so it must be equal."""
+    for parameter in (p for group in optimizer.param_groups for p in group["params"] if p.grad is not None):
+        if (record := registry.record_of(parameter)) is None or record.groups is not record.runtime.groups:
+            continue
+        if parameter.device_mesh.ndim == record.groups.mesh.ndim or not parameter.placements[-1].is_replicate():
+            continue
+        mesh, own = host_meshes.device_mesh_of(parameter), _torch.distributed.local_tensor(parameter.grad)
+        first = (own := own.to(record.groups.device, torch.float32)).clone()
+        dist.broadcast(first, group=mesh.get_group(mesh.ndim - 1), group_src=0)
+        norms = torch.stack([(own - first).norm(), first.norm()])
+        for group in mesh.get_all_groups():
+            dist.all_reduce(norms, dist.ReduceOp.MAX, group)
+        if norms[0] > _ROUNDING * norms[1] + _NOISE:
+            raise ShardingError(
+                f"Tensor-parallel ranks have different gradients for {record.name}, which they all hold, so their "
+                f"copies would drift apart. Give them the same batch and seed. If its module sees only a part of the "
+                f"tokens, add it to the plan with SequenceParallel."
+            )
 
 
 def _refuse_mixed_groups(optimizer: Optimizer) -> None:

@@ -37,6 +37,8 @@ class Sharded(DTensor):
     _as_of: object = None
     # A hash of the plain numbers that it was computed with, if it has a gradient.
     _numbers = 0
+    # If it follows from what `autograd.grad` returned for a parameter: that parameter.
+    _mean_for: weakref.ref[Tensor] | None = None
 
     @classmethod
     @_torch.dynamo.never_traced
@@ -146,6 +148,9 @@ def _dispatch(func: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
     if spans_meshes and (moved := wholes.on_one_mesh(func, args, kwargs, ours)) is not None:
         return _dispatch(func, *moved)
     targets = _torch.tensors.written_by(func, args, kwargs)
+    means = [one for one in ours if one._mean_for is not None and not _is_grad(one)]
+    if means and not operators.is_linear_in(func, means):
+        raise refusals.mean_gradient(func)
     gathered = [one for one in ours if one._origin is not None]
     if gathered and not func.is_view:
         _refresh(gathered)
@@ -165,7 +170,16 @@ def _dispatch(func: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
                 _note_view(one, source, step)
         if numbers and type(one) in _OURS:
             one._numbers = numbers
+        if means and not targets and type(one) in _OURS and operators.keeps_values(func):
+            one._mean_for = means[position % len(means)]._mean_for
     return result
+
+
+def _is_grad(tensor: Any) -> bool:
+    """In `.grad`, the mean over the ranks is what DDP has too."""
+    if (parameter := tensor._mean_for()) is None or parameter.grad is tensor:
+        tensor._mean_for = None
+    return tensor._mean_for is None
 
 
 def _hash_of_numbers(leaves: Sequence[Any]) -> int:

@@ -13,43 +13,40 @@ from yafsdp_compile.names import listing
 from yafsdp_compile.weights import ranks
 from yafsdp_compile.weights.folders import Stored
 
-# Training changes a tensor almost everywhere, so a few stretches of each tell two checkpoints apart.
-_STRETCHES, _STRETCH_BYTES = 8, 4096
+_BLOCK_BYTES = 2**24
 
 
-def fingerprints(stored: Mapping[str, Stored]) -> dict[str, bytes]:
-    """A hash of each tensor's type and sampled values. Which file holds it, and where, plays no part."""
-    found = {}
-    for path in {tensor.file for tensor in stored.values()}:
-        # safetensors gives no offsets, and reads only slices along a tensor's own dimensions.
-        with path.open("rb") as file:
-            header = json.loads(file.read(int.from_bytes(file.read(8), "little")))
-            for name in (name for name in header if name in stored and stored[name].file == path):
-                start, end = (file.tell() + offset for offset in header[name]["data_offsets"])
-                digest = hashlib.sha256(repr((stored[name].shape, stored[name].dtype)).encode())
-                for offset, size in _stretches(end - start):
-                    digest.update(os.pread(file.fileno(), size, start + offset))
-                found[name] = digest.digest()
-    return found
-
-
-def _stretches(size: int) -> list[tuple[int, int]]:
-    """Offsets and sizes, from the first byte to the last."""
-    if size <= _STRETCHES * _STRETCH_BYTES:
-        return [(0, size)]
-    return [((size - _STRETCH_BYTES) * number // (_STRETCHES - 1), _STRETCH_BYTES) for number in range(_STRETCHES)]
-
-
-def require_same(heading: str, path: Path, own: dict[str, bytes]) -> None:
-    digests = ranks.from_each(hashlib.sha256(repr(sorted(own.items())).encode()).digest())
-    odd = next((rank for rank, digest in enumerate(digests) if digest != digests[0]), None)
-    if odd is None:
+def require_same(heading: str, path: Path, stored: Mapping[str, Stored]) -> None:
+    """Ranks that see the very same files read nothing. Otherwise those that share a copy hash it between them."""
+    with ranks.together(heading):
+        files = [file.stat() for file in sorted({tensor.file for tensor in stored.values()})]
+    stamps = [(one.st_ino, one.st_size, one.st_mtime_ns, one.st_ctime_ns) for one in files]
+    own = hashlib.sha256(repr((sorted(stored), stamps)).encode()).digest()
+    if len(set(copies := ranks.from_each(own))) == 1:
         return
-    # Two ranks' lists say enough, and every rank's could take gigabytes.
-    each = ranks.from_each((os.path.abspath(path), own if ranks.rank() in (0, odd) else {}))
-    (first_path, first), (other_path, other) = each[0], each[odd]
-    names = sorted({name for name, _ in first.items() ^ other.items()})
-    raise RankMismatchError(
-        f"{heading} Ranks 0 and {odd} found different checkpoints, at {first_path} and {other_path}: they differ "
-        f"in {listing(names)}. Copy the one you mean to a new folder on every host, and pass that on all ranks."
-    )
+    readers = [rank for rank, copy in enumerate(copies) if copy == own]
+    with ranks.together(heading):
+        hashes = {name: _hash(stored[name]) for name in sorted(stored)[readers.index(ranks.rank()) :: len(readers)]}
+    places, parts = zip(*ranks.from_each((os.path.abspath(path), hashes)))
+    found: dict[bytes, dict[str, bytes]] = {}
+    for copy, part in zip(copies, parts):
+        found.setdefault(copy, {}).update(part)
+    for rank, copy in enumerate(copies):
+        if found[copy] != found[copies[0]]:
+            names = sorted({name for name, _ in found[copy].items() ^ found[copies[0]].items()})
+            raise RankMismatchError(
+                f"{heading} Ranks 0 and {rank} found different checkpoints, at {places[0]} and {places[rank]}: they "
+                f"differ in {listing(names)}. Copy the one you mean to a new folder on every host, and pass that "
+                f"on all ranks."
+            )
+
+
+def _hash(tensor: Stored) -> bytes:
+    """Of its type and values. safetensors gives no offsets, and would keep all that it has read in memory."""
+    digest = hashlib.sha256(repr((tensor.shape, tensor.dtype)).encode())
+    with tensor.file.open("rb") as file:
+        start, end = json.loads(file.read(int.from_bytes(file.read(8), "little")))[tensor.name]["data_offsets"]
+        file.seek(start, os.SEEK_CUR)
+        for offset in range(start, end, _BLOCK_BYTES):
+            digest.update(file.read(min(_BLOCK_BYTES, end - offset)))
+    return digest.digest()

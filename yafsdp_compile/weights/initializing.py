@@ -103,11 +103,29 @@ def _initialise(model: nn.Module, bench: _Workbench, init: Init | None) -> list[
             bench.run(module, init_weights[module], discard=bench.borrowed)
     for module, reset in adapters.initialisers(model).items():
         bench.run(module, reset)
-    changed = {one: one.visits for one in bench.wanted if registry.constructors_writes.get(one.target, 0) > one.writes}
+    # transformers may have written to a tied weight under each of its names.
+    repeated = {slot.tensor for slot in bench.borrowed if slot.module in init_weights}
+    written = [one for one in bench.wanted if registry.constructors_writes.get(one.target, 0) > one.writes]
+    changed = {one: one.visits for one in written if one.target not in repeated}
+    if init is None and (hiding := [type(one).__name__ for one in base if one not in init_weights and _uses_data(one)]):
+        return [f"the parameters of {hiding[0]}, through `.data`,"]
     if init is not None:
         for module in modules:
             bench.run(module, init)
-    return [one.name for one, visits in changed.items() if one.visits == visits and one.target not in bench.tied]
+    return [one.name for one, visits in changed.items() if one.visits == visits]
+
+
+def _uses_data(module: nn.Module) -> bool:
+    """Whether its constructor, or a method that this names, may write through `.data`. Only the code shows that."""
+    names = ["__init__"]
+    for name in names:
+        for kind in (kind for kind in type(module).__mro__ if not kind.__module__.startswith("torch.")):
+            if inspect.isfunction(method := getattr(kind, name, None)) and name in vars(kind):
+                used = inspect.unwrap(method).__code__.co_names
+                if "data" in used and any(one.endswith("_") and one[0] != "_" and hasattr(Tensor, one) for one in used):
+                    return True
+                names += [one for one in used if one not in names and not one.endswith("reset_parameters")]
+    return False
 
 
 def _reset_method(module: nn.Module) -> Init | None:
@@ -142,7 +160,6 @@ class _Workbench:
             else:
                 self._drafts[id(slot.tensor)] = self._draft(slot, id(slot.tensor) in wanted_ids)
         self._stand_ins = {key: draft.stand_in() for key, draft in self._drafts.items()}
-        self.tied = {slot.tensor for slot in self.borrowed}
         self.wanted = [draft for draft in self._drafts.values() if draft.wanted]
 
     def _draft(self, slot: tree.Slot, wanted: bool) -> Draft:

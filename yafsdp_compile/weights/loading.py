@@ -91,8 +91,7 @@ def _find(folder: Path) -> tuple[Path, dict[str, Stored]]:
     with ranks.together(_UNCHANGED):
         path = folders.locate(folder.expanduser())
         stored = folders.contents(path)
-        fingerprints = copies.fingerprints(stored)
-    copies.require_same(_UNCHANGED, path, fingerprints)
+    copies.require_same(_UNCHANGED, path, stored)
     return path, stored
 
 

@@ -114,3 +114,8 @@ def require_same(call: str, tensors: Mapping[str, Tensor]) -> None:
     odd = sorted(set.union(*each) - set.intersection(*each))
     detail = f"only some have {listing(odd)}" if odd else "their parameters are in different orders"
     raise RankMismatchError(f"Every rank must call {call}() on the same model, but {detail}.")
+
+
+def barrier(heading: str) -> None:
+    with if_rank_is_lost(heading):
+        from_each(None)
