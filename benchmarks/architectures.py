@@ -18,7 +18,7 @@ from torch.distributed.tensor import DTensor
 
 from benchmarks.model_zoo import ARCHITECTURES, Architecture
 from yafsdp_compile import ShardingError
-from yafsdp_compile.backend.region import regions
+from yafsdp_compile.backend.compiled_unit import compiled_units
 from yafsdp_compile.names import nearest
 from yafsdp_compile.testing import RankFailure, run_ranks
 
@@ -124,7 +124,7 @@ def train(architecture: Architecture, inductor: bool, with_recipe: bool) -> Tria
         for optimizer in optimizers:
             optimizer.zero_grad()
 
-    ran = [region for region in regions if region.bindings]
+    ran = [region for region in compiled_units if region.bindings]
     in_graphs = {record for region in ran for binding in region.bindings for record in binding}
     share = sum(record.live.numel() for record in in_graphs) / sum(value.numel() for value in model.parameters())
     worst = max(found, key=found.__getitem__)

@@ -14,8 +14,8 @@ from unittest import mock
 import torch
 
 from yafsdp_compile import explain
-from yafsdp_compile.backend import sharing
-from yafsdp_compile.backend.fitting import fit
+from yafsdp_compile.backend import stages
+from yafsdp_compile.backend.stages import plan_memory
 from yafsdp_compile.llama import Llama, LlamaShape
 from yafsdp_compile.schedule.costs import Costs
 from yafsdp_compile.schedule.hardware import PROFILES, Topology
@@ -125,12 +125,12 @@ def fitting_seconds(layers: int) -> float:
 
     def timed(*args: object):
         start = time.process_time()
-        plan = fit(*args)
+        plan = plan_memory(*args)
         spent.append(time.process_time() - start)
         return plan
 
     options = {"hardware": "h100-80gb", "peak_memory": (20 + layers * 0.6) * 2**30}
-    with mock.patch.object(sharing, "fit", timed):
+    with mock.patch.object(stages, "plan_memory", timed):
         explain(model, tokens, tokens, world_size=64, param_dtype=torch.bfloat16, options=options)
     return sum(spent)
 

@@ -1,24 +1,49 @@
-"""Graph rewrites and planners. They need no process group and no tensor with data."""
+"""Every rewrite of a graph. They need no process group and no tensor with data. `pipeline.py` lists them."""
 
 from yafsdp_compile.passes import ops
-from yafsdp_compile.passes.apply_plan import apply_plan
-from yafsdp_compile.passes.gather_casts import gather_casts
-from yafsdp_compile.passes.graphs import Graphs
-from yafsdp_compile.passes.localize_reads import localize_reads
-from yafsdp_compile.passes.pipeline import default_passes, run_passes
-from yafsdp_compile.passes.schedule import schedule
+from yafsdp_compile.passes.dynamo.capture_weights import capture_weights
+from yafsdp_compile.passes.dynamo.chunk_loss import chunk_loss
+from yafsdp_compile.passes.dynamo.cut_at_blocks import cut_at_blocks
+from yafsdp_compile.passes.dynamo.drop_plain_masks import drop_plain_masks
+from yafsdp_compile.passes.dynamo.expect_gradients import expect_gradients
+from yafsdp_compile.passes.dynamo.group_heads import group_heads
+from yafsdp_compile.passes.graphs import DynamoGraph, Graphs, JointGraph
+from yafsdp_compile.passes.joint.allow_recomputing import allow_recomputing
+from yafsdp_compile.passes.joint.read_parts import read_parts
+from yafsdp_compile.passes.joint.recompute_expansions import recompute_expansions
+from yafsdp_compile.passes.joint.recompute_weights import recompute_weights
+from yafsdp_compile.passes.joint.save_exchanges import save_exchanges
+from yafsdp_compile.passes.partitioned.apply_plan import apply_plan
+from yafsdp_compile.passes.partitioned.gather_casts import gather_casts
+from yafsdp_compile.passes.partitioned.localize_reads import localize_reads
+from yafsdp_compile.passes.partitioned.schedule import schedule
+from yafsdp_compile.passes.partitioned.write_gradients_in_place import write_gradients_in_place
+from yafsdp_compile.passes.pipeline import default_passes
+from yafsdp_compile.passes.running import run_passes
 from yafsdp_compile.passes.verify import ScheduleError
-from yafsdp_compile.passes.write_gradients_in_place import write_gradients_in_place
 
 __all__ = [
+    "DynamoGraph",
     "Graphs",
+    "JointGraph",
     "ScheduleError",
+    "allow_recomputing",
     "apply_plan",
+    "capture_weights",
+    "chunk_loss",
+    "cut_at_blocks",
     "default_passes",
+    "drop_plain_masks",
+    "expect_gradients",
     "gather_casts",
+    "group_heads",
     "localize_reads",
     "ops",
+    "read_parts",
+    "recompute_expansions",
+    "recompute_weights",
     "run_passes",
+    "save_exchanges",
     "schedule",
     "write_gradients_in_place",
 ]

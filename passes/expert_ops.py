@@ -9,8 +9,7 @@ from typing import Any
 
 import torch
 from torch import Tensor
-from torch.fx import Graph, Node
-from torch.utils.checkpoint import CheckpointPolicy
+from torch.fx import Node
 
 from yafsdp_compile.passes import ops
 from yafsdp_compile.passes.nodes import arguments
@@ -56,12 +55,3 @@ torch.library.register_autograd(exchange, _differentiate, setup_context=_remembe
 
 def ranks_of(node: Node) -> int:
     return arguments(node)[2 if node.target is route else 3]
-
-
-def forbid_repeating(joint: Graph) -> None:
-    """Even in a checkpointed block. Otherwise each rank would decide by its own batch, and wait for the others."""
-    for target in (route, exchange):
-        for node in joint.find_nodes(op="call_function", target=target):
-            if node.meta.get("partitioner_tag") != "is_backward":
-                for one in (node, *(node.users if target is route else ())):
-                    one.meta["recompute"] = CheckpointPolicy.MUST_SAVE

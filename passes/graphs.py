@@ -1,23 +1,126 @@
-"""What a pass receives."""
+"""What a pass receives, in each of the three stages."""
 
 from __future__ import annotations
 
+import contextlib
 import copy
 import warnings
 from collections.abc import Callable
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
+from typing import Any
 
 import torch
-from torch.fx import GraphModule
+from torch.fx import GraphModule, Node
 
+from yafsdp_compile.passes.loss_ops import LossRecipe
+from yafsdp_compile.passes.pieces import Piece
 from yafsdp_compile.schedule.hardware import Hardware, Topology
 from yafsdp_compile.schedule.layout import Layout
 from yafsdp_compile.schedule.planning.types import Plan
 
 
+@dataclass(frozen=True)
+class Logits:
+    """The graph's output at `place` stands for logits. `sources` are the positions of the head among its inputs."""
+
+    place: int
+    sources: tuple[int, ...]
+    recipe: LossRecipe
+    dtype: torch.dtype
+    trains: bool
+
+
+@dataclass(eq=False)
+class Unit:
+    """What is compiled by itself: Dynamo's whole graph, or one piece for all that are like it.
+
+    It is traced within `modes()`, and called with inputs like those `given`. `layouts` go by their positions.
+    `capture_weights` sets the rest. The graph then takes `inputs`: a token, an anchor, and the given ones that are
+    `kept`. Weight i comes from the given one at `sources[i]`. `escapes` maps each output that views a weight to that.
+    """
+
+    module: GraphModule
+    given: list[Any]
+    layouts: dict[int, Layout]
+    device: torch.device
+    name: str = ""
+    is_piece: bool = False
+    modes: Callable[[], Any] = contextlib.nullcontext
+    inputs: list[Any] | None = None
+    sources: tuple[int, ...] = ()
+    trained: tuple[int, ...] = ()
+    kept: tuple[int, ...] = ()
+    escapes: dict[int, int] = field(default_factory=dict)
+
+    @property
+    def weights(self) -> tuple[Layout, ...]:
+        return tuple(self.layouts[position] for position in self.sources)
+
+    def copy(self) -> Unit:
+        return replace(self, module=copy_module(self.module))
+
+
+@dataclass(eq=False)
+class DynamoGraph:
+    """The first stage. If the graph is cut, it runs as `steps`, and `units` has one for the first piece of each kind.
+
+    The graph returns hidden states in the places of `logits`. `notes` tell the user what could not be done.
+    """
+
+    whole: Unit
+    chunks_loss: bool = False
+    shares_blocks: bool = True
+    ends_in_break: bool = False
+    steps: list[Piece | Node] = field(default_factory=list)
+    units: dict[Piece, Unit] = field(default_factory=dict)
+    logits: list[Logits] = field(default_factory=list)
+    notes: list[str] = field(default_factory=list)
+
+    @property
+    def module(self) -> GraphModule:
+        return self.whole.module
+
+    @property
+    def parameters(self) -> dict[Node, Layout]:
+        """The inputs that are sharded parameters, until `capture_weights` takes them out."""
+        inputs = self.module.graph.find_nodes(op="placeholder")
+        return {inputs[position]: layout for position, layout in self.whole.layouts.items()}
+
+    @property
+    def modules(self) -> dict[str, GraphModule]:
+        pieces = enumerate(self.units.items())
+        found = {f"piece {n}, {len(piece.like)} x {unit.name or 'rest'}": unit.module for n, (piece, unit) in pieces}
+        return found or {"dynamo": self.module}
+
+    def copy(self) -> DynamoGraph:
+        units = {piece: unit.copy() for piece, unit in self.units.items()}
+        return replace(self, whole=self.whole.copy(), units=units, logits=[*self.logits], notes=[*self.notes])
+
+
+@dataclass(eq=False)
+class JointGraph:
+    """The second stage: one unit's ATen operators. The first `forward_outputs` results are forward's.
+
+    The partitioner will save this `share` of the usual activations, or all if it is `None`.
+    """
+
+    module: GraphModule
+    forward_outputs: int
+    weights: tuple[Layout, ...]
+    is_block: bool = False
+    share: float | None = None
+
+    @property
+    def modules(self) -> dict[str, GraphModule]:
+        return {"joint": self.module}
+
+    def copy(self) -> JointGraph:
+        return replace(self, module=copy_module(self.module))
+
+
 @dataclass
 class Graphs:
-    """One compiled region: its ATen graphs, and the facts that every rank shares about it.
+    """The third stage: one unit's forward and backward, and the facts that every rank shares about them.
 
     `backward` is `None` for inference. Operators name a weight by its index in `weights`. The `schedule`
     pass sets `plan`. A `part` reads at most half of its model's weights, as a block does. For a `lean` one,
@@ -56,5 +159,6 @@ def copy_module(module: GraphModule) -> GraphModule:
         return copy.deepcopy(module, {id(value): value for value in owned if isinstance(value, torch.Tensor)})
 
 
+AnyGraph = DynamoGraph | JointGraph | Graphs
 # A pass edits its argument in place.
-Pass = Callable[[Graphs], None]
+Pass = Callable[[Any], None]

@@ -28,7 +28,7 @@ _GRADIENTS = "Tensor, Tensor, Tensor"
 _LEAST_ROWS, _LEAST_COLUMNS = 256, 512
 
 
-class Recipe(NamedTuple):
+class LossRecipe(NamedTuple):
     inner: float = 1.0
     outer: float = 0.0
     ignored: int = -100
@@ -75,7 +75,7 @@ def wide(dtype: torch.dtype) -> torch.dtype:
 
 def _head_loss(hidden: Tensor, weight: Tensor, bias: Tensor | None, target: Tensor, *rest: Any) -> Tensor:
     *settings, reduction, mode = rest
-    recipe, operands = Recipe(*settings), (hidden, weight, bias, target)
+    recipe, operands = LossRecipe(*settings), (hidden, weight, bias, target)
     wanted = [torch.is_grad_enabled() and one is not None and one.requires_grad for one in operands[:3]]
     if mode == "whole":
         with torch.autocast(hidden.device.type, enabled=False):

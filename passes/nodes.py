@@ -6,7 +6,7 @@ import operator
 from typing import Any
 
 import torch
-from torch.fx import Graph, Node
+from torch.fx import Graph, GraphModule, Node
 
 aten = torch.ops.aten
 
@@ -60,3 +60,25 @@ def call(graph: Graph, target: Any, *args: Any, **kwargs: Any) -> Node:
 def fake_mode(graph: Graph) -> Any:
     values = (node.meta.get("val") for node in graph.nodes)
     return next(value.fake_mode for value in values if hasattr(value, "fake_mode"))  # type: ignore[union-attr]
+
+
+def nodes_of(module: GraphModule) -> list[Node]:
+    return [node for child in module.modules() if isinstance(child, GraphModule) for node in child.graph.nodes]
+
+
+def example(node: Any) -> Any:
+    """The fake value of a node of Dynamo's. A constant stands for itself."""
+    return node.meta.get("example_value") if isinstance(node, Node) else node
+
+
+def called(node: Any) -> str:
+    """In Dynamo's graph, the name of a method, or of a function of torch's or of `operator`."""
+    name = getattr(node.target, "__name__", "")
+    is_known = node.op == "call_function" and any(
+        getattr(home, name, None) is node.target for home in (torch, operator)
+    )
+    return str(node.target) if node.op == "call_method" else name if is_known else ""
+
+
+def calls_of(graph: Graph, target: Any) -> list[Node]:
+    return graph.find_nodes(op="call_function", target=target)

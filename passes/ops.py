@@ -12,6 +12,8 @@ offsets are in bytes.
 
 from __future__ import annotations
 
+import math
+from collections.abc import Sequence
 from typing import Any
 
 import torch
@@ -38,6 +40,10 @@ unshard = _define(
     "unshard(Tensor token, Tensor anchor, int weight, int[] shape, ScalarType dtype, int offset=0) -> Tensor"
 )
 reduce_grad = _define("reduce_grad(Tensor token, Tensor gradient, int weight) -> Tensor")
+# The tensor at an offset in the bytes that are gathered for a weight. `read_parts` replaces it.
+part = getattr(
+    torch.ops.yafsdp, library.define("part(Tensor weight, int[] shape, ScalarType dtype, int offset) -> Tensor")
+).default
 copy_out = _define("copy_out(Tensor weight) -> Tensor")
 
 gather_start = _define_on_arena("gather_start", "int bucket, int[] weights, int[] offsets, bool kept")
@@ -87,3 +93,13 @@ def _differentiate_unshard(ctx: Any, gradient: Tensor) -> tuple[Tensor | None, .
 
 
 torch.library.register_autograd(unshard, _differentiate_unshard, setup_context=_save_token, lib=library)
+
+
+@torch.library.register_fake(part, lib=library)
+def _(weight: Tensor, shape: list[int], dtype: torch.dtype, offset: int) -> Tensor:
+    return weight.new_empty(shape, dtype=dtype)
+
+
+def part_of(raw: Tensor, shape: Sequence[int], dtype: torch.dtype, offset: int) -> Tensor:
+    """What `part` stands for, given the bytes."""
+    return raw[offset : offset + math.prod(shape) * dtype.itemsize].view(dtype).view(shape)

@@ -1,67 +1,64 @@
-"""The list of passes, and the loop that runs it."""
+"""Every pass, in the order in which they run.
+
+One rewrite comes after these and cannot be left out, since right gradients depend on it: `drop_unused_gradients`
+makes a backward for each set of outputs that gradients arrive for.
+"""
 
 from __future__ import annotations
 
-import logging
-import time
-from collections.abc import Callable, Sequence
+from yafsdp_compile.passes.dynamo.capture_weights import capture_weights
+from yafsdp_compile.passes.dynamo.chunk_loss import chunk_loss
+from yafsdp_compile.passes.dynamo.cut_at_blocks import cut_at_blocks
+from yafsdp_compile.passes.dynamo.drop_plain_masks import drop_plain_masks
+from yafsdp_compile.passes.dynamo.expect_gradients import expect_gradients
+from yafsdp_compile.passes.dynamo.group_heads import group_heads
+from yafsdp_compile.passes.graphs import Pass
+from yafsdp_compile.passes.joint.allow_recomputing import allow_recomputing
+from yafsdp_compile.passes.joint.read_parts import read_parts
+from yafsdp_compile.passes.joint.recompute_expansions import recompute_expansions
+from yafsdp_compile.passes.joint.recompute_weights import recompute_weights
+from yafsdp_compile.passes.joint.save_exchanges import save_exchanges
+from yafsdp_compile.passes.partitioned.apply_plan import apply_plan
+from yafsdp_compile.passes.partitioned.gather_casts import gather_casts
+from yafsdp_compile.passes.partitioned.localize_reads import localize_reads
+from yafsdp_compile.passes.partitioned.schedule import schedule
+from yafsdp_compile.passes.partitioned.write_gradients_in_place import write_gradients_in_place
 
-from yafsdp_compile.passes import ops
-from yafsdp_compile.passes.apply_plan import apply_plan
-from yafsdp_compile.passes.gather_casts import gather_casts
-from yafsdp_compile.passes.graphs import Graphs, Pass
-from yafsdp_compile.passes.localize_reads import localize_reads
-from yafsdp_compile.passes.nodes import arguments
-from yafsdp_compile.passes.schedule import schedule
-from yafsdp_compile.passes.verify import ScheduleError, verify
-from yafsdp_compile.passes.write_gradients_in_place import write_gradients_in_place
-
-log = logging.getLogger("yafsdp_compile.passes")
-
-
-def default_passes() -> list[Pass]:
-    """A new list of the passes that run unless `options["passes"]` gives others."""
-    return [
+STAGES: dict[str, tuple[Pass, ...]] = {
+    # On a `DynamoGraph`, once for each graph that Dynamo traces.
+    "dynamo": (
+        drop_plain_masks,
+        group_heads,
+        chunk_loss,
+        expect_gradients,
+        cut_at_blocks,
+        capture_weights,
+    ),
+    # On a `JointGraph`, once for each kind of piece.
+    "joint": (
+        read_parts,
+        recompute_weights,
+        save_exchanges,
+        recompute_expansions,
+        allow_recomputing,
+    ),
+    # On the `Graphs` that torch's partitioner makes of that.
+    "partitioned": (
         gather_casts,
         localize_reads,
         schedule,
         apply_plan,
         write_gradients_in_place,
-    ]
+    ),
+}
 
 
-def pass_name(step: Pass) -> str:
-    function = getattr(step, "func", step)
-    return getattr(function, "__name__", type(function).__name__)
+def default_passes(stage: str = "partitioned") -> list[Pass]:
+    """A new list of a stage's passes. The options `dynamo_passes`, `joint_passes` and `passes` take such lists."""
+    if stage not in STAGES:
+        raise ValueError(f"Unknown stage {stage!r}. Choose from {', '.join(STAGES)}.")
+    return list(STAGES[stage])
 
 
 def is_built_in(step: Pass) -> bool:
-    return getattr(step, "func", step) in default_passes()
-
-
-def run_passes(graphs: Graphs, passes: Sequence[Pass], observe: Callable[[str, Graphs], None] | None = None) -> None:
-    """Runs `passes` in order, calling `observe(name, graphs)` after each, then verifies the result."""
-    trained = {
-        name: {arguments(node)[2] for node in module.graph.nodes if node.target is ops.reduce_grad}
-        for name, module in graphs.modules.items()
-    }
-    for step in passes:
-        began, before = time.perf_counter(), _count_nodes(graphs)
-        if step(graphs) is not None:  # type: ignore[func-returns-value]
-            raise TypeError(f"The pass {pass_name(step)} returned a value. A pass edits its argument in place.")
-        seconds = time.perf_counter() - began
-        log.debug("%s took %.3f s: %d -> %d nodes", pass_name(step), seconds, before, _count_nodes(graphs))
-        if observe is not None:
-            observe(pass_name(step), graphs)
-    for name, module in graphs.modules.items():
-        try:
-            module.graph.lint()
-            verify(module.graph, graphs.weights, trained[name])
-        except RuntimeError as error:
-            names = ", ".join(map(pass_name, passes))
-            raise ScheduleError(f"The {name} graph is unsafe after the passes [{names}]. {error}") from None
-        module.recompile()
-
-
-def _count_nodes(graphs: Graphs) -> int:
-    return sum(len(module.graph.nodes) for module in graphs.modules.values())
+    return any(getattr(step, "func", step) in passes for passes in STAGES.values())

@@ -14,6 +14,7 @@ from torch.distributed.device_mesh import DeviceMesh
 from torch.distributed.tensor import DTensor
 
 from yafsdp_compile import _torch
+from yafsdp_compile._torch.distributed import local_tensor
 from yafsdp_compile.errors import ShardingError
 from yafsdp_compile.sharding import host_meshes
 
@@ -60,8 +61,8 @@ class Muon(torch.optim.Muon):
             state["momentum_buffer"] = torch.zeros_like(parameter)
         if isinstance(gradient, DTensor) and gradient.placements != parameter.placements:
             gradient = _torch.distributed.local_as(gradient, parameter.placements)
-        momentum = _local(state["momentum_buffer"]).lerp_(_local(gradient), 1 - group["momentum"])
-        update = _local(gradient).lerp(momentum, group["momentum"]) if group["nesterov"] else momentum
+        momentum = local_tensor(state["momentum_buffer"]).lerp_(local_tensor(gradient), 1 - group["momentum"])
+        update = local_tensor(gradient).lerp(momentum, group["momentum"]) if group["nesterov"] else momentum
         return update.to(torch.bfloat16, copy=update is momentum)
 
     def _exchange(self, mesh: DeviceMesh, shares: Sequence[Sequence[_Matrix]]) -> None:
@@ -106,7 +107,7 @@ class _Matrix(NamedTuple):
         return short * short * (2 * long + short) * self.group["ns_steps"]
 
     def apply(self, update: Tensor) -> None:
-        rate, shard = float(self.group["lr"]), _local(self.parameter)
+        rate, shard = float(self.group["lr"]), local_tensor(self.parameter)
         shard.mul_(1 - rate * self.group["weight_decay"])
         shard.add_(update, alpha=-_torch.optimizers.muon_rate(rate, self.group, self.parameter.shape))
 
@@ -144,7 +145,3 @@ def _all_to_all(incoming: list[list[Tensor]], outgoing: list[list[Tensor]], grou
 def _places(lists: list[list[Tensor]], flat: Tensor) -> Iterator[tuple[Tensor, Tensor]]:
     tensors = [*itertools.chain(*lists)]
     return ((one, part.view(one.shape)) for one, part in zip(tensors, flat.split([one.numel() for one in tensors])))
-
-
-def _local(tensor: Tensor) -> Tensor:
-    return _torch.distributed.local_tensor(tensor) if isinstance(tensor, DTensor) else tensor

@@ -21,7 +21,7 @@ from torch._dynamo.utils import counters
 from benchmarks.hollow import Log, recording, run, why_unavailable
 from benchmarks.hollow.counting import WARM_UP, figures
 from benchmarks.hollow.jobs import LLAMA_3_8B, hugging_face_llama
-from yafsdp_compile.backend.region import regions
+from yafsdp_compile.backend.compiled_unit import compiled_units
 from yafsdp_compile.integrations import SFTTrainer
 from yafsdp_compile.llama import LlamaShape
 
@@ -81,7 +81,7 @@ def count(shape: LlamaShape, options: dict[str, Any]) -> tuple[dict[str, Any], L
     return figures(*recorder.logs, [recorder.seconds]) | {
         "graphs": counters["stats"]["unique_graphs"],
         "graph_breaks": list(counters["graph_break"]),
-        "calls_of_each_piece": sorted(len(region.bindings) for region in regions),
+        "calls_of_each_piece": sorted(len(region.bindings) for region in compiled_units),
     }, recorder.logs[0]
 
 

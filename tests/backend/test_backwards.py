@@ -80,13 +80,13 @@ FIRST = using(lambda rank, number: [0])
 @contextlib.contextmanager
 def compiled_backwards():
     """Lists the number of tangents that each backward takes, as it is compiled."""
-    counts, drop = [], backwards.drop_idle
+    counts, drop = [], backwards.drop_unused_gradients
 
     def counting(graph, *rest):
         drop(graph, *rest)
         counts.append(len(_torch.autograd.tangent_inputs(graph)))
 
-    with mock.patch.object(backwards, "drop_idle", counting):
+    with mock.patch.object(backwards, "drop_unused_gradients", counting):
         yield counts
 
 

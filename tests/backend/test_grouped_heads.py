@@ -7,10 +7,12 @@ from torch._dynamo.backends.common import aot_autograd
 from torch.nn.attention import SDPBackend, sdpa_kernel
 from torch.utils.checkpoint import checkpoint
 
+from tests.passes.models import as_graph
 from yafsdp_compile import _torch
-from yafsdp_compile.backend.capture import nodes_of
-from yafsdp_compile.backend.grouped_heads import group_heads
-from yafsdp_compile.passes.recompute_expansions import recompute_expansions
+from yafsdp_compile.passes.dynamo.group_heads import group_heads
+from yafsdp_compile.passes.graphs import JointGraph
+from yafsdp_compile.passes.joint.recompute_expansions import recompute_expansions
+from yafsdp_compile.passes.nodes import nodes_of
 
 
 def repeat(x, times=2):
@@ -38,7 +40,7 @@ def is_grouped(function, **how):
     found = []
 
     def backend(module, inputs):
-        group_heads(module)
+        group_heads(as_graph(module))
         (attention,) = (node for node in nodes_of(module) if node.target is F.scaled_dot_product_attention)
         found.append(attention.kwargs.get("enable_gqa", False))
         return module.forward
@@ -109,7 +111,7 @@ def test_what_stays_repeated_is_not_saved_and_nor_is_the_bias():
     saved = []
 
     def partition(joint, inputs, **kwargs):
-        recompute_expansions(joint.graph)
+        recompute_expansions(JointGraph(joint, 1, ()))
         forward, backward = _torch.inductor.min_cut_partition(joint, inputs, **kwargs)
         taken = backward.graph.find_nodes(op="placeholder")
         saved.extend(node.meta["val"] for node in taken if not node.name.startswith("tangents"))

@@ -12,7 +12,7 @@ from torch import nn
 
 from tests.backend.test_peak_memory import fitted, plan_of
 from tests.harness import assert_matches, run_cases, start_collectives_on_time
-from yafsdp_compile.backend import heads
+from yafsdp_compile.passes.dynamo import chunk_loss
 from yafsdp_compile.runtime.logits import Lazy
 
 CLASSES = 600
@@ -92,12 +92,11 @@ def learning_from(model, rank, step):
 
 def only(mode):
     """Small models would never choose some modes by themselves."""
-    usual = only.__dict__.setdefault("usual", heads.modes_of)
-    heads.modes_of = lambda nodes: (
-        ("whole", mode if mode in usual(nodes) else "late") if usual(nodes)[1:] else ("whole",)
+    usual, set_mode = only.__dict__.setdefault("usual", (chunk_loss.modes_of, chunk_loss.set_mode))
+    chunk_loss.modes_of = lambda module: (
+        ("whole", mode if mode in usual(module) else "late") if usual(module)[1:] else (None,)
     )
-    set_mode = only.__dict__.setdefault("set_mode", heads.set_mode)
-    heads.set_mode = lambda module, _: set_mode(module, heads.modes_of(list(module.graph.nodes))[-1])
+    chunk_loss.set_mode = lambda module, _: set_mode(module, chunk_loss.modes_of(module)[-1])
 
 
 def matches(ending, mode="early", step=ignoring, fused=True, compiling=(), **layout):

@@ -25,7 +25,7 @@ from tests.harness import (
 )
 from tests.scenarios import test_loops, test_precision, test_taking_turns, test_tracing
 from yafsdp_compile import _torch
-from yafsdp_compile.backend.region import regions
+from yafsdp_compile.backend.compiled_unit import compiled_units
 from yafsdp_compile.passes import default_passes, ops
 from yafsdp_compile.testing import run_ranks
 
@@ -36,7 +36,7 @@ with_inductor = functools.partial(compiled, inductor=True)
 def the_planned_order_survives():
     model = with_inductor(nn.Sequential(*(m for _ in range(4) for m in (nn.Linear(6, 6, bias=False), nn.Tanh()))))
     _, sources = run_and_get_code(plain_step, model, dist.get_rank(), 0)
-    (region,) = regions
+    (region,) = compiled_units
     for module, source in zip(region.graphs()[1].modules.values(), sources, strict=True):
         planned = [
             "mm" if node.target is torch.ops.aten.mm.default else node.target.__name__.split(".")[0]

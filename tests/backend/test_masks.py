@@ -7,8 +7,9 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 from torch.utils.checkpoint import checkpoint
 
-from yafsdp_compile.backend.capture import nodes_of
-from yafsdp_compile.backend.masks import drop_plain_masks
+from tests.passes.models import as_graph
+from yafsdp_compile.passes.dynamo.drop_plain_masks import drop_plain_masks
+from yafsdp_compile.passes.nodes import nodes_of
 
 
 def masks_left(function, *calls, **compiling):
@@ -16,7 +17,7 @@ def masks_left(function, *calls, **compiling):
     left = []
 
     def backend(module, inputs):
-        drop_plain_masks(module)
+        drop_plain_masks(as_graph(module))
         attentions = [node for node in nodes_of(module) if node.target is F.scaled_dot_product_attention]
         left.extend(node.kwargs["attn_mask"] is not None for node in attentions)
         assert all(left) or any(left) or not any("bool" in str(n.meta.get("example_value")) for n in nodes_of(module))

@@ -12,10 +12,10 @@ from torch import nn
 
 import yafsdp_compile as yafsdp
 from tests.harness import Traffic, assert_matches, new_mesh, run_cases, sgd
-from yafsdp_compile.backend.fitting import TooLittleMemory
 from yafsdp_compile.llama import Llama, LlamaShape
 from yafsdp_compile.schedule.hardware import PROFILES
 from yafsdp_compile.sharding import registry
+from yafsdp_compile.simulation.peak_planner import TooLittleMemory
 
 SHAPE = LlamaShape(width=32, layers=3, heads=2, mlp=96, vocabulary=1200)
 TOKENS = 600

@@ -13,7 +13,7 @@ from tests.harness import TIGHT, WIDTH, Block, Stack, assert_matches, batch, com
 from tests.scenarios.test_habits import decaying, first_output_only_after_step_1
 from tests.scenarios.test_loops import is_sharded
 from tests.scenarios.test_tracing import uneven_lengths
-from yafsdp_compile.backend.region import regions
+from yafsdp_compile.backend.compiled_unit import compiled_units
 
 DEEP = functools.partial(Stack, 5)
 
@@ -21,9 +21,9 @@ DEEP = functools.partial(Stack, 5)
 def calls_of_each_graph(build=DEEP, step=plain_step, prepare=compiled, **settings):
     """Trains against one process, and returns how many call sites each compiled graph serves."""
     torch.compiler.reset()
-    before = set(regions)
+    before = set(compiled_units)
     model = assert_matches(build, step, prepare, steps=4, **settings)
-    return sorted(len(region.bindings) for region in set(regions) - before if region.bindings), model
+    return sorted(len(region.bindings) for region in set(compiled_units) - before if region.bindings), model
 
 
 def equal_blocks_share_a_graph():

@@ -20,7 +20,7 @@ from tests.integrations.common import (
     whole,
 )
 from yafsdp_compile import ShardingError
-from yafsdp_compile.backend.region import regions
+from yafsdp_compile.backend.compiled_unit import compiled_units
 from yafsdp_compile.integrations import Accelerator
 
 pytestmark = pytest.mark.extras
@@ -98,7 +98,7 @@ def _loops(root, build, settings):
         "ours": loop(Accelerator, root / "ours", build(0), dynamo_backend="yafsdp", **settings),
         "resumed": loop(Accelerator, root / "ours", build(1), resume=True, **settings),
     }
-    assert any(region.bindings for region in regions)
+    assert any(region.bindings for region in compiled_units)
     if build is not _lora:
         runs["moved"] = loop(Accelerator, root / "moved", build(1), root / "ddp/checkpoints/checkpoint_0", **settings)
     return runs

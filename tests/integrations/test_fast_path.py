@@ -4,7 +4,7 @@ import pytest
 from torch._dynamo.utils import counters
 
 from tests.integrations.common import NO_INDUCTOR, llama, on_ranks, tokenizer, transformers
-from yafsdp_compile.backend.region import regions
+from yafsdp_compile.backend.compiled_unit import compiled_units
 
 pytestmark = pytest.mark.extras
 datasets, peft, trl = map(pytest.importorskip, ("datasets", "peft", "trl"))
@@ -51,7 +51,7 @@ def _observe(folder, name):
     counters.clear()
     build(folder, **settings).train()
     breaks = [*counters["graph_break"], *counters["unimplemented"]]
-    return counters["stats"]["unique_graphs"], breaks, sorted(len(region.bindings) for region in regions)
+    return counters["stats"]["unique_graphs"], breaks, sorted(len(region.bindings) for region in compiled_units)
 
 
 @pytest.mark.parametrize("name", CASES)

@@ -14,7 +14,7 @@ import torch
 
 from tests.integrations.common import SETTINGS, on_ranks, save_llama, stored
 from yafsdp_compile import shard
-from yafsdp_compile.backend.options import _OURS
+from yafsdp_compile.backend.options import OPTION_NAMES
 from yafsdp_compile.cli import main
 
 pytestmark = pytest.mark.extras
@@ -108,8 +108,8 @@ def test_hostile_files_are_refused_within_caps_on_memory_and_time(tmp_path):
 
 
 def test_the_file_takes_every_setting():
-    settings = {*inspect.signature(shard).parameters, *_OURS, "mode", "dynamic", "fullgraph"}
-    assert set(KEYS) == settings - {"model", "passes"}
+    settings = {*inspect.signature(shard).parameters, *OPTION_NAMES, "mode", "dynamic", "fullgraph"}
+    assert set(KEYS) == settings - {"model", "dynamo_passes", "joint_passes", "passes"}
 
 
 def test_a_missing_script_is_named(capsys):

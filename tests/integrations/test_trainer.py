@@ -24,7 +24,7 @@ from tests.integrations.common import (
     whole,
 )
 from yafsdp_compile import load, shard, unsharded
-from yafsdp_compile.backend.region import regions
+from yafsdp_compile.backend.compiled_unit import compiled_units
 from yafsdp_compile.integrations import Trainer
 
 pytestmark = pytest.mark.extras
@@ -44,7 +44,7 @@ def run(kind, folder, model, resume=None, **settings):
 
 
 def has_compiled():
-    return any(region.bindings for region in regions)
+    return any(region.bindings for region in compiled_units)
 
 
 def _recipe(root):
@@ -232,10 +232,10 @@ def _variants(root):
 
     pairs["own optimizer"] = [run(kind, root / f"own{n}", **own_optimizer()) for n, kind in enumerate(KINDS)]
     pairs["model_init"] = [run(k, root / f"init{n}", None, more={"model_init": _tagger}) for n, k in enumerate(KINDS)]
-    plain, earlier = run(STOCK, root / "plain", Tagger()), set(regions)
+    plain, earlier = run(STOCK, root / "plain", Tagger()), set(compiled_units)
     compiled = torch.compile(Tagger(), backend="yafsdp", options={"inductor": False})
     pairs["compiled"] = [run(Trainer, root / "compiled", compiled, ours={}), plain]
-    assert not any(region.options.inductor for region in regions if region.bindings and region not in earlier)
+    assert not any(region.options.inductor for region in compiled_units if region.bindings and region not in earlier)
     with mock.patch.dict(os.environ, ACCELERATE_DYNAMO_USE_REGIONAL_COMPILATION="true"):
         model = Tagger()
         pairs["regional"] = [run(Trainer, root / "regional", model), plain]
@@ -341,7 +341,7 @@ def test_another_subclass_generates_unevenly(tmp_path):
 
 def _through_inductor(root):
     runs = run(Trainer, root / "ours", llama(), ours={}), run(STOCK, root / "ddp", llama())
-    assert any(region.bindings and region.options.inductor for region in regions)
+    assert any(region.bindings and region.options.inductor for region in compiled_units)
     return runs
 
 

@@ -6,6 +6,11 @@ import torch
 from torch import nn
 
 from yafsdp_compile.passes import default_passes, schedule
+from yafsdp_compile.passes.graphs import DynamoGraph, Unit
+from yafsdp_compile.passes.running import run_passes
+from yafsdp_compile.report.formats import Report
+from yafsdp_compile.report.region import Region
+from yafsdp_compile.schedule.memory import Holdings, Share
 from yafsdp_compile.testing import trace
 
 SLOT = 256
@@ -72,3 +77,17 @@ def applied(graphs, *passes):
 def up_to(last, **choices):
     """The pinned passes, as far as `last`."""
     return pinned(**choices)[: default_passes().index(last) + 1]
+
+
+def as_graph(module):
+    """For a backend that tries a pass of the first stage on a function without weights."""
+    return DynamoGraph(Unit(module, [], {}, torch.device("cpu")))
+
+
+def report_of(traced, passes):
+    """Of calls of one graph, under other names each time."""
+    run_passes(final := traced[0].copy(), passes)
+    regions = [Region(final, traced[0], passes).on(graphs.weights) for graphs in traced]
+    weights = [weight for graphs in traced for weight in graphs.weights]
+    holdings = Holdings(tuple(Share(4 * weight.piece_numel, True, weight) for weight in weights))
+    return Report(regions, "Model", sum(weight.numel for weight in weights), holdings)

@@ -7,7 +7,7 @@ from expecttest import assert_expected_inline
 
 from tests.passes.models import SLOT, Chain, Function, applied, chain, traced, up_to
 from yafsdp_compile.passes import apply_plan, localize_reads, ops, run_passes
-from yafsdp_compile.passes.schedule import schedule
+from yafsdp_compile.passes.partitioned.schedule import schedule
 from yafsdp_compile.schedule.planning.types import Event
 from yafsdp_compile.testing import assert_equivalent, graph_text
 

@@ -7,7 +7,7 @@ from expecttest import assert_expected_inline
 
 from tests.passes.models import chain, pinned
 from yafsdp_compile.passes import ScheduleError, apply_plan, default_passes, ops, run_passes, schedule
-from yafsdp_compile.passes.pipeline import pass_name
+from yafsdp_compile.passes.running import pass_name
 from yafsdp_compile.testing import assert_equivalent, graph_text
 
 

@@ -1,14 +1,13 @@
 import pytest
 
-from tests.passes.models import chain, pinned
+from tests.passes.models import chain, pinned, report_of
 from yafsdp_compile.passes import apply_plan, localize_reads, ops, schedule
-from yafsdp_compile.report import Report
 from yafsdp_compile.testing import assert_equivalent, graph_text
 
 
 @pytest.fixture(scope="module")
 def region():
-    return Report.from_graphs([chain("abc")], [localize_reads, *pinned()]).regions[0]
+    return report_of([chain("abc")], [localize_reads, *pinned()]).regions[0]
 
 
 def test_the_history_runs_from_the_traced_graphs_to_the_final_ones(region):

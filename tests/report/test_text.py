@@ -2,8 +2,7 @@ from dataclasses import replace
 
 import pytest
 
-from tests.passes.models import chain, pinned
-from yafsdp_compile.report import Report
+from tests.passes.models import chain, pinned, report_of
 from yafsdp_compile.report.buckets import label
 from yafsdp_compile.report.tracing import GraphBreak
 
@@ -11,7 +10,7 @@ from yafsdp_compile.report.tracing import GraphBreak
 def stack(depth, name):
     block = chain("abc")
     weights = [[replace(w, name=f"{name(layer)}.{w.name}") for w in block.weights] for layer in range(depth)]
-    return Report.from_graphs([replace(block, weights=tuple(each)) for each in weights], pinned())
+    return report_of([replace(block, weights=tuple(each)) for each in weights], pinned())
 
 
 @pytest.mark.parametrize("name", [lambda n: f"layers.{n}", lambda n: "long" * 40 + f"_{n}"], ids=["list", "unalike"])

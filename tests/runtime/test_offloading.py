@@ -11,7 +11,7 @@ from torch.utils.checkpoint import checkpoint
 
 from tests.harness import Block, Stack, assert_matches, compiled, run_cases
 from tests.runtime.late_copies import late_copies
-from yafsdp_compile.backend.region import Region
+from yafsdp_compile.backend.compiled_unit import CompiledUnit
 from yafsdp_compile.runtime import offloading
 from yafsdp_compile.runtime.offloading import saved_on_device, saved_to_host
 
@@ -208,7 +208,7 @@ def test_the_users_own_hooks_stand(copies):
 
 def offloaded_blocks(device="cpu", inductor=False, width=6):
     """Every piece of a compiled model but the last goes to the host."""
-    run = Region.run
+    run = CompiledUnit.run
 
     def offloading_run(region, *args):
         with saved_on_device() if any("head" in weight.name for weight in region.weights) else saved_to_host():
@@ -220,7 +220,7 @@ def offloaded_blocks(device="cpu", inductor=False, width=6):
         loss.backward()
         return loss
 
-    with mock.patch.object(Region, "run", offloading_run), late_copies() as log:
+    with mock.patch.object(CompiledUnit, "run", offloading_run), late_copies() as log:
         assert_matches(lambda: Stack(4, Block).to(device), step, lambda model: compiled(model, inductor), steps=4)
     assert len(log) == 4 * 2 * 5 and not any(entry.finished for entry, _ in log)
 

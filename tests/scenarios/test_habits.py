@@ -27,7 +27,7 @@ from tests.harness import (
 )
 from tests.scenarios.test_loops import by_blocks, is_sharded, no_sync, sharded_and_compiled
 from tests.scenarios.test_taking_turns import TwoHeads
-from yafsdp_compile.backend.region import regions
+from yafsdp_compile.backend.compiled_unit import compiled_units
 from yafsdp_compile.sharding import registry
 
 WAYS = sharded_and_compiled, by_blocks, yafsdp.shard
@@ -51,7 +51,7 @@ def derived_weights():
         assert_matches(step=step, prepare=prepare, rtol=1e-3, atol=1e-4)
     gc.collect()
     assert len(registry._records) <= 3 * len(list(Stack().parameters()))
-    assert all(len(region._numbers) <= 6 for region in regions)
+    assert all(len(region._numbers) <= 6 for region in compiled_units)
 
 
 def freezing_between_forward_and_backward():

@@ -10,7 +10,7 @@ from torch.utils.checkpoint import CheckpointPolicy, checkpoint, create_selectiv
 
 import yafsdp_compile as yafsdp
 from tests.harness import WIDTH, Block, Stack, assert_matches, batch, compile_blocks, compiled, run_cases
-from yafsdp_compile.backend.region import regions
+from yafsdp_compile.backend.compiled_unit import compiled_units
 from yafsdp_compile.testing import run_ranks
 
 
@@ -22,7 +22,7 @@ def uneven_lengths(model, rank, step):
 
 def ranks_recompile_at_different_steps():
     assert_matches(step=uneven_lengths)
-    assert len(regions) == (3 if dist.get_rank() else 1)
+    assert len(compiled_units) == (3 if dist.get_rank() else 1)
 
 
 def dynamic_shapes():
@@ -50,7 +50,7 @@ def recompile_limit_reached():
 
     with torch._dynamo.config.patch(recompile_limit=1):
         assert_matches(step=step, prepare=lambda model: compiled(model, dynamic=False))
-    assert len(regions) == 1
+    assert len(compiled_units) == 1
 
 
 class WeightCrossesBreak(Stack):
@@ -72,7 +72,7 @@ def block_by_block():
         return model
 
     assert_matches(lambda: Stack(4), prepare=prepare)
-    assert [len(region.bindings) for region in regions] == [4]
+    assert [len(region.bindings) for region in compiled_units] == [4]
 
 
 def not_compiled_at_all():
@@ -243,7 +243,7 @@ def a_penalty_over_parameters_in_forward_matches_unless_it_is_compiled():
         assert_matches(Penalised)
 
 
-# A case that counts regions comes first in its group.
+# A case that counts compiled_units comes first in its group.
 GROUPS = {
     "shapes": [ranks_recompile_at_different_steps, dynamic_shapes],
     "skipped frames": [

@@ -33,9 +33,10 @@ from tests.runtime import test_steady_step
 from tests.runtime.late_copies import late_copies
 from tests.runtime.queued import as_on_a_gpu, needs_all_to_all
 from tests.scenarios import test_across_graphs, test_loops, test_taking_turns, test_topologies
-from yafsdp_compile import _torch
-from yafsdp_compile.backend.capture import capture
+from yafsdp_compile.backend.options import parse_options
+from yafsdp_compile.backend.stages import start_graph
 from yafsdp_compile.passes import default_passes
+from yafsdp_compile.passes.dynamo.capture_weights import capture_weights
 from yafsdp_compile.sharding import registry
 from yafsdp_compile.sharding.reads import install_reads
 
@@ -186,8 +187,9 @@ def the_graph_has_weights_on_the_device():
     install_reads(model, None, {}, device=meta)
 
     def backend(module, inputs):
-        _torch.dynamo.detach_dynamo_graph(module)
-        found.append(capture(module, inputs, lambda one: (record := registry.record_of(one)) and record.layout))
+        layouts = {at: record.layout for at, one in enumerate(inputs) if (record := registry.record_of(one))}
+        capture_weights(graph := start_graph(module, inputs, layouts, meta, parse_options()))
+        found.append(graph.whole)
         return lambda *args: (torch.zeros(()),)
 
     with mock.patch.object(runtime_of(model).groups, "device", meta):

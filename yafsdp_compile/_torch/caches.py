@@ -16,6 +16,7 @@ import torch
 
 from yafsdp_compile._torch.tensors import has_aliases
 
+# Takes a list of arguments, which it may empty.
 Boxed = Callable[[list[Any]], Any]
 _open: list[Cache] = []
 

@@ -29,7 +29,8 @@ _LAZY = "TORCH_GLOO_LAZY_INIT"
 
 
 def local_tensor(tensor: Tensor) -> Tensor:
-    return tensor._local_tensor  # type: ignore[attr-defined]
+    """A plain tensor is its own."""
+    return getattr(tensor, "_local_tensor", tensor)
 
 
 def local_tensors(tensors: Sequence[Any]) -> list[Tensor]:

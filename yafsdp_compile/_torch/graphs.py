@@ -151,7 +151,7 @@ def new_example(value: Any) -> Any:
     """For a value inside Dynamo's graph, one that a backend can take as an input."""
     if not isinstance(value, Tensor):
         return value
-    mode = detect_fake_mode()
+    mode = detect_fake_mode([value])
     assert mode is not None
     if type(value) is not FakeTensor or value.layout != torch.strided:
         return mode.from_tensor(value)

@@ -12,11 +12,10 @@ import torch
 from torch.distributed.tensor import DTensor
 from torch.fx import GraphModule, Node
 
-import yafsdp_compile
-from yafsdp_compile.backend.capture import nodes_of
-from yafsdp_compile.backend.idle import Reach
 from yafsdp_compile.encodings.base import decoded
 from yafsdp_compile.passes.graphs import Graphs, Pass
+from yafsdp_compile.passes.nodes import nodes_of
+from yafsdp_compile.passes.partitioned.drop_unused_gradients import Reach
 from yafsdp_compile.passes.pipeline import is_built_in
 from yafsdp_compile.passes.programs import program_of
 from yafsdp_compile.schedule.program import Program
@@ -70,7 +69,7 @@ def _is_local(node: Node) -> bool:
 
 @functools.cache
 def _source_digest() -> str:
-    root = Path(yafsdp_compile.__file__).parent
+    root = Path(__file__).parents[1]
     # `passes` may be a link, which `rglob` does not follow.
-    files = sorted({*root.rglob("*.py"), *(root / "passes").glob("*.py")})
+    files = sorted({*root.rglob("*.py"), *(root / "passes").rglob("*.py")})
     return hashlib.sha256(b"".join(file.read_bytes() for file in files)).hexdigest()

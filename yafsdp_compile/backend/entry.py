@@ -5,29 +5,30 @@ from __future__ import annotations
 import contextlib
 import warnings
 from collections.abc import Callable, Mapping, Sequence
-from typing import Any
+from typing import Any, cast
 
 import torch
 from torch import Tensor
 from torch.fx import GraphModule
 
 from yafsdp_compile import _torch
-from yafsdp_compile.backend.buffer_uses import note_buffer_uses
-from yafsdp_compile.backend.capture import capture
-from yafsdp_compile.backend.fitting import Surroundings, TooLittleMemory
-from yafsdp_compile.backend.heads import Logits
-from yafsdp_compile.backend.holdings import live_holdings
-from yafsdp_compile.backend.lowering import Target, Way, lower_plain
-from yafsdp_compile.backend.one_liner import check_inputs, shard_if_needed, tracing_context
+from yafsdp_compile.backend.auto_shard import check_inputs, shard_if_needed, tracing_context
+from yafsdp_compile.backend.compiled_unit import CompiledUnit
+from yafsdp_compile.backend.lowering import Target, lower_plain
 from yafsdp_compile.backend.options import Options, parse_options
-from yafsdp_compile.backend.progress import Progress
-from yafsdp_compile.backend.region import Region
-from yafsdp_compile.backend.sharing import compile_sharing
+from yafsdp_compile.backend.stages import compile_graph, start_graph
+from yafsdp_compile.passes.graphs import Logits, Unit
+from yafsdp_compile.passes.markers import parameter_behind
+from yafsdp_compile.progress import Progress
 from yafsdp_compile.runtime.logits import lazy_logits
 from yafsdp_compile.runtime.records import Record
-from yafsdp_compile.schedule.layout import Layout
+from yafsdp_compile.runtime.runtime import Runtime
+from yafsdp_compile.schedule.memory import Holdings
 from yafsdp_compile.sharding import registry, safety_net, world
-from yafsdp_compile.sharding.reads import parameter_behind, with_grad
+from yafsdp_compile.sharding.buffer_uses import note_buffer_uses
+from yafsdp_compile.sharding.holdings import live_holdings
+from yafsdp_compile.sharding.reads import with_grad
+from yafsdp_compile.simulation.peak_planner import TooLittleMemory
 
 # What lasts while Dynamo works on one frame.
 _tracing = contextlib.ExitStack()
@@ -47,65 +48,67 @@ def yafsdp(
     check_inputs(inputs)
     note_buffer_uses(module, inputs)
     compiler, returned = _Compiler(parsed), _returned_weights(module)
+    records = {position: record for position, value in enumerate(inputs) if (record := _record(value))}
+    device = next((record.groups.device for record in records.values()), torch.device("cpu"))
+    graph = start_graph(module, inputs, {at: record.layout for at, record in records.items()}, device, parsed)
     try:
-        compiled = compile_sharing(module, inputs, compiler)
+        compiled, plan = compile_graph(graph, compiler)
     except TooLittleMemory as error:
         # Other ranks may have smaller batches, and would wait for this one.
-        next(filter(None, map(_record, inputs))).runtime.conductor.fail(str(error))
+        _runtime(graph.whole).conductor.fail(str(error))
         raise
-    if not compiler.regions:
+    if not compiler.units:
         if parsed.peak_memory is not None and not world.has_other_ranks():
             warnings.warn("peak_memory has no effect in a single process, where nothing is sharded.", stacklevel=1)
-        return compiled.run
-    last, runtime = compiler.regions[-1], compiler.regions[0].runtime
+        return compiled
+    last, runtime, is_cut, logits = compiler.units[-1], compiler.units[0].runtime, bool(graph.steps), graph.logits
     last.graph_break = _torch.dry_runs.break_reason(module), _torch.dry_runs.break_place(module)
-    last.notes, last.memory_plan = compiled.notes, compiled.plan
-    if compiled.plan is not None:
-        runtime.conductor.plans.add(compiled.plan)
+    last.notes, last.memory_plan = graph.notes, plan
+    if plan is not None:
+        runtime.conductor.plans.add(plan)
 
     def run(*args: Any) -> Any:
-        with runtime.without_interludes() if compiled.is_cut else contextlib.nullcontext():
-            outputs = compiled.run(*args)
+        with runtime.without_interludes() if is_cut else contextlib.nullcontext():
+            outputs = compiled(*args)
         for place, position in returned.items():
             with_grad(outputs[place], args[position])
-        return _with_logits(outputs, args, compiled.logits) if compiled.logits else outputs
+        return _with_logits(outputs, args, logits) if logits else outputs
 
     return run
 
 
 class _Compiler:
     def __init__(self, options: Options) -> None:
-        self.options, self.regions = options, list[Region]()
+        self.options, self.units = options, list[CompiledUnit]()
 
-    def describe(self, value: Any) -> Layout | None:
-        return record.layout if (record := _record(value)) else None
+    def target(self, unit: Unit) -> Target:
+        groups = _runtime(unit).groups
+        return Target(groups.topology, self.options.hardware or groups.hardware, _first_record(unit).model_numel)
 
-    def surroundings(self, parameter: Any) -> Surroundings:
+    def holdings(self, unit: Unit) -> Holdings:
         self._show("planning memory")
         _torch.dynamo.allow_fallback()
-        record = _record(parameter)
-        assert record is not None
-        return Surroundings(self._target(record), live_holdings(record.runtime), record.runtime.groups.device)
+        return live_holdings(_runtime(unit))
 
-    def compile(self, module: GraphModule, inputs: list[Any], way: Way, label: str) -> Callable[..., Any]:
-        options, captured = self.options, capture(module, inputs, self.describe)
-        if captured is None:
-            return lower_plain(module, inputs, options) if options.inductor else module.forward
-        first = _record(inputs[captured.sources[0]])
-        assert first is not None
+    def compile(self, unit: Unit, share: float | None, label: str) -> Callable[..., Any]:
+        if not unit.weights:
+            return lower_plain(unit.module, unit.given, self.options) if self.options.inductor else unit.module.forward
         _torch.dynamo.allow_fallback()
-        self._show(f"compiling {label or f'the part with {first.name}'}")
-        self.regions.append(Region(captured, options, options.settings(first.runtime.groups.hardware), first.runtime))
-        self.regions[-1].compile(module, captured, self._target(first), way)
-        return self.regions[-1].run
-
-    def _target(self, record: Record) -> Target:
-        groups = record.runtime.groups
-        return Target(groups.topology, self.options.hardware or groups.hardware, record.model_numel)
+        self._show(f"compiling {label or f'the part with {unit.weights[0].name}'}")
+        self.units.append(CompiledUnit(unit, share, self.target(unit), self.options, _runtime(unit)))
+        return self.units[-1].run
 
     def _show(self, what: str) -> None:
         for progress in _progress:
-            progress.show(what, 1 - 1 / (len(self.regions) + 1.5))
+            progress.show(what, 1 - 1 / (len(self.units) + 1.5))
+
+
+def _first_record(unit: Unit) -> Record:
+    return cast(Record, _record(unit.given[next(iter(unit.sources or unit.layouts))]))
+
+
+def _runtime(unit: Unit) -> Runtime:
+    return _first_record(unit).runtime
 
 
 def _returned_weights(module: GraphModule) -> dict[int, int]:

@@ -5,39 +5,34 @@ from __future__ import annotations
 import contextlib
 import functools
 from collections.abc import Callable, Sequence
-from dataclasses import replace
+from dataclasses import dataclass, replace
 from typing import Any, NamedTuple
 
 import torch
-from torch.fx import GraphModule, Node
+from torch.fx import GraphModule
 
 from yafsdp_compile import _torch
+from yafsdp_compile._torch.caches import Boxed
 from yafsdp_compile.backend import kernel_order
-from yafsdp_compile.backend.backwards import Backwards, Stored, compile_expected, storages, unused_outputs
+from yafsdp_compile.backend.backwards import Backwards, Stored, compile_expected, storages
 from yafsdp_compile.backend.caching import Interface, cache_key
-from yafsdp_compile.backend.capture import Captured
-from yafsdp_compile.backend.idle import Reach
 from yafsdp_compile.backend.options import Options
-from yafsdp_compile.backend.watching import watching_names
-from yafsdp_compile.passes import expert_ops, ops, verify
-from yafsdp_compile.passes.allow_recomputing import OPTIONAL, allow_recomputing
-from yafsdp_compile.passes.graphs import Graphs, copy_module
+from yafsdp_compile.passes import ops, verify
+from yafsdp_compile.passes.dynamo.expect_gradients import unused_outputs
+from yafsdp_compile.passes.graphs import AnyGraph, Graphs, JointGraph, Pass, Unit, copy_module
+from yafsdp_compile.passes.joint.allow_recomputing import OPTIONAL
+from yafsdp_compile.passes.name_reads import watching_names
 from yafsdp_compile.passes.nodes import arguments, fake_mode
-from yafsdp_compile.passes.parts import read_parts
-from yafsdp_compile.passes.pipeline import run_passes
-from yafsdp_compile.passes.recompute_expansions import recompute_expansions
-from yafsdp_compile.passes.recompute_weights import recompute_weights
+from yafsdp_compile.passes.partitioned.drop_unused_gradients import Reach
+from yafsdp_compile.passes.running import Observer, run_passes
 from yafsdp_compile.schedule.hardware import Hardware, Topology
 from yafsdp_compile.schedule.layout import ALIGNMENT
 from yafsdp_compile.schedule.program import Program
 from yafsdp_compile.simulation.kernels import node_seconds
 from yafsdp_compile.simulation.sizes import nbytes
 
-# Takes a list of arguments, which it may empty.
-Boxed = Callable[[list[Any]], Any]
 # Gives compiled code what it needs to run.
 Connect = Callable[[Interface, Boxed], Boxed]
-Observer = Callable[[str, Graphs], None]
 
 
 class Target(NamedTuple):
@@ -48,34 +43,29 @@ class Target(NamedTuple):
     model_numel: int
 
 
-class Way(NamedTuple):
-    """A graph may save this `share` of its usual activations, or by default what torch's setting allows.
+@dataclass
+class _Rewriter:
+    """The last two stages, for a unit that saves this `share` of its usual activations.
 
-    With a share, its program is the same for every share.
+    By default it saves what torch's setting allows. With a share, its program is the same for every share.
+    `observe` sees each stage's graph as "traced", and the last stage's again as "final".
     """
 
-    share: float | None = None
-    is_piece: bool = False
+    unit: Unit
+    target: Target
+    options: Options
+    share: float | None
+    observe: Observer = lambda name, graph: None
 
-
-class _Rewriter:
-    def __init__(
-        self, captured: Captured, target: Target, options: Options, way: Way, observe: Observer | None = None
-    ) -> None:
-        self.captured, self.target, self.options, self.observe = captured, target, options, observe
-        self.is_part = 2 * sum(weight.numel for weight in captured.weights) <= target.model_numel
-        self.is_piece, self.share = way.is_piece, way.share
+    @property
+    def is_part(self) -> bool:
+        return 2 * sum(weight.numel for weight in self.unit.weights) <= self.target.model_numel
 
     def partition(self, joint: GraphModule, inputs: Any, **kwargs: Any) -> tuple[GraphModule, GraphModule]:
         def saving(share: float | None, module: GraphModule) -> tuple[GraphModule, GraphModule]:
-            outputs, is_block = kwargs["num_fwd_outputs"], self.is_part or self.is_piece
-            read_parts(module.graph)
-            readers = recompute_weights(module, outputs)
-            expert_ops.forbid_repeating(module.graph)
-            recompute_expansions(module.graph)
-            if share is None or not allow_recomputing(module, outputs, readers, is_block, share):
-                share = 1.0
-            with _torch.inductor.saving_at_most(share, self._seconds):
+            share = self._tag(module, kwargs["num_fwd_outputs"], share)
+            seconds = functools.partial(node_seconds, hardware=self.target.hardware)
+            with _torch.inductor.saving_at_most(1.0 if share is None else share, seconds):
                 return _torch.inductor.min_cut_partition(module, inputs, **kwargs)
 
         if (allowed := _torch.inductor.activation_budget()) == 1:
@@ -85,49 +75,45 @@ class _Rewriter:
         usual, saved = (_saved_bytes(saving(each, copy_module(joint))[1]) for each in (1.0, share))
         return saving(max(0.0, share - max(0.0, saved / (usual or 1) - allowed) * 2), joint)
 
-    def _seconds(self, node: Node) -> float:
-        return node_seconds(node, self.target.hardware)
-
     def rewrite(self, forward: GraphModule, backward: GraphModule | None) -> Graphs:
-        captured, target, options = self.captured, self.target, self.options
+        unit, target, options = self.unit, self.target, self.options
         # AOTAutograd goes on using its own graphs, which must not gain the arena as an input.
         pair = copy_module(forward), backward and copy_module(backward)
-        new = Graphs(*pair, captured.weights, captured.device, target.topology, target.hardware, options.memory_budget)
+        if backward is None:
+            self._tag(pair[0], len(arguments(forward.graph.output_node())[0]), None)
+        new = Graphs(*pair, unit.weights, unit.device, target.topology, target.hardware, options.memory_budget)
         new.part, new.lean = self.is_part, options.peak_memory is not None
-        read_parts(new.forward.graph)
         for part in new.modules.values() if options.inductor else ():
             # Inductor would do this later, and a copy that vanishes then lengthens a weight's life.
             _torch.inductor.remove_noops(part)
-        self._after_pass("traced", new)
-        passes = list(map(watching_names, options.passes)) if self.is_piece else options.passes
-        run_passes(new, passes if captured.weights else [], self._after_pass)
+        self._run(new, options.passes if unit.weights else [])
+        self.observe("final", new)
         return new
 
-    def _after_pass(self, name: str, current: Graphs) -> None:
-        for direction, part in current.modules.items():
-            _torch.dynamo.log_artifact(f"yafsdp_{name}_{direction}", lambda part=part: _text(part))  # type: ignore[misc]
-        if self.observe is not None:
-            self.observe(name, current)
+    def _tag(self, module: GraphModule, outputs: int, share: float | None) -> float | None:
+        joint = JointGraph(module, outputs, self.unit.weights, self.is_part or self.unit.is_piece, share)
+        self._run(joint, self.options.joint_passes)
+        return joint.share
+
+    def _run(self, graph: AnyGraph, passes: Sequence[Pass]) -> None:
+        self.observe("traced", graph)
+        run_passes(graph, list(map(watching_names, passes)) if self.unit.is_piece else passes)
 
 
 def lower(
-    module: GraphModule,
-    captured: Captured,
+    unit: Unit,
+    share: float | None,
     target: Target,
     options: Options,
     connect: Connect,
-    observe: Observer | None,
-    way: Way,
+    observe: Observer,
     dry: bool = False,
 ) -> Callable[..., Any]:
-    """`observe` sees the graphs as "traced", and again after each pass, unless the cache has the result.
-
-    If it is `dry`, no code is generated.
-    """
+    """If the cache has the result, `observe` sees nothing. If it is `dry`, no code is generated."""
     backward: GraphModule | None = None
     graphs: Graphs | None = None
-    rewriter, backwards = _Rewriter(captured, target, options, way, observe), Backwards()
-    unused, results = unused_outputs(module), set[int]()
+    rewriter, backwards = _Rewriter(unit, target, options, share, observe), Backwards()
+    unused, results = unused_outputs(unit.module), set[int]()
 
     def partition(joint: GraphModule, inputs: Any, **kwargs: Any) -> tuple[GraphModule, GraphModule]:
         nonlocal backward
@@ -166,42 +152,43 @@ def lower(
         generate = functools.partial(_generate, interface.program, options, is_backward=True)
         return backwards.compiled(stored, code, generate, connecting(interface))
 
-    layouts = [replace(weight, name="") for weight in captured.weights]
-    facts = layouts, captured.device.type, target.topology, target.hardware, options.memory_budget, rewriter.is_part
-    key = cache_key(module, list(options.passes), *facts, way, options.peak_memory is None, unused)
+    layouts = [replace(weight, name="") for weight in unit.weights]
+    facts = layouts, unit.device.type, target.topology, target.hardware, options.memory_budget, rewriter.is_part
+    passes = [*options.joint_passes, *options.passes]
+    key = cache_key(unit.module, passes, *facts, share, unit.is_piece, options.peak_memory is None, unused)
     cache = _torch.caches.Cache(None if dry else key, load)
-    patches = options.inductor_patches if options.inductor else None
-    compiled = _torch.inductor.trace_autograd(module, captured.inputs, partition, compile_graph, patches, cache)
+    compiled = _trace(unit, options, partition, compile_graph, cache)
     return compiled if dry else backwards.around(compiled)
 
 
-def survey(
-    module: GraphModule, captured: Captured, target: Target, options: Options, ways: Sequence[Way]
-) -> dict[Way, Graphs]:
-    """What `lower` would make of the graph in each of these ways, from one trace. The first must save the most."""
-    found: dict[Way, Graphs] = {}
+def survey(unit: Unit, target: Target, options: Options, shares: Sequence[float]) -> dict[float, Graphs]:
+    """What `lower` would make of the graph for each of these shares, from one trace. The first must be the largest."""
+    found: dict[float, Graphs] = {}
 
     def partition(joint: GraphModule, inputs: Any, **kwargs: Any) -> tuple[GraphModule, GraphModule]:
         seen = set()
-        for way in ways:
-            rewriter, copy = _Rewriter(captured, target, options, way), copy_module(joint)
+        for share in shares:
+            rewriter, copy = _Rewriter(unit, target, options, share), copy_module(joint)
             pair = rewriter.partition(copy, inputs, **kwargs)
             if (saved := frozenset(node.name for node in pair[1].graph.find_nodes(op="placeholder"))) not in seen:
                 seen.add(saved)
-                found[way] = rewriter.rewrite(*pair)
+                found[share] = rewriter.rewrite(*pair)
             if not any(OPTIONAL in node.meta for node in copy.graph.nodes):
                 break
         return pair
 
     def compile_graph(original: GraphModule, inputs: Sequence[Any], **kwargs: Any) -> Boxed:
         if kwargs.get("is_inference", False):
-            found[ways[0]] = _Rewriter(captured, target, options, ways[0]).rewrite(original, None)
+            found[shares[0]] = _Rewriter(unit, target, options, shares[0]).rewrite(original, None)
         return _torch.inductor.boxed(lambda args: None)
 
-    patches = options.inductor_patches if options.inductor else None
-    cache = _torch.caches.Cache(None, lambda _, code: code)
-    _torch.inductor.trace_autograd(module, captured.inputs, partition, compile_graph, patches, cache)
+    _trace(unit, options, partition, compile_graph, _torch.caches.Cache(None, lambda _, code: code))
     return found
+
+
+def _trace(unit: Unit, options: Options, partition: Any, compile_graph: Any, cache: Any) -> Callable[..., Any]:
+    patches = options.inductor_patches if options.inductor else None
+    return _torch.inductor.trace_autograd(unit.module, unit.inputs or [], partition, compile_graph, patches, cache)
 
 
 def lower_plain(module: GraphModule, inputs: Sequence[Any], options: Options) -> Callable[..., Any]:
@@ -240,10 +227,6 @@ def _results(forward: GraphModule, count: int) -> set[int]:
 def _saved_bytes(backward: GraphModule) -> int:
     inputs = backward.graph.find_nodes(op="placeholder")
     return sum(nbytes(node) for node in inputs if not node.name.startswith(("primals", "tangents")))
-
-
-def _text(module: GraphModule) -> str:
-    return module.print_readable(print_output=False, include_stride=True)
 
 
 def _for_inductor(

@@ -3,27 +3,21 @@
 from __future__ import annotations
 
 import inspect
-import re
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field, fields
 from typing import Any, Literal
 
 from yafsdp_compile import _torch
 from yafsdp_compile.errors import ShardingError
-from yafsdp_compile.names import nearest
+from yafsdp_compile.names import nearest, parse_bytes
 from yafsdp_compile.passes.graphs import Pass
-from yafsdp_compile.passes.pipeline import default_passes, pass_name
+from yafsdp_compile.passes.pipeline import STAGES, default_passes
+from yafsdp_compile.passes.running import pass_name
 from yafsdp_compile.runtime.bindings import Settings
 from yafsdp_compile.schedule.hardware import Hardware, find_hardware
 from yafsdp_compile.sharding.shard import shard
 
 _TRANSPORTS = ("auto", "collective", "p2p")
-_LONGEST_SIZE = 64
-_UNITS = {
-    "b": 1,
-    **{f"{p}b": 1000**n for n, p in enumerate("kmgt", 1)},
-    **{f"{p}ib": 1024**n for n, p in enumerate("kmgt", 1)},
-}
 
 # Inductor settings that must stay off, and why.
 _REORDERS = "it would move the planned collectives"
@@ -50,6 +44,8 @@ class Options:
     peak_memory: int | Literal["auto"] | None = None
     chunk_loss: bool = True
     hardware: Hardware | None = None
+    dynamo_passes: Sequence[Pass] = STAGES["dynamo"]
+    joint_passes: Sequence[Pass] = STAGES["joint"]
     passes: Sequence[Pass] = field(default_factory=default_passes)
     inductor: bool = True
     check_ranks: bool = True
@@ -73,12 +69,12 @@ class Options:
         return {"shape_padding": False, **self.inductor_config, **off}
 
 
-_OURS = tuple(each.name for each in fields(Options) if each.name != "inductor_config")
+OPTION_NAMES = tuple(each.name for each in fields(Options) if each.name != "inductor_config")
 
 
 def parse_options(options: Mapping[str, Any] | None = None, mode: str | None = None) -> Options:
-    ours = {key: value for key, value in (options or {}).items() if key in _OURS}
-    theirs = {str(key).replace("-", "_"): value for key, value in (options or {}).items() if key not in _OURS}
+    ours = {key: value for key, value in (options or {}).items() if key in OPTION_NAMES}
+    theirs = {str(key).replace("-", "_"): value for key, value in (options or {}).items() if key not in OPTION_NAMES}
     for key in sorted(theirs.keys() & inspect.signature(shard).parameters.keys()):
         raise MisplacedOption(
             f"{key} is an argument of shard, not an option of the backend. Call yafsdp_compile.shard(model, {key}=...) "
@@ -95,27 +91,12 @@ def parse_options(options: Mapping[str, Any] | None = None, mode: str | None = N
         ours["peak_memory"] = parse_bytes(ours["peak_memory"], "peak_memory")
     if ours.get("hardware") is not None and not isinstance(ours["hardware"], Hardware):
         ours["hardware"] = find_hardware(ours["hardware"])
-    if "passes" in ours and not (isinstance(ours["passes"], (list, tuple)) and all(map(callable, ours["passes"]))):
-        raise ValueError("The option 'passes' must be a list of functions. Start from passes.default_passes().")
+    for key, stage in zip(("dynamo_passes", "joint_passes", "passes"), STAGES):
+        if key in ours and not (isinstance(ours[key], (list, tuple)) and all(map(callable, ours[key]))):
+            raise ValueError(f"The option {key!r} must be a list of functions. Start from default_passes({stage!r}).")
     if theirs:
         _check_inductor_options(theirs)
     return Options(**ours, inductor_config={**_mode_options(mode), **theirs})
-
-
-def parse_bytes(value: object, name: str = "memory_budget") -> int:
-    """Reads a positive size such as 1048576, "512MiB" or "1.5 GB"."""
-    if len(text := str(value)) > _LONGEST_SIZE:
-        raise ValueError(f"{name} has {len(text)} characters, and the limit is {_LONGEST_SIZE}. Write such as '2GiB'.")
-    match = re.fullmatch(r"\s*(\d+\.?\d*(?:e\+?\d{1,2})?)\s*([a-z]*)\s*", text.lower())
-    if match and match[2] and match[2] not in _UNITS:
-        unit = nearest(match[2], _UNITS).upper().replace("I", "i")
-        raise ValueError(f"{name} {value!r} has an unknown unit. Did you mean '{match[1]}{unit}'?")
-    if match is None or (size := int(float(match[1]) * _UNITS[match[2] or "b"])) <= 0:
-        other = "'auto', " if name == "peak_memory" else ""
-        raise ValueError(f"{name} must be {other}a positive number of bytes or a size such as '2GiB', not {value!r}.")
-    if size > 2**60:
-        raise ValueError(f"{name} is {text}, and the limit is 2**60 bytes. Write such as '2GiB'.")
-    return size
 
 
 def _mode_options(mode: str | None) -> dict[str, Any]:
@@ -136,7 +117,7 @@ def _check_inductor_options(options: Mapping[str, Any]) -> None:
     known = config.get_config_copy()
     for key, value in options.items():
         if key not in known:
-            raise ValueError(f"Unknown option {key!r}. Did you mean {nearest(key, (*_OURS, *known))!r}?")
+            raise ValueError(f"Unknown option {key!r}. Did you mean {nearest(key, (*OPTION_NAMES, *known))!r}?")
         if key in _FORBIDDEN and value:
             raise ValueError(f"The option {key!r} cannot work with this backend: {_FORBIDDEN[key]}. Leave it out.")
         kind = config.get_type(key)

@@ -2,36 +2,13 @@
 
 from __future__ import annotations
 
-import contextlib
 import os
 import sys
-import threading
-import time
-from collections.abc import Iterator
 from pathlib import Path
-
-_HEARTBEAT_SECONDS = 10
 
 
 def say(message: str) -> None:
     print(message, file=sys.stderr, flush=True)
-
-
-@contextlib.contextmanager
-def progress(message: str) -> Iterator[None]:
-    """Announces a long task, and shows now and then that it is still running."""
-    began, finished = time.monotonic(), threading.Event()
-
-    def beat() -> None:
-        while not finished.wait(_HEARTBEAT_SECONDS):
-            say(f"  still working, {time.monotonic() - began:.0f} s")
-
-    say(message)
-    threading.Thread(target=beat, daemon=True).start()
-    try:
-        yield
-    finally:
-        finished.set()
 
 
 def check_writable(path: Path) -> None:

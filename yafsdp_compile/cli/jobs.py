@@ -12,7 +12,7 @@ from yafsdp_compile import _torch
 from yafsdp_compile.cli.models import Model
 from yafsdp_compile.cli.parts import prepare
 from yafsdp_compile.report import Report, explain
-from yafsdp_compile.schedule.hardware import USABLE_SHARE, Hardware
+from yafsdp_compile.schedule.hardware import Hardware
 from yafsdp_compile.schedule.layout import Layout, choose_cut
 
 DTYPES = {"bf16": torch.bfloat16, "fp16": torch.float16, "fp32": torch.float32}
@@ -37,10 +37,6 @@ class Job:
     peak_memory: int | None = None
     offload: bool = False
     expert_ranks: int | None = None
-
-
-def usable_bytes(hardware: Hardware) -> int:
-    return int(hardware.memory_bytes * USABLE_SHARE)
 
 
 def explain_job(model: Model, job: Job, hardware: Hardware) -> Report:

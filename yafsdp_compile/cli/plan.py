@@ -7,15 +7,15 @@ import json
 from dataclasses import asdict, fields, replace
 from pathlib import Path
 
-from yafsdp_compile.backend.options import parse_bytes
-from yafsdp_compile.cli.console import check_writable, progress, write_file
-from yafsdp_compile.cli.jobs import Job, explain_job, unpadded, usable_bytes
+from yafsdp_compile.cli.console import check_writable, write_file
+from yafsdp_compile.cli.jobs import Job, explain_job, unpadded
 from yafsdp_compile.cli.models import Model, find_model
 from yafsdp_compile.cli.remedies import Outcome, find_remedies
-from yafsdp_compile.names import size
+from yafsdp_compile.names import parse_bytes, seconds, size
+from yafsdp_compile.progress import Progress
 from yafsdp_compile.report import Report
-from yafsdp_compile.report.text import seconds
 from yafsdp_compile.schedule.hardware import USABLE_SHARE, Hardware, find_hardware
+from yafsdp_compile.schedule.memory import usable
 
 _MOST_TOKENS = 2**24
 
@@ -26,19 +26,19 @@ def run(arguments: argparse.Namespace) -> int:
     hardware, model = find_hardware(arguments.hardware), find_model(arguments.model)
     job = Job(**{**settings, "memory_budget": budget})
     if (peak := arguments.peak_memory) is not None:
-        peak = usable_bytes(hardware) if peak == "auto" else parse_bytes(peak, "--peak-memory")
+        peak = usable(hardware.memory_bytes) if peak == "auto" else parse_bytes(peak, "--peak-memory")
         job = replace(job, peak_memory=peak, whole_graph=True)
     _check(job, model)
     if arguments.html is not None:
         check_writable(Path(arguments.html))
 
-    with progress(f"Tracing {model.name}: {model.layers} layers, {'whole' if job.whole_graph else 'block by block'}"):
+    with Progress(f"Tracing {model.name}: {model.layers} layers, {'whole' if job.whole_graph else 'block by block'}"):
         report = explain_job(model, job, hardware)
-        outcome, limit = _outcome(job, report), usable_bytes(hardware)
+        outcome, limit = _outcome(job, report), usable(hardware.memory_bytes)
     fits = outcome.peak_bytes <= limit
 
     def attempt(other: Job) -> Outcome:
-        with progress(f"{'' if fits else 'It does not fit. '}Trying {_flags(job, other)}"):
+        with Progress(f"{'' if fits else 'It does not fit. '}Trying {_flags(job, other)}"):
             return _outcome(other, explain_job(model, other, hardware))
 
     remedies = [] if fits or job.peak_memory else find_remedies(outcome, model.layers, limit, attempt)
@@ -47,7 +47,7 @@ def run(arguments: argparse.Namespace) -> int:
         if other.peak_bytes <= limit and other.step_seconds < outcome.step_seconds:
             report.notes = [*report.notes, f"For less padding, try {_advice(job, other)}"]
     # While it runs, AdamW with `foreach` holds one more tensor for each shard. Activations are gone by then.
-    if fits and report.timeline.memory[-1][1] + outcome.shard_bytes // 4 > limit:
+    if fits and report.timeline.memory[-1][1] + report.holdings.gradients > limit:
         report.notes = [*report.notes, "The optimizer step fits only with AdamW(fused=True)."]
     facts = json.loads(report.to_json())
     report.notes = [*report.notes, *_verdict(outcome, hardware, remedies)]
@@ -61,7 +61,7 @@ def run(arguments: argparse.Namespace) -> int:
     else:
         print(report)
     if arguments.html is not None:
-        with progress(f"Writing {arguments.html}"):
+        with Progress(f"Writing {arguments.html}"):
             write_file(Path(arguments.html), report.to_html())
     return 0
 
@@ -78,8 +78,7 @@ def _check(job: Job, model: Model) -> None:
 
 
 def _outcome(job: Job, report: Report) -> Outcome:
-    # Resident are a weight and AdamW's two moments. The gradient is a fourth of that size.
-    shards = report.resident_bytes * 4 // 3
+    shards = report.holdings.resident
     return Outcome(
         job, report.step_seconds, report.peak_bytes, shards, report.timeline.arena_bytes, unpadded(job, report)
     )
@@ -95,7 +94,7 @@ def _advice(old: Job, new: Outcome) -> str:
 
 
 def _verdict(outcome: Outcome, hardware: Hardware, remedies: list[Outcome]) -> list[str]:
-    peak, limit = outcome.peak_bytes, usable_bytes(hardware)
+    peak, limit = outcome.peak_bytes, usable(hardware.memory_bytes)
     room = f"{size(limit)} usable ({USABLE_SHARE:.0%} of {size(hardware.memory_bytes)})"
     if peak <= limit:
         return [f"Fits: a simulated peak of {size(peak)}, with {room}."]

@@ -16,11 +16,12 @@ from typing import Any
 
 import torch
 
-from yafsdp_compile.cli.console import progress
-from yafsdp_compile.cli.jobs import Job, explain_job, usable_bytes
+from yafsdp_compile.cli.jobs import Job, explain_job
 from yafsdp_compile.cli.models import CODE_LLAMA_NOTE, Model, find_model
+from yafsdp_compile.progress import Progress
 from yafsdp_compile.report import Report
 from yafsdp_compile.schedule.hardware import PROFILES, Hardware
+from yafsdp_compile.schedule.memory import usable
 from yafsdp_compile.simulation import simulate
 
 SOURCE = "https://github.com/yandex/YaFSDP"
@@ -47,11 +48,11 @@ def published_rows() -> list[Row]:
 def run(arguments: argparse.Namespace) -> int:
     rows, reports = published_rows(), {}
     for number, row in enumerate(rows, 1):
-        with progress(f"Tracing {number} of {len(rows)}: {row.model}, {row.ranks} ranks, {row.seq_len} tokens"):
+        with Progress(f"Tracing {number} of {len(rows)}: {row.model}, {row.ranks} ranks, {row.seq_len} tokens"):
             model = find_model(row.model)
             job = Job(row.ranks, row.seq_len, checkpoint_layers=row.checkpoint_layers, memory_budget=_buffers(model))
             reports[row] = explain_job(model, job, _PROFILE)
-    with progress(f"Fitting two constants on the rows of {_FITTED_MODEL}"):
+    with Progress(f"Fitting two constants on the rows of {_FITTED_MODEL}"):
         comparison = compare(reports)
     print(json.dumps(comparison, indent=2) if arguments.json else render(comparison))
     return 0
@@ -79,7 +80,7 @@ def compare(reports: dict[Row, Report]) -> dict[str, Any]:
             "unfitted_seconds": report.step_seconds,
             "unfitted_error": report.step_seconds / row.measured_seconds - 1,
             "peak_bytes": report.peak_bytes,
-            "fits": report.peak_bytes <= usable_bytes(_PROFILE),
+            "fits": report.peak_bytes <= usable(_PROFILE.memory_bytes),
         }
         for row, report in reports.items()
     ]

@@ -10,7 +10,7 @@ import torch
 from torch import Tensor, nn
 
 from yafsdp_compile import _torch
-from yafsdp_compile.passes import parts
+from yafsdp_compile.passes import ops
 
 
 class Part(NamedTuple):
@@ -49,7 +49,7 @@ class Encoding(ABC):
         """What a module computes with, from the tensors of `parts`."""
 
     def from_bytes(self, raw: Tensor) -> Tensor:
-        return self.assemble([parts.part_of(raw, *part) for part in self.parts])
+        return self.assemble([ops.part_of(raw, *part) for part in self.parts])
 
     def methods(self, base: Any) -> dict[str, Any]:
         """Those of the module that must go another way."""
@@ -77,7 +77,7 @@ class _Decode(torch.autograd.Function):
 
     @staticmethod
     def forward(ctx: Any, weight: Tensor, encoding: Encoding) -> Tensor:
-        return encoding.assemble([parts.part(weight, list(shape), *rest) for shape, *rest in encoding.parts])
+        return encoding.assemble([ops.part(weight, list(shape), *rest) for shape, *rest in encoding.parts])
 
     @staticmethod
     def backward(ctx: Any, gradient: Tensor) -> tuple[Tensor, None]:

@@ -19,7 +19,7 @@ from yafsdp_compile.schedule.layout import Layout
 
 
 def is_plain(parameter: Tensor) -> bool:
-    local = _torch.distributed.local_tensor(parameter) if isinstance(parameter, DTensor) else parameter
+    local = _torch.distributed.local_tensor(parameter)
     return (
         type(local) in (nn.Parameter, Tensor) or type(local).__name__ == "FakeTensor"
     ) and local.layout == torch.strided

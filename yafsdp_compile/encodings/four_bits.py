@@ -13,7 +13,7 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 from yafsdp_compile.encodings.packed import Packed, parts_for
-from yafsdp_compile.passes.parts import part_of
+from yafsdp_compile.passes.ops import part_of
 
 # bitsandbytes quantizes the scales in blocks of this size.
 _NESTED_BLOCK = 256

@@ -14,7 +14,7 @@ from torch.distributed.device_mesh import init_device_mesh
 
 from yafsdp_compile import _torch
 from yafsdp_compile.backend import yafsdp
-from yafsdp_compile.backend.options import _OURS, parse_options
+from yafsdp_compile.backend.options import OPTION_NAMES, parse_options
 from yafsdp_compile.integrations.settings_file import read_settings
 from yafsdp_compile.names import nearest
 from yafsdp_compile.sharding.shard import shard
@@ -73,5 +73,5 @@ def _keywords(function: Callable[..., Any]) -> list[str]:
 
 def _read(path: str) -> tuple[dict[str, Any], ...]:
     """The file's arguments of `shard`, those of `torch.compile`, and the backend's options."""
-    values, kinds = read_settings(path), (_keywords(shard), _COMPILE_KEYS, _OURS)
+    values, kinds = read_settings(path), (_keywords(shard), _COMPILE_KEYS, OPTION_NAMES)
     return tuple({key: value for key, value in values.items() if key in kind} for kind in kinds)

@@ -12,17 +12,16 @@ from torch import nn
 from torch.distributed.tensor import DTensor
 
 from yafsdp_compile import _torch
-from yafsdp_compile.backend.holdings import Holdings, Share
 from yafsdp_compile.backend.lowering import Target
 from yafsdp_compile.backend.options import parse_options
 from yafsdp_compile.errors import ShardingError
+from yafsdp_compile.report.formats import Report
 from yafsdp_compile.report.live import latest_step
-from yafsdp_compile.report.summary import Report
+from yafsdp_compile.report.planned_shards import find_weights
 from yafsdp_compile.report.tracing import Setup, trace_model
-from yafsdp_compile.report.weights import find_weights
 from yafsdp_compile.runtime.records import Precision
 from yafsdp_compile.schedule.hardware import Topology, default_hardware
-from yafsdp_compile.schedule.layout import Layout
+from yafsdp_compile.schedule.memory import Holdings, Share
 from yafsdp_compile.sharding import refusals, registry
 from yafsdp_compile.sharding.forms import Placer
 
@@ -65,7 +64,7 @@ def explain(
     settings = replicas, secondary_ranks, device, placement, expert_ranks
     if args or kwargs:
         setup = find_setup(model, world_size, options, precision, *settings, offload)
-        trace, shares = trace_model(model, args, kwargs, setup), setup.holdings.shares
+        trace, holdings = trace_model(model, args, kwargs, setup), setup.holdings
         if not any(region.graphs.weights for region in trace.regions):
             raise ShardingError(f"This call of {type(model).__name__} reads no parameter, so nothing is sharded.")
     elif precision != Precision() or any(one is not None for one in (world_size, options, *settings, offload or None)):
@@ -74,36 +73,20 @@ def explain(
         )
     else:
         trace = latest_step(model)
-        records = {id(one): registry.record_of(one) for one in model.parameters()}
-        shares = _shares(model, {key: record.layout for key, record in records.items() if record is not None})
+        records = {one: registry.record_of(one) for one in model.parameters()}
+        holdings = Holdings.of(
+            {one: Share.of(one, record.layout if record else None) for one, record in records.items()}
+        )
 
     return Report(
         trace.regions,
         title=type(_torch.stack.unwrap(model)).__name__,
         parameters=sum(parameter.numel() for parameter in model.parameters()),
-        resident_bytes=sum(one.nbytes * (1 + one.trained * one.states) for one in shares if one.on_device),
-        shard_dtype=_shard_dtype(model),
+        holdings=holdings,
         breaks=trace.breaks,
         notes=trace.notes,
         plans=trace.plans,
     )
-
-
-def _shares(model: nn.Module, layouts: Mapping[int, Layout]) -> tuple[Share, ...]:
-    """Trained parameters are taken to be for a fused AdamW."""
-    shares = []
-    for parameter in model.parameters():
-        if (layout := layouts.get(id(parameter))) is None:
-            shares.append(Share(parameter.numel() * parameter.itemsize, parameter.requires_grad, None))
-        else:
-            nbytes = layout.piece_numel * (1 if layout.dtype == torch.uint8 else parameter.itemsize)
-            shares.append(Share(nbytes, parameter.requires_grad, layout, on_device=not layout.offload))
-    return tuple(shares)
-
-
-def _shard_dtype(model: nn.Module) -> torch.dtype:
-    largest = max(model.parameters(), key=lambda one: one.numel() * one.requires_grad, default=None)
-    return torch.float32 if largest is None else largest.dtype
 
 
 def find_setup(
@@ -166,9 +149,9 @@ def find_setup(
     numel = sum(parameter.numel() for parameter in model.parameters())
     buffers = sum(buffer.numel() * buffer.itemsize for buffer in model.buffers())
     weights = find_weights(model, topology.shard_ranks, precision, offload, placement, expert_ranks)
-    shares, memory = _shares(model, {key: one.layout for key, one in weights.items()}), hardware.memory_bytes
+    shares = {one: Share.of(one, weights[id(one)].layout if id(one) in weights else None) for one in model.parameters()}
     # A host is taken to have as much to spare for each device as that device has.
-    holdings = Holdings(shares, buffers, _shard_dtype(model), memory, memory)
+    holdings = Holdings.of(shares, buffers, hardware.memory_bytes, hardware.memory_bytes)
     return Setup(parsed, Target(topology, hardware, numel), precision, traced, holdings, weights)
 
 

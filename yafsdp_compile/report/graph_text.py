@@ -10,45 +10,56 @@ from torch.fx import Graph, Node
 
 from yafsdp_compile import _torch
 from yafsdp_compile.passes import ops
-from yafsdp_compile.passes.graphs import Graphs
-from yafsdp_compile.passes.nodes import arguments, reads_data, view_chain
+from yafsdp_compile.passes.graphs import AnyGraph, DynamoGraph, Graphs, JointGraph
+from yafsdp_compile.passes.nodes import arguments, calls_of, example, reads_data, view_chain
 from yafsdp_compile.passes.programs import instruction_of
 
 _FLAGS = {ops.gather_start: "kept", ops.write_matmul: "transposed", ops.write_rows: "added"}
 
 
-def full_text(graphs: Graphs) -> str:
+def full_text(graphs: AnyGraph) -> str:
     """Every node, with its type."""
-    return _join(graphs, _full_lines)
+    return _joined(graph_lines(graphs))
 
 
-def outline(graphs: Graphs) -> str:
-    """Only the nodes that move or read a weight or make its gradient, so that it reads alike in any torch.
+def outline(graphs: AnyGraph) -> str:
+    """Only the nodes that move or read a weight, make its gradient or are tagged, so that it reads alike in any torch.
 
     A weight or a view of it appears as its name, its gradient as `d(name)`, and any other tensor as `_`.
-    `name@256` lies 256 bytes into the arena.
+    `name@256` lies 256 bytes into the arena. Of Dynamo's graph it has every call, without its tensors' names.
     """
-    return _join(graphs, _outline_lines)
+    return _joined(graph_lines(graphs, _call_lines if isinstance(graphs, DynamoGraph) else _outline_lines))
 
 
-def graph_lines(graphs: Graphs) -> dict[str, list[str]]:
-    """The lines of `full_text`, for "forward" and "backward"."""
-    names = weight_names(graphs)
-    return {direction: _full_lines(module.graph, names) for direction, module in graphs.modules.items()}
+def graph_lines(graphs: AnyGraph, lines: Callable[..., list[str]] | None = None) -> dict[str, list[str]]:
+    """By default those of `full_text`, under the names of the modules."""
+    owners: Any = [*graphs.units.values()] or [graphs.whole] if isinstance(graphs, DynamoGraph) else [graphs] * 2
+    pairs, tags = zip(graphs.modules.items(), owners), isinstance(graphs, JointGraph)
+    return {title: (lines or _full_lines)(module.graph, weight_names(owner), tags) for (title, module), owner in pairs}
 
 
 def weight_names(graphs: Graphs) -> list[str]:
     return [weight.name or f"weight{index}" for index, weight in enumerate(graphs.weights)]
 
 
-def _join(graphs: Graphs, lines: Callable[[Graph, Sequence[str]], list[str]]) -> str:
-    names = weight_names(graphs)
-    return "\n".join(
-        "\n  ".join([f"{direction}:", *lines(module.graph, names)]) for direction, module in graphs.modules.items()
-    )
+def _joined(sections: dict[str, list[str]]) -> str:
+    return "\n".join("\n  ".join([f"{title}:", *lines]) for title, lines in sections.items())
 
 
-def _full_lines(graph: Graph, names: Sequence[str]) -> list[str]:
+def _call_lines(graph: Graph, names: Sequence[str], tags: bool) -> list[str]:
+    lines = []
+    for node in (node for node in graph.nodes if node.op.startswith("call")):
+        options = [f"{key}={'_' if isinstance(one, Node) else one}" for key, one in node.kwargs.items()]
+        given = [names[arguments(node)[2]]] if node.target is ops.unshard else options
+        lines.append(f"{_op_name(node)}({', '.join(given)}){_type(node.meta.get('example_value'))}")
+    return lines
+
+
+def _tag(node: Node) -> str:
+    return f"  # {node.meta['recompute'].name}" if node.meta.get("recompute") else ""
+
+
+def _full_lines(graph: Graph, names: Sequence[str], tags: bool) -> list[str]:
     lines = []
     for node in graph.nodes:
         if node.op == "output":
@@ -60,13 +71,15 @@ def _full_lines(graph: Graph, names: Sequence[str]) -> list[str]:
             value = "input" if node.op == "placeholder" else f"{_op_name(node)}({', '.join(operands)})"
             weight = arguments(node)[2] if node.target is ops.reduce_grad else _weight(node)
             comment = "" if weight is None else f"  # {names[weight]}"
-            lines.append(f"{node.name}{_type(node.meta.get('val'))} = {value}{comment}")
+            lines.append(
+                f"{node.name}{_type(node.meta.get('val', example(node)))} = {value}{comment}{_tag(node) * tags}"
+            )
     return lines
 
 
-def _outline_lines(graph: Graph, names: Sequence[str]) -> list[str]:
+def _outline_lines(graph: Graph, names: Sequence[str], tags: bool) -> list[str]:
     known = {node: names[index] for node in graph.nodes if (index := _weight(node)) is not None}
-    for node in graph.find_nodes(op="call_function", target=ops.copy_out):
+    for node in calls_of(graph, ops.copy_out):
         known[node] = f"copy({known.get(_owner(node.all_input_nodes[0]), '_')})"
     gradients: dict[Node, str] = {}
     for node in graph.nodes:
@@ -83,18 +96,19 @@ def _outline_lines(graph: Graph, names: Sequence[str]) -> list[str]:
             _owner(leaf) for leaf in _torch.tensors.tree_leaves((node.args, node.kwargs)) if isinstance(leaf, Node)
         ]
         reads_weight = reads_data(node) and any(owner in known for owner in owners)
+        tag = _tag(node) if tags and (reads_data(node) or node.target is ops.unshard) else ""
         if node.target in ops.ARENA_OPS:
             lines.append(_arena_op(node, names, with_operands=False))
         elif node.target is ops.unshard:
-            lines.append(f"unshard({known[node]})")
+            lines.append(f"unshard({known[node]}){tag}")
         elif node.target is ops.reduce_grad:
             lines.append(f"reduce_grad({names[arguments(node)[2]]})")
         elif node.op == "output" and reads_weight:
             lines.append(f"return {', '.join(known[owner] for owner in owners if owner in known)}")
-        elif node in gradients or reads_weight:
+        elif node in gradients or reads_weight or tag:
             result = f"{gradients[node]} = " if node in gradients else ""
             operation = "input" if node.op == "placeholder" else _op_name(node).split(".")[0]
-            lines.append(f"{result}{operation}({', '.join(labels.get(owner, '_') for owner in owners)})")
+            lines.append(f"{result}{operation}({', '.join(labels.get(owner, '_') for owner in owners)}){tag}")
     return lines
 
 

@@ -4,15 +4,15 @@ from __future__ import annotations
 
 from torch import nn
 
-from yafsdp_compile.backend import region as compiled
+from yafsdp_compile.backend.compiled_unit import compiled_units
 from yafsdp_compile.errors import ShardingError
 from yafsdp_compile.names import listing
 from yafsdp_compile.passes import ops
 from yafsdp_compile.passes.graphs import Graphs
 from yafsdp_compile.passes.nodes import arguments, reads_data, view_chain
+from yafsdp_compile.report.planned_shards import named_parameters
 from yafsdp_compile.report.region import Region
 from yafsdp_compile.report.tracing import GraphBreak, Trace, short_reason
-from yafsdp_compile.report.weights import named_parameters
 from yafsdp_compile.sharding import registry
 
 
@@ -20,7 +20,7 @@ def latest_step(model: nn.Module) -> Trace:
     records = {registry.record_of(parameter) for parameter in named_parameters(model).values()}
     calls = [
         (time, region, region.bindings[number])
-        for region in list(compiled.regions)
+        for region in list(compiled_units)
         for number, time in region.last_run.items()
         if records.intersection(region.bindings[number])
     ]

@@ -8,18 +8,16 @@ import json
 from dataclasses import asdict
 from importlib import resources
 from string import Template
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
-from yafsdp_compile.report import memory, text
+from yafsdp_compile.report import text
 from yafsdp_compile.report.buckets import label
-from yafsdp_compile.report.graph_text import weight_names
+from yafsdp_compile.report.graph_text import full_text, graph_lines, weight_names
+from yafsdp_compile.report.summary import Summary
 from yafsdp_compile.simulation import Timeline
 
-if TYPE_CHECKING:
-    from yafsdp_compile.report.summary import Report
 
-
-def render(report: Report) -> str:
+def render(report: Summary) -> str:
     names = [weight_names(region.graphs) for region in report.regions]
     data = {
         "title": report.title,
@@ -32,7 +30,7 @@ def render(report: Report) -> str:
         "unoptimized": _timeline(report.baseline, names),
         "buckets": [asdict(use) for use in report.buckets],
         "plans": [
-            {"heading": text.heading(plan), "lines": memory.planned(plan), "curve": plan.curve, "chosen": plan.peak}
+            {"heading": text.heading(plan), "lines": text.planned(plan), "curve": plan.curve, "chosen": plan.peak}
             for plan in report.plans
         ],
         **_graphs(report),
@@ -72,18 +70,23 @@ def _timeline(timeline: Timeline, names: list[list[str]]) -> dict[str, Any]:
     }
 
 
-def _graphs(report: Report) -> dict[str, Any]:
+def _graphs(report: Summary) -> dict[str, Any]:
     """Most lines survive most passes, so each is stored once. Equal blocks show the first one's graphs."""
     numbers: dict[str, int] = {}
     graphs: dict[int, dict[str, Any]] = {}
-    for region in report.regions:
-        if region.eager:
-            continue
-        if (key := id(region.graphs.forward)) not in graphs:
-            stages = [
-                [name, {way: [numbers.setdefault(line, len(numbers)) for line in lines] for way, lines in both.items()}]
-                for name, both in region.texts().items()
-            ]
-            graphs[key] = {"label": label(weight_names(region.graphs)) or "no weights", "calls": 0, "stages": stages}
-        graphs[key]["calls"] += 1
+
+    def numbered(lines: list[str]) -> list[int]:
+        return [numbers.setdefault(line, len(numbers)) for line in lines]
+
+    for region in (region for region in report.regions if not region.eager):
+        name = label(weight_names(region.graphs)) or "no weights"
+        titles = [name, "Dynamo's graph", f"joint graph of {name}"]
+        for title, stage in zip(titles, [region.last_stage, *region.earlier]):
+            if (key := id(region.graphs.forward if title is name else stage)) not in graphs:
+                texts = stage.replay(
+                    graph_lines if title is name else lambda one: {"graph": full_text(one).split("\n")}
+                )
+                stages = [[step, {way: numbered(lines) for way, lines in both.items()}] for step, both in texts.items()]
+                graphs[key] = {"label": title, "calls": 0, "stages": stages}
+            graphs[key]["calls"] += title is name or not graphs[key]["calls"]
     return {"graphs": list(graphs.values()), "lines": list(numbers)}

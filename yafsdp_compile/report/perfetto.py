@@ -3,18 +3,16 @@
 from __future__ import annotations
 
 import json
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 from yafsdp_compile.report.buckets import label
 from yafsdp_compile.report.graph_text import weight_names
-
-if TYPE_CHECKING:
-    from yafsdp_compile.report.summary import Report
+from yafsdp_compile.report.summary import Summary
 
 _LANES = ("compute", "wait", "gather", "reduce", "all_reduce", "upload", "download", "tokens")
 
 
-def render(report: Report) -> str:
+def render(report: Summary) -> str:
     names = [weight_names(region.graphs) for region in report.regions]
     events: list[dict[str, Any]] = []
     timelines = {"planned": report.timeline, "unoptimized": report.baseline}

@@ -2,25 +2,57 @@
 
 from __future__ import annotations
 
+import contextlib
 import difflib
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property, partial
+from typing import Any, TypeVar
 
 from torch.fx import Node
 
 from yafsdp_compile.names import nearest
 from yafsdp_compile.passes import ops
 from yafsdp_compile.passes.graphs import Graphs, Pass
-from yafsdp_compile.passes.pipeline import default_passes, pass_name, run_passes
-from yafsdp_compile.passes.schedule import schedule
-from yafsdp_compile.report.graph_text import full_text, graph_lines
+from yafsdp_compile.passes.partitioned.schedule import schedule
+from yafsdp_compile.passes.pipeline import default_passes
+from yafsdp_compile.passes.running import pass_name, run_passes
+from yafsdp_compile.report.graph_text import full_text
 from yafsdp_compile.schedule.layout import Layout
+
+T = TypeVar("T")
+
+
+@dataclass(eq=False)
+class Replay:
+    """A graph before a stage's passes. Copies are large, so the passes run again whenever later ones are wanted."""
+
+    start: Any
+    passes: Sequence[Pass]
+    modes: Callable[[], Any] = contextlib.nullcontext
+
+    @property
+    def names(self) -> list[str]:
+        """A pass that runs again is called `name#2`."""
+        names = [pass_name(step) for step in self.passes]
+        repeats = [names[: place + 1].count(name) for place, name in enumerate(names)]
+        return [name if repeat == 1 else f"{name}#{repeat}" for name, repeat in zip(names, repeats)]
+
+    def replay(self, keep: Callable[[Any], T]) -> dict[str, T]:
+        """What `keep` makes of the graph as "traced", and after each pass."""
+        found = [keep(self.start)]
+        with self.modes():
+            run_passes(self.start.copy(), self.passes, lambda _, graph: found.append(keep(graph)))
+        return dict(zip(["traced", *self.names], found))
+
+    @cached_property
+    def history(self) -> dict[str, Any]:
+        return self.replay(lambda graph: graph.copy())
 
 
 @dataclass(eq=False)
 class Region:
-    """`graphs` are the final graphs, which `passes` made out of `traced`.
+    """`graphs` are the final graphs, which `passes` made out of `traced`, after the `earlier` stages.
 
     An `eager` region stands for one read of a weight outside any graph.
     """
@@ -28,6 +60,7 @@ class Region:
     graphs: Graphs
     traced: Graphs | None = None
     passes: Sequence[Pass] = ()
+    earlier: Sequence[Replay] = ()
     eager: bool = False
 
     def on(self, weights: Sequence[Layout]) -> Region:
@@ -40,34 +73,20 @@ class Region:
 
         return replace(self, graphs=renamed(self.graphs), traced=self.traced and renamed(self.traced))
 
-    @property
-    def pass_names(self) -> list[str]:
-        """A pass that runs again is called `name#2`."""
-        names = [pass_name(step) for step in self.passes]
-        repeats = [names[: place + 1].count(name) for place, name in enumerate(names)]
-        return [name if repeat == 1 else f"{name}#{repeat}" for name, repeat in zip(names, repeats)]
-
     @cached_property
-    def history(self) -> dict[str, Graphs]:
-        """The graphs as "traced", and after each pass. Copies are large, so the passes run again for this."""
-        if self.traced is None:
-            return {"final": self.graphs}
-        copies = [self.traced]
-        run_passes(self.traced.copy(), self.passes, lambda _, graphs: copies.append(graphs.copy()))
-        return dict(zip(["traced", *self.pass_names], copies))
+    def last_stage(self) -> Replay:
+        return Replay(self.traced or self.graphs, self.passes)
 
-    def texts(self) -> dict[str, dict[str, list[str]]]:
-        """The lines of each graph in `history`, without the memory that its copies take."""
-        found = [graph_lines(self.traced or self.graphs)]
-        if self.traced is not None:
-            run_passes(self.traced.copy(), self.passes, lambda _, graphs: found.append(graph_lines(graphs)))
-        return dict(zip(["traced", *self.pass_names] if self.traced else ["final"], found))
+    @property
+    def history(self) -> dict[str, Graphs]:
+        """The graphs as "traced", and after each pass of the last stage."""
+        return {"final": self.graphs} if self.traced is None else self.last_stage.history
 
     def unoptimized(self) -> Graphs:
         """The same compute, with each weight gathered and reduced by itself while compute waits."""
         if self.traced is None or not self.graphs.weights:
             return self.graphs
-        passes = list(self.passes) if "schedule" in self.pass_names else default_passes()
+        passes = list(self.passes) if "schedule" in self.last_stage.names else default_passes()
         passes[find_pass(passes, schedule)] = partial(
             schedule, bucket_bytes=1, prefetch=0, reduces_in_flight=0, keep=False, pool=False
         )
@@ -75,17 +94,24 @@ class Region:
         run_passes(graphs, [*passes, _wait_at_once])
         return graphs
 
-    def before(self, step: Pass | str) -> Graphs:
-        return list(self.history.values())[find_pass(self.passes, step)]
+    def before(self, step: Pass | str) -> Any:
+        return self._around(step)[1]
 
-    def after(self, step: Pass | str) -> Graphs:
-        return list(self.history.values())[find_pass(self.passes, step) + 1]
+    def after(self, step: Pass | str) -> Any:
+        return self._around(step)[2]
 
     def diff(self, step: Pass | str) -> str:
-        """What a pass changed, as a unified diff."""
-        name = self.pass_names[find_pass(self.passes, step)]
-        old, new = (full_text(graphs).splitlines() for graphs in (self.before(step), self.after(step)))
+        """What a pass of any stage changed, as a unified diff."""
+        name, *both = self._around(step)
+        old, new = (full_text(graphs).splitlines() for graphs in both)
         return "\n".join(difflib.unified_diff(old, new, f"before {name}", f"after {name}", n=2, lineterm=""))
+
+    def _around(self, step: Pass | str) -> tuple[str, Any, Any]:
+        stages = [self.last_stage, *self.earlier]
+        places = [(stage, place) for stage in stages for place in range(len(stage.passes))]
+        stage, place = places[find_pass([stage.passes[place] for stage, place in places], step)]
+        before, after = list(stage.history.values())[place : place + 2]
+        return stage.names[place], before, after
 
 
 def _wait_at_once(graphs: Graphs) -> None:

@@ -2,19 +2,18 @@
 
 from __future__ import annotations
 
+import itertools
 import os
 import re
+from collections import Counter
 from collections.abc import Sequence
-from typing import TYPE_CHECKING
+from dataclasses import replace
 
-from yafsdp_compile.names import listing, size
-from yafsdp_compile.report import memory
+from yafsdp_compile.names import listing, seconds, size
 from yafsdp_compile.report.buckets import BucketUse
-from yafsdp_compile.schedule.memory_plan import MemoryPlan
+from yafsdp_compile.report.summary import Summary
+from yafsdp_compile.schedule.memory import MemoryPlan, Treatment
 from yafsdp_compile.simulation import Timeline
-
-if TYPE_CHECKING:
-    from yafsdp_compile.report.summary import Report
 
 _WIDTH = 100
 _MOST_BUCKET_ROWS = 10
@@ -23,7 +22,7 @@ _LANE_CELLS = 80
 _CURVE_CELLS = 50
 
 
-def render(report: Report) -> str:
+def render(report: Summary) -> str:
     timeline = report.timeline
     lines = [
         f"{report.title}: {setting(report)}",
@@ -40,13 +39,13 @@ def render(report: Report) -> str:
         *_lanes(timeline),
     ]
     for plan in report.plans:
-        lines += ["", heading(plan), *(f"  {line}" for line in memory.planned(plan)), *_curve(plan)]
+        lines += ["", heading(plan), *(f"  {line}" for line in planned(plan)), *_curve(plan)]
     if remarks := findings(report, _MOST_BREAKS):
         lines += ["", *remarks]
     return "\n".join(_clip(line, _WIDTH).rstrip() for line in lines)
 
 
-def setting(report: Report) -> str:
+def setting(report: Summary) -> str:
     topology = report.regions[0].graphs.topology
     replicas = f" in {topology.replicas} replicas" if topology.replicas > 1 else ""
     secondary = f", regathered within {topology.secondary_ranks}" if topology.secondary_ranks else ""
@@ -57,7 +56,7 @@ def setting(report: Report) -> str:
     )
 
 
-def facts(report: Report) -> dict[str, str]:
+def facts(report: Summary) -> dict[str, str]:
     uses, timeline = report.buckets, report.timeline
     forward, backward = (sum(getattr(use, f"{way}_gathers") for use in uses) for way in ("forward", "backward"))
     found = {
@@ -74,7 +73,7 @@ def facts(report: Report) -> dict[str, str]:
     return found
 
 
-def findings(report: Report, most_breaks: int | None = None) -> list[str]:
+def findings(report: Summary, most_breaks: int | None = None) -> list[str]:
     """Graph breaks, the costliest first, then what is read outside graphs, then the report's notes."""
     costs = sorted(((report.break_seconds(each), each) for each in report.breaks), key=lambda pair: -pair[0])
     lines = []
@@ -161,5 +160,34 @@ def _count(number: int, noun: str) -> str:
     return f"{number} {noun}{'s' * (number != 1)}"
 
 
-def seconds(value: float) -> str:
-    return f"{value:.2f} s" if value >= 1 else f"{value * 1e3:.{1 if value >= 0.01 else 2}f} ms"
+_HEADS = {
+    "whole": "the loss takes all logits at once",
+    "early": "the loss is chunked, with its gradients made in forward",
+    "late": "the loss is chunked, and backward computes the logits again",
+}
+
+
+def planned(plan: MemoryPlan) -> list[str]:
+    """The parts of the peak, then what happens to each run of equal pieces."""
+    lines = [f"{size(nbytes)} for {name}" for name, nbytes in plan.parts.items() if nbytes]
+    lines.append(f"Weights may stay gathered in {size(plan.room)}")
+    if not plan.may_defer:
+        lines.append("There is no room for full gradients, so no_sync reduces as usual")
+    for treatment, run in itertools.groupby(plan.treatments, lambda one: replace(one, first_weight="")):
+        first, *rest = run
+        what = f"{1 + len(rest)} x {first.name}" if first.name else f"The part with {first.first_weight or 'no weight'}"
+        if changes := _changes(treatment):
+            lines.append(f"{what}: {changes}")
+    return lines
+
+
+def _changes(treatment: Treatment) -> str:
+    counts = Counter(treatment.recomputed)
+    again = [name if count == 1 else f"{count} {name}" for name, count in counts.items()]
+    if treatment.saved < treatment.usual and treatment.head is None:
+        again.append("elementwise results")
+    facts = [f"{'offloads' if treatment.offloaded else 'saves'} {size(treatment.saved)}"] * bool(
+        treatment.name or again
+    )
+    facts += [f"recomputes {', '.join(again)}"] * bool(again)
+    return "; ".join(facts + ([_HEADS[treatment.head]] if treatment.head else []))

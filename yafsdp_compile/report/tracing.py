@@ -5,7 +5,7 @@ from __future__ import annotations
 import contextlib
 import random
 from collections.abc import Callable, Mapping, Sequence
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, field
 from typing import Any
 
 import torch
@@ -14,25 +14,25 @@ from torch.distributed.tensor import DTensor
 from torch.fx import Graph, GraphModule, Interpreter
 
 from yafsdp_compile import _torch
+from yafsdp_compile._torch.caches import Boxed
+from yafsdp_compile.backend.auto_shard import tracing_context
 from yafsdp_compile.backend.caching import Interface
-from yafsdp_compile.backend.capture import TOKEN_HEADER, Captured, capture
-from yafsdp_compile.backend.fitting import Surroundings
-from yafsdp_compile.backend.holdings import Holdings
-from yafsdp_compile.backend.lowering import Boxed, Target, Way, lower
-from yafsdp_compile.backend.one_liner import tracing_context
+from yafsdp_compile.backend.lowering import Target, lower
 from yafsdp_compile.backend.options import Options
-from yafsdp_compile.backend.sharing import compile_sharing
+from yafsdp_compile.backend.stages import compile_graph, start_graph
 from yafsdp_compile.errors import ShardingError
 from yafsdp_compile.passes import ops
-from yafsdp_compile.passes.graphs import Graphs
+from yafsdp_compile.passes.dynamo.capture_weights import TOKEN_HEADER
+from yafsdp_compile.passes.graphs import AnyGraph, Graphs, JointGraph, Unit
 from yafsdp_compile.passes.nodes import call
-from yafsdp_compile.passes.pipeline import default_passes, run_passes
-from yafsdp_compile.report.region import Region
-from yafsdp_compile.report.stand_in import StandIn
-from yafsdp_compile.report.weights import Weight
+from yafsdp_compile.passes.pipeline import default_passes
+from yafsdp_compile.passes.running import run_passes
+from yafsdp_compile.report.model_copy import StandIn
+from yafsdp_compile.report.planned_shards import Weight
+from yafsdp_compile.report.region import Region, Replay
 from yafsdp_compile.runtime.records import Precision
 from yafsdp_compile.schedule.layout import Layout
-from yafsdp_compile.schedule.memory_plan import MemoryPlan
+from yafsdp_compile.schedule.memory import Holdings, MemoryPlan
 
 
 @dataclass(frozen=True)
@@ -99,6 +99,7 @@ class _Tracer:
     def __init__(self, setup: Setup, mode: Any) -> None:
         self.setup, self.mode, self.options = setup, mode, setup.options
         self.trace = Trace()
+        self.first: Replay
         self.followers: dict[str, list[int]] = {}
         self.eager: dict[tuple[Layout, bool], Region] = {}
         self.weights: dict[int, Layout] = {}
@@ -133,12 +134,15 @@ class _Tracer:
 
     def backend(self, module: GraphModule, inputs: Sequence[Any]) -> Callable[..., Any]:
         ends_at = _torch.dry_runs.break_place(module)
-        compiled = compile_sharing(module, inputs, self)
-        self.trace.add(compiled.notes, compiled.plan)
+        layouts = {position: self.weights[id(one)] for position, one in enumerate(inputs) if id(one) in self.weights}
+        graph = start_graph(module, inputs, layouts, self.setup.device, self.options)
+        self.first = Replay(graph.copy(), self.options.dynamo_passes, _torch.autograd.current_modes(self.setup.device))
+        compiled, plan = compile_graph(graph, self)
+        self.trace.add(graph.notes, plan)
 
         def run(*args: Any) -> Any:
-            outputs = list(compiled.run(*args))
-            for logits in compiled.logits:
+            outputs = list(compiled(*args))
+            for logits in graph.logits:
                 hidden, classes = outputs[logits.place], len(args[logits.sources[0]])
                 outputs[logits.place] = hidden[..., :1].to(logits.dtype).expand(*hidden.shape[:-1], classes)
             self.followers.setdefault(ends_at, []).append(len(self.trace.regions))
@@ -146,44 +150,39 @@ class _Tracer:
 
         return run
 
-    def describe(self, value: Any) -> Layout | None:
-        return self.weights.get(id(value))
+    def target(self, unit: Unit) -> Target:
+        return self.setup.target
 
-    def surroundings(self, parameter: Any) -> Surroundings:
-        return Surroundings(self.setup.target, self.setup.holdings, self.setup.device)
+    def holdings(self, unit: Unit) -> Holdings:
+        return self.setup.holdings
 
-    def compile(self, module: GraphModule, inputs: list[Any], way: Way, label: str) -> Callable[..., Any]:
-        options = self.setup.options
-        captured = capture(module, inputs, self.describe)
-        if captured is None:
-            # It moves no weight, but its compute belongs on the timeline.
-            captured = Captured.without_weights(inputs, self.setup.device)
-            options = replace(options, passes=[])
-        stages: dict[str, Graphs] = {}
-        parameters: list[Tensor] = []
+    def compile(self, unit: Unit, share: float | None, label: str) -> Callable[..., Any]:
+        """A unit that moves no weight still has compute that belongs on the timeline."""
+        first, seen, parameters = self.first, dict[tuple[str, type], Any](), list[Tensor]()
 
-        def observe(name: str, graphs: Graphs) -> None:
-            stages["final"] = graphs
-            if name == "traced":
-                stages[name] = graphs.copy()
+        def observe(name: str, graph: AnyGraph) -> None:
+            seen[name, type(graph)] = graph.copy() if name == "traced" else graph
 
         def connect(interface: Interface, code: Boxed) -> Boxed:
-            forward = stages["traced"].forward
+            forward = seen["traced", Graphs].forward
             if self.mode is None:
                 return lambda args: _WithWeights(forward, parameters).boxed_run(args)
             return lambda args: _empty_outputs(forward.graph)
 
-        compiled = lower(module, captured, self.setup.target, options, connect, observe, way, dry=True)
+        compiled = lower(unit, share, self.setup.target, self.options, connect, observe, dry=True)
+        earlier = first, Replay(seen["traced", JointGraph], self.options.joint_passes)
+        region = Region(
+            seen["final", Graphs], seen["traced", Graphs], self.options.passes if unit.weights else [], earlier
+        )
 
         def run(*args: Any) -> Any:
-            parameters[:] = [args[position] for position in captured.sources]
-            region = Region(stages["final"], stages["traced"], options.passes)
+            parameters[:] = [args[position] for position in unit.sources]
             self.trace.regions.append(region.on([self.weights[id(value)] for value in parameters]))
             if not parameters:
                 return compiled(*args)
             token = torch.zeros(TOKEN_HEADER + len(parameters), dtype=torch.int64, device="cpu")
-            anchor = torch.zeros((), device=captured.device, requires_grad=bool(captured.trained))
-            return compiled(token, anchor, *(args[position] for position in captured.kept))
+            anchor = torch.zeros((), device=unit.device, requires_grad=bool(unit.trained))
+            return compiled(token, anchor, *(args[position] for position in unit.kept))
 
         return run
 

@@ -24,7 +24,7 @@ from yafsdp_compile.schedule.costs import Costs
 from yafsdp_compile.schedule.executor import Executor
 from yafsdp_compile.schedule.joining import join
 from yafsdp_compile.schedule.layout import ALIGNMENT
-from yafsdp_compile.schedule.memory_plan import MemoryPlan
+from yafsdp_compile.schedule.memory import MemoryPlan
 from yafsdp_compile.schedule.turns import Aim
 
 if TYPE_CHECKING:

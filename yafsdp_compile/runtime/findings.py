@@ -11,7 +11,7 @@ import torch
 from torch import Tensor
 
 from yafsdp_compile import _torch
-from yafsdp_compile.errors import ShardingError
+from yafsdp_compile.errors import ShardingError, lost_write_message
 from yafsdp_compile.names import listing
 from yafsdp_compile.runtime.device import Device, Reading
 from yafsdp_compile.runtime.gathers import as_integers
@@ -20,14 +20,6 @@ from yafsdp_compile.runtime.records import Record
 Message = Callable[[], str]
 # A prime, so that the columns of a checksum are not those of the weight.
 _COLUMNS = 1021
-
-
-def lost_write_message(name: str) -> str:
-    return (
-        f"The model writes to its parameter {name} while it runs, but that is a gathered or cast copy, so the write "
-        f"would be lost. Compute a new tensor instead (weight * mask), change the parameter between calls, or keep "
-        f"it whole with shard(model, replicate=[...]), in the dtype that the model computes in."
-    )
 
 
 def _late_write_message(records: Sequence[Record]) -> str:

@@ -12,7 +12,7 @@ from torch import Tensor
 
 from yafsdp_compile import _torch
 from yafsdp_compile.errors import ShardingError
-from yafsdp_compile.passes.loss_ops import Recipe
+from yafsdp_compile.passes.loss_ops import LossRecipe
 from yafsdp_compile.runtime import eager
 from yafsdp_compile.runtime.records import Record, Writes
 from yafsdp_compile.schedule.turns import Aim
@@ -24,7 +24,7 @@ _REMEDY = (
 )
 
 
-def lazy_logits(hidden: Tensor, records: tuple[Record, ...], recipe: Recipe, dtype: torch.dtype) -> Tensor:
+def lazy_logits(hidden: Tensor, records: tuple[Record, ...], recipe: LossRecipe, dtype: torch.dtype) -> Tensor:
     """`records` are the head's weight and any bias. Gradients flow through the result as through real logits."""
     # Loops often log an accuracy after the optimizer has stepped, so the old shards are kept.
     pieces, writes, source = [_piece(record, hidden) for record in records], Writes.count, hidden.detach()

@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 
 from yafsdp_compile.passes import loss_ops
-from yafsdp_compile.passes.loss_ops import Recipe, wide
+from yafsdp_compile.passes.loss_ops import LossRecipe, wide
 
 
 def _kernel(function: Callable[..., Any]) -> Callable[..., Any]:
@@ -24,7 +24,7 @@ def _kernel(function: Callable[..., Any]) -> Callable[..., Any]:
 class _Chunk:
     """Some rows or columns of the logits. Each step reuses the memory of the one before."""
 
-    def __init__(self, hidden: Tensor, weight: Tensor, bias: Tensor | None, recipe: Recipe) -> None:
+    def __init__(self, hidden: Tensor, weight: Tensor, bias: Tensor | None, recipe: LossRecipe) -> None:
         self.recipe = recipe
         self.product = torch.nn.functional.linear(hidden, weight, bias)
         self.values = self.product.to(wide(hidden.dtype))
@@ -76,7 +76,7 @@ def _slices(size: int, step: int) -> list[slice]:
 def row_losses(hidden: Tensor, weight: Tensor, bias: Tensor | None, target: Tensor, *recipe: Any) -> Any:
     losses, norms = (hidden.new_empty(len(hidden), dtype=wide(hidden.dtype)) for _ in range(2))
     for rows in _slices(len(hidden), loss_ops.chunk_rows(weight.shape, False)):
-        losses[rows], norms[rows] = _Chunk(hidden[rows], weight, bias, Recipe(*recipe)).losses(target[rows])
+        losses[rows], norms[rows] = _Chunk(hidden[rows], weight, bias, LossRecipe(*recipe)).losses(target[rows])
     return losses, norms
 
 
@@ -86,7 +86,7 @@ def row_gradients(hidden: Tensor, weight: Tensor, bias: Tensor | None, target: T
     for_hidden, for_weight, for_bias = loss_ops.empty_gradients(hidden, weight, wanted)
     for_hidden = torch.zeros_like(for_hidden, dtype=wide(hidden.dtype))
     for columns in _slices(len(weight), loss_ops.chunk_columns(weight.shape)):
-        chunk = _Chunk(hidden, weight[columns], None if bias is None else bias[columns], Recipe(*recipe))
+        chunk = _Chunk(hidden, weight[columns], None if bias is None else bias[columns], LossRecipe(*recipe))
         chunk.values.sub_(norms[:, None])
         gradient = chunk.gradient(target, columns.start, len(weight), upstream)
         if wanted[0]:
@@ -106,7 +106,7 @@ def summed_loss(hidden: Tensor, weight: Tensor, bias: Tensor | None, target: Ten
     for_hidden = hidden.new_empty(hidden.shape if wanted[0] else 0)
     for_weight, for_bias = (total.new_zeros(weight.shape[:dims] if wanted[3 - dims] else 0) for dims in (2, 1))
     for rows in _slices(len(hidden), loss_ops.chunk_rows(weight.shape, True)):
-        chunk = _Chunk(hidden[rows], weight, bias, Recipe(*recipe))
+        chunk = _Chunk(hidden[rows], weight, bias, LossRecipe(*recipe))
         total += chunk.losses(target[rows])[0].sum()
         gradient = chunk.gradient(target[rows], 0, len(weight))
         if wanted[0]:

@@ -9,7 +9,6 @@ from typing import TYPE_CHECKING, Any
 import torch
 import torch.distributed as dist
 from torch import Tensor, nn
-from torch.distributed.tensor import DTensor
 
 from yafsdp_compile import _torch
 from yafsdp_compile.runtime.agreement import agree, digest, from_each
@@ -125,7 +124,7 @@ class Replication:
         return None if highest == -negated_lowest else from_each(self._groups.side, items)
 
     def _in_flat_buffers(self, tensors: Sequence[Any], collective: Callable[[Tensor, dist.ProcessGroup], None]) -> None:
-        tensors = [_torch.distributed.local_tensor(one) if isinstance(one, DTensor) else one for one in tensors]
+        tensors = [_torch.distributed.local_tensor(one) for one in tensors]
         for dtype in dict.fromkeys(one.dtype for one in tensors if one.numel()):
             alike = [one for one in tensors if one.dtype == dtype]
             flat = torch.cat([one.reshape(-1) for one in alike]).to(self._groups.device)

@@ -11,11 +11,11 @@ from torch import Tensor, nn
 from torch.distributed.tensor import DTensor, Replicate
 
 from yafsdp_compile import _torch
-from yafsdp_compile.errors import ShardingError
+from yafsdp_compile.errors import ShardingError, no_storage_message
 from yafsdp_compile.runtime.records import Record
 from yafsdp_compile.schedule.turns import Aim
 from yafsdp_compile.sharding import changes, host_meshes, inference, registry
-from yafsdp_compile.sharding.reads import TensorParallel, no_storage_message, split_of
+from yafsdp_compile.sharding.reads import TensorParallel, split_of
 from yafsdp_compile.sharding.shard import shard
 
 

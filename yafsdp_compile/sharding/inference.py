@@ -12,12 +12,13 @@ from torch import Tensor, nn
 
 from yafsdp_compile import _torch
 from yafsdp_compile.errors import ShardingError
+from yafsdp_compile.names import parse_bytes
 from yafsdp_compile.runtime.capacity import free_bytes
 from yafsdp_compile.runtime.following import Following
 from yafsdp_compile.runtime.records import Record
 from yafsdp_compile.runtime.runtime import Runtime
-from yafsdp_compile.schedule.hardware import USABLE_SHARE
 from yafsdp_compile.schedule.layout import ALIGNMENT
+from yafsdp_compile.schedule.memory import Holdings, Share, usable
 from yafsdp_compile.schedule.turns import Aim
 from yafsdp_compile.sharding import registry
 from yafsdp_compile.sharding.gathering import Wanted, gathered
@@ -85,15 +86,14 @@ def _all_keep(model: nn.Module, records: Sequence[Record]) -> bool:
 
 def _allowed_bytes(model: nn.Module, runtime: Runtime, records: Sequence[Record]) -> int | None:
     """By the options that the model is compiled with, which need not have run yet."""
-    from yafsdp_compile.backend.options import parse_options
-
     wrapper = wrappers[model]() if model in wrappers else None
     found = (_torch.stack.options_of(module) for module in (wrapper, *model.modules()) if module is not None)
-    options = parse_options(next(filter(None, found), None))
-    limits = [limit for limit in [options.memory_budget or runtime.conductor.settings.memory_budget] if limit]
-    if (peak := options.peak_memory) is not None:
-        target = peak if isinstance(peak, int) else int(runtime.groups.capacity * USABLE_SHARE)
-        held = sum(record.shard.nbytes * (4 if record.live.requires_grad else 1) for record in records)
+    options: Any = next(filter(None, found), {})
+    budget = options.get("memory_budget") or runtime.conductor.settings.memory_budget
+    limits = [parse_bytes(budget)] if budget else []
+    if (peak := options.get("peak_memory")) is not None:
+        target = usable(runtime.groups.capacity) if peak == "auto" else parse_bytes(peak, "peak_memory")
+        held = Holdings(tuple(Share.of(record.live, record.layout) for record in records)).resident
         # The other half is for the cache of keys and values.
         limits.append((target - held) // 2)
     return min(limits, default=None)

@@ -12,12 +12,12 @@ from torch import Tensor, nn
 from torch.compiler import is_dynamo_compiling
 from torch.distributed.device_mesh import DeviceMesh
 from torch.distributed.tensor import DTensor, Placement
-from torch.fx import Node
 
 from yafsdp_compile import _torch
 from yafsdp_compile.encodings.base import Encoding, decoded
 from yafsdp_compile.encodings.packed import Packed
-from yafsdp_compile.errors import ShardingError
+from yafsdp_compile.errors import ShardingError, no_storage_message
+from yafsdp_compile.passes.markers import cast_weight, full_weight, gather_now
 from yafsdp_compile.runtime.eager import read_weight
 from yafsdp_compile.runtime.records import Record
 from yafsdp_compile.runtime.scope import model_is_running, watches_backward
@@ -61,43 +61,13 @@ _NO_GRADIENT = (
 Read = TensorParallel | Experts | Encoding | None
 
 
-@torch.compiler.allow_in_graph
-def full_weight(
-    shard: Tensor, dtype: torch.dtype | None, shape: tuple[int, ...] | None, device: torch.device | None = None
-) -> Tensor:
-    """Stands in Dynamo's graph for a read of a parameter, until the backend replaces it.
-
-    What is `None` is as in the shard.
-    """
-    if _torch.dynamo.dynamo_is_propagating():
-        sizes = [int(size) for size in shard.shape] if shape is None else shape
-        wanted = dtype if dtype is not None and shard.is_floating_point() else shard.dtype
-        with torch.enable_grad():
-            weight = torch.empty(sizes, dtype=wanted, device=device or shard.device, requires_grad=shard.requires_grad)
-            return weight.clone()
+@gather_now.register
+def _(shard: DTensor) -> Tensor:
     if _torch.tensors.is_fake(shard) or (record := registry.record_of(shard)) is None:
-        raise ShardingError(
-            'This model is sharded, so compile it with torch.compile(..., backend="yafsdp"). Tensors that stand in for '
-            "its parameters, as in functional_call, must be computed outside the compiled code."
-        )
+        return gather_now.dispatch(Tensor)(shard)
     if shard.is_meta:
         raise ShardingError(no_storage_message(record.name))
     return read_weight(record)
-
-
-@torch.compiler.allow_in_graph
-def cast_weight(parameter: Tensor, dtype: torch.dtype) -> Tensor:
-    """A whole parameter in the dtype that is computed with. By this name the backend finds writes to the copy."""
-    return parameter.to(dtype)
-
-
-def parameter_behind(node: Any) -> Node | None:
-    """If a node of Dynamo's graph is what `module.weight` gave, the node of its parameter."""
-    if not isinstance(node, Node):
-        return None
-    if node.target in (full_weight, cast_weight):
-        return node.all_input_nodes[0]
-    return parameter_behind(node.args[0]) if "from_local" in getattr(node.target, "__name__", "") else None
 
 
 @torch.compiler.disable
@@ -132,10 +102,6 @@ def _describe(record: Record, module: nn.Module, name: str) -> Tensor:
         shape, dtype = record.encoding.shape, record.encoding.dtype
     message = "A weight was read for its shape, dtype or device, and then kept. Read it again."
     return _Description(shape, dtype, record.groups.device, message).requires_grad_(record.live.requires_grad)
-
-
-def no_storage_message(name: str) -> str:
-    return f"{name} is on the meta device. Call yafsdp_compile.load or yafsdp_compile.initialize first."
 
 
 def install_reads(

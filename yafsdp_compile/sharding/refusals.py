@@ -29,26 +29,6 @@ def refuse_wrappers(modules: Iterable[nn.Module]) -> None:
                 )
 
 
-def mixed_tensors(operation: object) -> ShardingError:
-    """The error for an operator that gets both shards and plain tensors."""
-    return ShardingError(
-        f"{operation} got a sharded parameter or gradient (a DTensor) together with a plain tensor. To compute with a "
-        f"weight, read `module.weight` inside any module's forward, where it is whole. To keep a copy of the model, "
-        f"as for an average, call yafsdp_compile.shard(model) before copying it. Add adapters before sharding. "
-        f"Otherwise use tensor.full_tensor() on every rank, work inside `with yafsdp_compile.unsharded(model):`, or "
-        f"keep the parameter whole with shard(model, replicate=[...])."
-    )
-
-
-def mean_gradient(use: object) -> ShardingError:
-    """The error for a use of what `autograd.grad` returned that could tell the mean from a rank's own gradient."""
-    return ShardingError(
-        f"{use} got the result of autograd.grad for a sharded parameter. That is the mean over all ranks, where DDP "
-        f"would give this rank's own gradient. For this rank's, keep the parameter whole with shard(model, "
-        f"replicate=[...]). For the mean, assign it to .grad first, or call .full_tensor() on every rank."
-    )
-
-
 def refuse_precision(precision: Precision) -> None:
     for name, dtype in vars(precision).items():
         if dtype is not None and not (isinstance(dtype, torch.dtype) and dtype.is_floating_point):

@@ -20,7 +20,7 @@ from torch.utils.weak import WeakTensorKeyDictionary
 
 from yafsdp_compile import _torch
 from yafsdp_compile.encodings.base import Encoding
-from yafsdp_compile.errors import ShardingError
+from yafsdp_compile.errors import ShardingError, mean_gradient
 from yafsdp_compile.runtime.experts import teams
 from yafsdp_compile.runtime.records import Precision, Record
 from yafsdp_compile.runtime.replication import is_replicated
@@ -28,7 +28,6 @@ from yafsdp_compile.runtime.runtime import Runtime
 from yafsdp_compile.sharding import host_meshes
 from yafsdp_compile.sharding.experts import Experts
 from yafsdp_compile.sharding.forms import Placer
-from yafsdp_compile.sharding.refusals import mean_gradient
 
 _MARK = "_yafsdp_mark"
 

@@ -29,7 +29,7 @@ class Splitter:
         return self._broadcast(tensor, self.mesh.get_all_groups())
 
     def _broadcast(self, tensor: Tensor, groups: list[dist.ProcessGroup]) -> Tensor:
-        local = _torch.distributed.local_tensor(tensor) if isinstance(tensor, DTensor) else tensor
+        local = _torch.distributed.local_tensor(tensor)
         if local.is_meta:
             return local.detach()
         value = local.detach().to(self.groups.device, copy=True, memory_format=torch.contiguous_format)

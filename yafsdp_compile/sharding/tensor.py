@@ -16,12 +16,12 @@ from torch import Tensor, nn
 from torch.distributed.tensor import DTensor
 
 from yafsdp_compile import _torch
-from yafsdp_compile.errors import ShardingError
+from yafsdp_compile.errors import ShardingError, mean_gradient, mixed_tensors
 from yafsdp_compile.runtime.agreement import digest
 from yafsdp_compile.runtime.experts import teams
 from yafsdp_compile.runtime.records import Writes
 from yafsdp_compile.runtime.scope import model_is_running
-from yafsdp_compile.sharding import host_meshes, operators, refusals, wholes
+from yafsdp_compile.sharding import host_meshes, operators, wholes
 
 aten = torch.ops.aten
 _PLAIN = (Tensor, nn.Parameter)
@@ -150,7 +150,7 @@ def _dispatch(func: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
     targets = _torch.tensors.written_by(func, args, kwargs)
     means = [one for one in ours if one._mean_for is not None and not _is_grad(one)]
     if means and not operators.is_linear_in(func, means):
-        raise refusals.mean_gradient(func)
+        raise mean_gradient(func)
     gathered = [one for one in ours if one._origin is not None]
     if gathered and not func.is_view:
         _refresh(gathered)
@@ -203,7 +203,7 @@ def _run(
     first = args[0]
     if plain:
         if trains and any(one.requires_grad for one in plain):
-            raise refusals.mixed_tensors(func)
+            raise mixed_tensors(func)
         if (
             not trains
             and not any(one.ndim for one in leaves if isinstance(one, DTensor))
@@ -227,7 +227,7 @@ def _run(
     run_whole = wholes.run_by_position if operators.is_foreach(func) else wholes.run_whole
     if has_origin or indexes or not operators.is_known(func, args, kwargs, leaves):
         if has_plain_values and not has_origin:
-            raise refusals.mixed_tensors(func)
+            raise mixed_tensors(func)
         return run_whole(func, args, kwargs)
     if operators.rounds_terms(func, first, kwargs):
         return wholes.settled(func(*args, **{**kwargs, "dtype": torch.float32})).to(first.dtype)
@@ -241,7 +241,7 @@ def _run(
             # DTensor refuses some views across ranks, such as of each row.
             return func(wholes.replicated(first), *args[1:], **kwargs)
         if any(one.numel() > 1 for one in plain):
-            raise refusals.mixed_tensors(func) from error
+            raise mixed_tensors(func) from error
         raise
     if func is aten.linalg_vector_norm.default and not result.ndim and operators.is_partial(first):
         # A norm of norms, as in clipping. It is needed whole at once, and often logged on one rank only.

@@ -14,6 +14,7 @@ from torch import Tensor
 from torch.distributed.tensor import DTensor
 
 from yafsdp_compile import _torch
+from yafsdp_compile._torch.distributed import local_tensor
 from yafsdp_compile.errors import ShardingError
 from yafsdp_compile.runtime.agreement import agree, digest
 from yafsdp_compile.runtime.runtime import Runtime
@@ -23,12 +24,10 @@ from yafsdp_compile.sharding.operators import is_partial, is_random
 
 Origin = tuple[Tensor, tuple[Callable[[Tensor], Tensor], ...]]
 
-_local = _torch.distributed.local_tensor
-
 
 def shares_memory(view: Tensor, base: Tensor) -> bool:
-    inner = _local(view)
-    return type(inner) is type(_local(base)) and inner.untyped_storage() is _local(base).untyped_storage()
+    inner = local_tensor(view)
+    return type(inner) is type(local_tensor(base)) and inner.untyped_storage() is local_tensor(base).untyped_storage()
 
 
 def replicated(tensor: DTensor) -> Tensor:
@@ -49,7 +48,7 @@ def settled(term: DTensor) -> Tensor:
 def _all_of(tensor: Any) -> Tensor:
     if tensor.dtype != torch.bool or not is_partial(tensor):
         return _torch.distributed.local_as(tensor)
-    counts = _torch.distributed.wrap_as(_local(tensor).long(), tensor, tensor.placements)
+    counts = _torch.distributed.wrap_as(local_tensor(tensor).long(), tensor, tensor.placements)
     return _torch.distributed.local_as(counts).bool()
 
 
@@ -145,7 +144,7 @@ def part_for(tensor: DTensor, value: Tensor) -> Tensor:
 def recut(value: Any, like: DTensor) -> Tensor:
     """This rank's part of `value` under the placements of `like`. A mesh from a file has no working groups."""
     if is_from_elsewhere(value) and value.device_mesh.shape == like.device_mesh.shape and value.shape == like.shape:
-        value = _torch.distributed.wrap_as(_local(value), like, value.placements)
+        value = _torch.distributed.wrap_as(local_tensor(value), like, value.placements)
     return _torch.distributed.local_as(value, like.placements).detach().contiguous()
 
 
@@ -196,7 +195,7 @@ def run_whole(func: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
     def whole(tensor: Any) -> Tensor:
         base, steps = getattr(tensor, "_origin", None) or (tensor, ())
         if id(base) not in bases:
-            bases[id(base)] = _local(base).new_empty(base.shape) if ignores_values else _all_of(base).clone()
+            bases[id(base)] = local_tensor(base).new_empty(base.shape) if ignores_values else _all_of(base).clone()
         return functools.reduce(lambda value, step: step(value), steps, bases[id(base)])
 
     plain_args, plain_kwargs = _torch.tensors.tree_map_only(DTensor, whole, (args, kwargs))
@@ -224,7 +223,7 @@ def _take(tensor: Any, whole: Tensor) -> None:
         # Its memory is a copy in any case, and an expanded one cannot be written to.
         _torch.distributed.set_local(tensor, _torch.distributed.cut_like(whole, tensor))
     else:
-        _local(tensor).copy_(_torch.distributed.cut_like(whole, tensor))
+        local_tensor(tensor).copy_(_torch.distributed.cut_like(whole, tensor))
 
 
 def _base(tensor: Any) -> Any:
@@ -249,9 +248,9 @@ def run_by_position(func: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> A
             one[0][0].copy_(one[1][0])
         elif len(forms) == 1 and func._schema.is_mutable and not any(map(is_partial, tensors)):
             local, options = _torch.tensors.tree_map_only(
-                DTensor, lambda t: _local(t) if t.ndim else scalar(t), (one, kwargs)
+                DTensor, lambda t: local_tensor(t) if t.ndim else scalar(t), (one, kwargs)
             )
-            if not tensors or _local(tensors[0]).numel():
+            if not tensors or local_tensor(tensors[0]).numel():
                 func(*local, **options)
         else:
             results += run_whole(func, one, kwargs) or ()
@@ -264,7 +263,7 @@ def adds_to_term(total: Any, other: Any) -> bool:
 
 def add_to_term(total: DTensor, other: DTensor, alpha: float = 1) -> Tensor:
     """Autograd adds a sharded gradient to one that `no_sync` has left in full."""
-    _local(total).add_(_torch.distributed.cut_like(_torch.distributed.local_as(other), total), alpha=alpha)
+    local_tensor(total).add_(_torch.distributed.cut_like(_torch.distributed.local_as(other), total), alpha=alpha)
     return total
 
 

@@ -14,7 +14,7 @@ from yafsdp_compile import _torch
 from yafsdp_compile.passes import ops
 from yafsdp_compile.passes.graphs import Graphs
 from yafsdp_compile.passes.nodes import arguments
-from yafsdp_compile.passes.parts import part_of
+from yafsdp_compile.passes.ops import part_of
 from yafsdp_compile.report.graph_text import weight_names
 from yafsdp_compile.schedule.layout import Layout
 

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import itertools
 from collections.abc import Mapping
 from dataclasses import replace
 from typing import Any
@@ -9,7 +10,7 @@ from typing import Any
 import torch
 from torch import nn
 
-from yafsdp_compile.passes.graphs import Graphs, Pass
+from yafsdp_compile.passes.graphs import AnyGraph, Graphs, Pass
 from yafsdp_compile.passes.pipeline import default_passes
 from yafsdp_compile.report.explaining import find_setup
 from yafsdp_compile.report.graph_text import full_text, outline
@@ -28,13 +29,15 @@ def trace(
     param_dtype: torch.dtype | None = None,
     reduce_dtype: torch.dtype | None = None,
     **kwargs: Any,
-) -> Graphs:
-    """The graphs of `model(*args, **kwargs)` as the pass `before` receives them, or by default the first pass.
+) -> Any:
+    """The graphs of `model(*args, **kwargs)` as the pass `before` receives them.
+
+    By default those are the `Graphs` that the last stage begins with.
 
     It needs no process group, and leaves the model as it is. The call must make one graph.
 
     Args:
-        before: one of `options["passes"]`, or its name. Those ahead of it run.
+        before: a pass of any stage, or its name. Those ahead of it run.
         options: as for `torch.compile`. `{"inductor": False}` is quicker, and leaves operators undecomposed.
         param_dtype, reduce_dtype: as for `shard`.
     """
@@ -42,25 +45,33 @@ def trace(
         raise TypeError(f"trace takes an nn.Module, not {type(model).__name__}.")
     setup = find_setup(model, world_size, options, Precision(param_dtype, reduce_dtype))
     wanted = setup.options
-    ahead = [] if before is None else wanted.passes[: find_pass(wanted.passes, before)]
+    stages = wanted.passes, wanted.dynamo_passes, wanted.joint_passes
+    places = [(number, place) for number, passes in enumerate(stages) for place in range(len(passes))]
+    number, place = (0, 0) if before is None else places[find_pass([*itertools.chain(*stages)], before)]
     # Tracing runs a whole pipeline, and the one under test need not be complete or correct.
-    setup = replace(setup, options=replace(wanted, passes=default_passes(), memory_budget=None))
+    usual: Any = {
+        ("passes", "dynamo_passes", "joint_passes")[number]: default_passes(("partitioned", "dynamo", "joint")[number])
+    }
+    setup = replace(setup, options=replace(wanted, **{"passes": default_passes(), **usual}, memory_budget=None))
     found = trace_model(model, args, kwargs, setup)
     regions = [region for region in found.regions if region.graphs.weights]
-    if len(regions) != 1 or regions[0].traced is None:
+    starts = [[region.last_stage, *region.earlier][0 if region.eager else number] for region in regions]
+    if len(set(starts)) != 1 or regions[0].traced is None:
         count = sum(not region.eager for region in regions)
         cause = "".join(f" The first break is at {each.place or '?'}: {each.reason}." for each in found.breaks[:1])
         raise ValueError(
             f"trace needs one graph that reads all the weights in use, but this call makes {count} that read any."
             f"{cause} Trace a part of the model, or see all its graphs with explain(...).regions."
         )
-    graphs = replace(regions[0].traced.copy(), memory_budget=wanted.memory_budget)
-    for step in ahead:
+    graphs = starts[0].start.copy()
+    if isinstance(graphs, Graphs):
+        graphs.memory_budget = wanted.memory_budget
+    for step in stages[number][:place]:
         step(graphs)
     return graphs
 
 
-def graph_text(graphs: Graphs, full: bool = False) -> str:
+def graph_text(graphs: AnyGraph, full: bool = False) -> str:
     """Text for a snapshot: the nodes that move or read a weight, or make its gradient.
 
     A weight or a view of it appears as its name, its gradient as `d(name)`, and any other tensor as `_`.

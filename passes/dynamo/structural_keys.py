@@ -1,0 +1,126 @@
+"""A key that is equal for two parts of Dynamo's graph only if one's compiled code can serve the other."""
+
+from __future__ import annotations
+
+import functools
+from collections.abc import Iterable, Mapping, Sequence
+from types import CellType, FunctionType
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.distributed.tensor import DTensor
+from torch.fx import GraphModule, Node
+
+from yafsdp_compile import _torch
+from yafsdp_compile.schedule.layout import Layout
+
+# What AOTAutograd or Inductor acts on, of a node's or a subgraph's notes.
+_NOTES = ("custom", "recompute", "_checkpoint_context_fn")
+_LITERALS = (
+    int,
+    float,
+    complex,
+    str,
+    bytes,
+    type(None),
+    type(...),
+    torch.dtype,
+    torch.device,
+    torch.layout,
+    torch.memory_format,
+)
+
+
+def structural_key(
+    module: GraphModule, inputs: Sequence[Node], body: Iterable[Node], weights: Mapping[Node, Layout]
+) -> object:
+    numbers = {node: number for number, node in enumerate(inputs)}
+
+    def key(value: Any) -> object:
+        if isinstance(value, Node):
+            return numbers[value] if value in numbers else _describe(value.meta["example_value"])
+        if isinstance(value, (tuple, list)):
+            return type(value), *map(key, value)
+        if isinstance(value, dict):
+            return dict, *map(key, value.items())
+        if isinstance(value, slice):
+            return slice, *map(key, (value.start, value.stop, value.step))
+        if isinstance(value, GraphModule):
+            return subgraph(value, value.graph.find_nodes(op="placeholder"))
+        # By text, since 1, 1.0 and True are equal, and so are 0.0 and -0.0.
+        return (type(value), repr(value)) if isinstance(value, _LITERALS) else _Object(value)
+
+    def subgraph(inner: GraphModule, given: Sequence[Node]) -> object:
+        nodes = [node for node in inner.graph.nodes if node.op != "placeholder"]
+        return structural_key(inner, given, nodes, {}), notes(inner.meta)
+
+    def notes(meta: Mapping[str, Any]) -> object:
+        return key([_spelled_out(meta.get(name)) for name in _NOTES])
+
+    steps = []
+    for node in body:
+        target = getattr(module, str(node.target)) if node.op == "get_attr" else node.target
+        # An assertion's message names its block's own symbols.
+        args = node.args[:1] if target is torch.ops.aten._assert_scalar.default else node.args
+        # Dynamo passes a checkpoint its sizes as it meets them, and twice if it has yet to learn that two are equal.
+        # So they count by their symbols, where they are used.
+        if isinstance(target, GraphModule) and all(map(_torch.graphs.is_checkpoint, node.users)):
+            called = subgraph(target, _without_sizes(target.graph.find_nodes(op="placeholder")))
+        else:
+            called, args = key(target), _without_sizes(args) if _torch.graphs.is_checkpoint(node) else args
+        steps.append((node.op, called, key(args), key(_torch.graphs.keywords(node)), notes(node.meta)))
+        numbers[node] = len(numbers)
+    return tuple((weights.get(node), _describe(node.meta.get("example_value"))) for node in inputs), tuple(steps)
+
+
+def _without_sizes(args: Iterable[Any]) -> tuple[Any, ...]:
+    return tuple(arg for arg in args if not isinstance(getattr(arg, "meta", {}).get("example_value"), torch.SymInt))
+
+
+def _spelled_out(value: Any, within: tuple[int, ...] = ()) -> Any:
+    """What a policy of selective checkpointing is made of. Dynamo builds a new `partial` of it for each block."""
+    if id(value) in within:
+        return value
+    spell = functools.partial(_spelled_out, within=(*within, id(value)))
+    if type(value) is functools.partial:
+        return functools.partial, *map(spell, (value.func, value.args, value.keywords))
+    if type(value) is FunctionType:
+        cells = [spell(_contents(cell)) for cell in value.__closure__ or ()]
+        return value.__code__, id(value.__globals__), cells, spell(value.__defaults__), spell(value.__kwdefaults__)
+    if type(value) in (tuple, list):
+        return type(value)(map(spell, value))
+    return {name: spell(one) for name, one in value.items()} if type(value) is dict else value
+
+
+def _contents(cell: CellType) -> Any:
+    try:
+        return cell.cell_contents
+    except ValueError:
+        return cell
+
+
+class _Object:
+    """Equal by identity, or as bound methods and process groups are."""
+
+    def __init__(self, value: Any) -> None:
+        self.value = value
+
+    def __hash__(self) -> int:
+        return hash(type(self.value))
+
+    def __eq__(self, other: object) -> bool:
+        if not isinstance(other, _Object) or type(other.value) is not type(self.value):
+            return False
+        return self.value is other.value or (not isinstance(self.value, Tensor) and (self.value == other.value) is True)
+
+
+def _describe(value: Any) -> object:
+    """Sizes count by their symbols, because compiling one part adds guards on its own only."""
+    if not isinstance(value, Tensor):
+        return (
+            repr(value) if isinstance(value, (*_LITERALS, torch.SymInt, torch.SymFloat, torch.SymBool)) else type(value)
+        )
+    strides = (value.stride(), value.storage_offset()) if value.layout == torch.strided else value.layout
+    placements = (value.placements, value.device_mesh) if isinstance(value, DTensor) else None
+    return type(value), repr((value.shape, strides)), value.dtype, value.device, value.requires_grad, placements

@@ -1,0 +1,1 @@
+"""The third stage: passes on forward and backward, which place the collectives."""

@@ -1,0 +1,114 @@
+"""A part of Dynamo's graph that is compiled by itself."""
+
+from __future__ import annotations
+
+import functools
+import operator
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass, field
+from functools import cached_property
+from typing import Any
+
+import torch
+from torch.fx import Graph, GraphModule, Node
+
+from yafsdp_compile.passes.nodes import example
+
+
+class Unshareable(Exception):
+    """Its message says why a graph cannot be cut."""
+
+    @property
+    def note(self) -> str:
+        return f"Compiled whole, because {self}."
+
+
+@dataclass(eq=False)
+class Piece:
+    """`name` is its block's class, if it is one. It is traced in `grad_mode`, within the `contexts` that are open."""
+
+    nodes: list[Node]
+    name: str = ""
+    grad_mode: bool = True
+    contexts: tuple[Node, ...] = ()
+    like: list[Piece] = field(default_factory=list)
+
+    @cached_property
+    def body(self) -> list[Node]:
+        """Its nodes, after those that it computes for itself although another piece has them too."""
+        found: dict[Node, None] = {}
+
+        def add(node: Node) -> None:
+            for arg in node.all_input_nodes:
+                if arg not in found and _is_free(arg):
+                    add(arg)
+            found[node] = None
+
+        for node in self.nodes:
+            add(node)
+        return list(found)
+
+    @cached_property
+    def inputs(self) -> list[Node]:
+        own = set(self.body)
+        used = [arg for node in self.body for arg in node.all_input_nodes if arg not in own]
+        # The sizes of its tensors may be expressions in any of the graph's symbols.
+        symbols = [node for node in self.nodes[0].graph.find_nodes(op="placeholder") if is_size(node)]
+        return list(dict.fromkeys([*symbols, *used]))
+
+    @cached_property
+    def results(self) -> set[int]:
+        """The positions in `body` of what later nodes use."""
+        own = set(self.body)
+        return {
+            position
+            for position, node in enumerate(self.body)
+            if any(user not in own and (user.op == "output" or not _is_free(node)) for user in node.users)
+            and node.op != "get_attr"
+        }
+
+    @cached_property
+    def shared_results(self) -> list[int]:
+        return sorted(set().union(*(piece.results for piece in self.like)))
+
+
+def join_pieces(
+    module: GraphModule, steps: Sequence[Piece | Node], runs: Mapping[Piece, Callable[..., Any]]
+) -> GraphModule:
+    """A graph that does what `module` does, by calling what `runs` each piece."""
+    graph, named = Graph(), functools.cache(_named)
+    given = module.graph.find_nodes(op="placeholder")
+    values = {node: graph.placeholder(f"input_{position}") for position, node in enumerate(given)}
+    for step in steps:
+        if isinstance(step, Node):
+            values[step] = graph.node_copy(step, values.__getitem__)
+            continue
+        call = graph.call_function(named(runs[step]), tuple(values[node] for node in step.inputs))
+        for place, position in enumerate(step.like[0].shared_results):
+            if position in step.results:
+                values[step.body[position]] = graph.call_function(operator.getitem, (call, place))
+    graph.node_copy(module.graph.output_node(), values.__getitem__)
+    return GraphModule({}, graph)
+
+
+def _named(function: Callable[..., Any]) -> Callable[..., Any]:
+    """FX names what a graph calls."""
+
+    def piece(*args: Any) -> Any:
+        return function(*args)
+
+    return piece
+
+
+def is_size(node: Node) -> bool:
+    return isinstance(example(node), torch.SymInt)
+
+
+def _is_free(node: Node) -> bool:
+    """A constant, or a number that follows from the graph's symbols alone."""
+    if node.op == "get_attr":
+        return True
+    is_number = node.op == "call_function" and isinstance(example(node), (torch.SymInt, torch.SymBool))
+    return is_number and all(
+        _is_free(arg) or (arg.op == "placeholder" and is_size(arg)) for arg in node.all_input_nodes
+    )

@@ -1,0 +1,102 @@
+"""Shards a model at its first compiled call, when the user has not."""
+
+from __future__ import annotations
+
+import contextlib
+from collections.abc import Iterator, Sequence
+from typing import Any
+
+import torch
+from torch import nn
+
+from yafsdp_compile import _torch
+from yafsdp_compile.errors import ShardingError
+from yafsdp_compile.names import listing
+from yafsdp_compile.passes.markers import parameter_behind
+from yafsdp_compile.runtime import experts
+from yafsdp_compile.sharding import registry, world
+from yafsdp_compile.sharding.refusals import refuse_wrappers
+from yafsdp_compile.sharding.shard import shard, unsharded_parameters
+
+_SHARD_FIRST = "Call yafsdp_compile.shard(model) on the whole model first."
+
+
+def shard_if_needed() -> bool:
+    """Returns whether it has sharded the compiled module that is being called."""
+    root, callers = _find_modules()
+    refuse_wrappers([*callers, *(root.modules() if root is not None else ())])
+    if root is None:
+        return False
+    if fresh := unsharded_parameters(root):
+        if world.has_other_ranks():
+            _refuse_if_unsafe(root, callers, fresh)
+        with _torch.dynamo.real_tensors():
+            shard(root)
+    for module in root.modules():
+        if (mark := registry.mark_of(module)) is not None:
+            registry.set_mark(module, mark)
+    return bool(fresh)
+
+
+@contextlib.contextmanager
+def tracing_context(model: object, has_experts: bool = False) -> Iterator[None]:
+    modules = model.modules() if isinstance(model, nn.Module) else ()
+    with contextlib.ExitStack() as stack:
+        stack.enter_context(_torch.dynamo.watching_hooks())
+        stack.enter_context(_torch.dynamo.breaking_at_grad(lambda node: parameter_behind(node) is not None))
+        if any(vars(module).get("gradient_checkpointing") is True for module in modules):
+            # transformers sets and resets a context variable in each layer, which would keep those uncompiled.
+            stack.enter_context(_torch.dynamo.side_effects_in_checkpoints())
+        if has_experts or experts.teams:
+            stack.enter_context(_torch.dynamo.sizes_from_data())
+        yield
+
+
+def check_inputs(inputs: Sequence[Any]) -> None:
+    """Returns if the graph with these `inputs` can be compiled."""
+    _refuse_composable_checkpoint()
+    trained = [value for value in inputs if isinstance(value, nn.Parameter) and value.requires_grad]
+    missed = [value for value in trained if not registry.record_of(value) and not registry.is_left_whole(value)]
+    if missed and world.has_other_ranks():
+        shapes = listing(str(list(value.shape)) for value in missed)
+        raise ShardingError(
+            f"The compiled code trains parameters of shapes {shapes} that are not sharded, and it is not a module "
+            f"that owns them, so the backend cannot tell what to shard. {_SHARD_FIRST}"
+        )
+
+
+def _refuse_composable_checkpoint() -> None:
+    """It runs a module again in backward, where only a module that is compiled by itself gives the same graph."""
+    for frame in _torch.stack.frames() if torch.is_grad_enabled() else ():
+        if _torch.stack.compiled_callable(frame) is not None:
+            return
+        if frame.f_code is _torch.stack.MODULE_CALL:
+            module = frame.f_locals["self"]
+            if _torch.stack.has_composable_checkpoint(module) and _torch.stack.backend_of(module) is None:
+                raise ShardingError(
+                    f"torch's composable checkpoint would run a {type(module).__name__} compiled in forward, and not "
+                    f"in backward. Use torch.utils.checkpoint.checkpoint or checkpoint_wrapper in its place, or call "
+                    f'yafsdp_compile.shard(model) and then block.compile(backend="yafsdp") on each such block.'
+                )
+
+
+def _find_modules() -> tuple[nn.Module | None, list[nn.Module]]:
+    """The outermost compiled module on the call stack, and the modules that are calling it."""
+    callers: list[nn.Module] = []
+    for frame in reversed(list(_torch.stack.frames())):
+        if frame.f_code is _torch.stack.MODULE_CALL:
+            callers.append(frame.f_locals["self"])
+        elif isinstance(compiled := _torch.stack.compiled_callable(frame), nn.Module):
+            return _torch.stack.unwrap(compiled), callers
+    return None, callers
+
+
+def _refuse_if_unsafe(root: nn.Module, callers: list[nn.Module], fresh: dict[str, Any]) -> None:
+    inside = {id(parameter) for parameter in root.parameters()}
+    for caller in callers:
+        outside = [name for name, p in unsharded_parameters(caller).items() if p.requires_grad and id(p) not in inside]
+        if outside:
+            raise ShardingError(
+                f"The compiled {type(root).__name__} is one part of a {type(caller).__name__}, whose other "
+                f"parameters ({listing(outside)}) would not be averaged over the ranks. {_SHARD_FIRST}"
+            )

@@ -1,0 +1,131 @@
+"""Takes a graph of Dynamo's through the first stage, plans its memory, and has each of its units compiled."""
+
+from __future__ import annotations
+
+import itertools
+from collections import Counter
+from collections.abc import Callable, Iterator, Sequence
+from typing import Any, Protocol
+
+import torch
+from torch.fx import GraphModule, Node
+
+from yafsdp_compile import _torch
+from yafsdp_compile.backend.lowering import Target, survey
+from yafsdp_compile.backend.options import Options
+from yafsdp_compile.passes.dynamo import chunk_loss
+from yafsdp_compile.passes.graphs import DynamoGraph, Unit
+from yafsdp_compile.passes.pieces import Piece, Unshareable, join_pieces
+from yafsdp_compile.passes.running import run_passes
+from yafsdp_compile.passes.verify import ScheduleError
+from yafsdp_compile.runtime import offloading
+from yafsdp_compile.schedule.layout import Layout
+from yafsdp_compile.schedule.memory import Holdings, MemoryPlan, usable
+from yafsdp_compile.simulation.peak_planner import Option, Survey, plan_peak
+
+Run = Callable[..., Any]
+
+_SHARES = (1.0, 0.95, 0.75, 0.6, 0.45, 0.3, 0.15, 0.0)
+# Partitioning a graph of more than a few blocks' nodes takes long.
+_SMALL_GRAPH, _FEW_SHARES = 200, (1.0, 0.9, 0.35, 0.0)
+
+
+class Compiler(Protocol):
+    """The backend, or `explain`."""
+
+    options: Options
+
+    def target(self, unit: Unit) -> Target: ...
+
+    def holdings(self, unit: Unit) -> Holdings: ...
+
+    def compile(self, unit: Unit, share: float | None, label: str) -> Run:
+        """It saves this `share` of its activations. `label` says which blocks will use the result, if several will."""
+
+
+def start_graph(
+    module: GraphModule, inputs: Sequence[Any], layouts: dict[int, Layout], device: torch.device, options: Options
+) -> DynamoGraph:
+    _torch.dynamo.detach_dynamo_graph(module)
+    chunks_loss = options.chunk_loss and options.peak_memory is not None and bool(layouts)
+    ends_in_break = bool(_torch.dry_runs.break_reason(module))
+    return DynamoGraph(Unit(module, list(inputs), layouts, device), chunks_loss, options.share_blocks, ends_in_break)
+
+
+def compile_graph(graph: DynamoGraph, compiler: Compiler) -> tuple[Run, MemoryPlan | None]:
+    passes, was_cut = compiler.options.dynamo_passes, [False]
+    run_passes(graph, passes, lambda *_: was_cut.append(bool(graph.steps)))
+    try:
+        return _compile_units(graph, compiler)
+    except Unshareable as reason:
+        graph.steps, graph.units, graph.notes = [], {}, [*graph.notes, reason.note]
+    run_passes(graph, list(itertools.compress(passes, was_cut)))
+    return _compile_units(graph, compiler)
+
+
+def _compile_units(graph: DynamoGraph, compiler: Compiler) -> tuple[Run, MemoryPlan | None]:
+    pieces = [step for step in graph.steps if isinstance(step, Piece)]
+    units = [graph.units[piece.like[0]] for piece in pieces] or [graph.whole]
+    if any(unit.inputs is None for unit in units):
+        raise ScheduleError("The parameters are still in the graph. Keep `capture_weights` last in dynamo_passes.")
+    plan = None
+    keys: list[tuple[Unit, float | None, str | None]] = [(unit, None, None) for unit in units]
+    if compiler.options.peak_memory is not None and graph.whole.layouts:
+        plan = plan_memory(graph, pieces, units, compiler)
+        keys = [(unit, one.share, one.head) for unit, one in zip(units, plan.treatments)]
+    compiled = {}
+    for key, count in Counter(keys).items():
+        unit, share, head = key
+        chunk_loss.set_mode((unit := unit.copy() if pieces else unit).module, head)
+        with unit.modes():
+            compiled[key] = compiler.compile(
+                unit, share, f"one {unit.name} for {count}" * bool(unit.name and count > 1)
+            )
+    if not pieces:
+        return compiled[keys[0]], plan
+    runs = {piece: compiled[key] for piece, key in zip(pieces, keys)}
+    offloaded = [treatment.offloaded for treatment in plan.treatments] if plan else []
+    for piece, is_offloaded, follows in zip(pieces, offloaded, [False, *offloaded]):
+        if is_offloaded or follows:
+            shared = [place for place, node in enumerate(piece.inputs) if _is_shared(node, pieces)]
+            runs[piece] = _offloading(runs[piece], shared if is_offloaded else None)
+    return join_pieces(graph.module, graph.steps, runs).forward, plan
+
+
+def plan_memory(graph: DynamoGraph, pieces: Sequence[Piece], units: Sequence[Unit], compiler: Compiler) -> MemoryPlan:
+    whole, peak = graph.whole, compiler.options.peak_memory
+    holdings, target = compiler.holdings(whole), compiler.target(whole)
+    options = {unit: list(_options_of(unit, target, compiler.options)) for unit in dict.fromkeys(units)}
+    parameters = graph.parameters if pieces else {}
+    reads = [[parameters[node] for node in piece.inputs if node in parameters] for piece in pieces] or [
+        [*whole.weights]
+    ]
+    surveys = [Survey(unit.name, read[0].name if read else "", options[unit]) for unit, read in zip(units, reads)]
+    limit = peak if isinstance(peak, int) else usable(holdings.capacity)
+    return plan_peak(graph.module, surveys, list(whole.layouts.values()), holdings, limit)
+
+
+def _options_of(unit: Unit, target: Target, options: Options) -> Iterator[Option]:
+    for number, mode in enumerate(chunk_loss.modes_of(unit.module)):
+        shares: Sequence[float] = _SHARES if len(unit.module.graph.nodes) <= _SMALL_GRAPH else _FEW_SHARES
+        if mode is not None and number != 1:
+            # Chunking costs less than recomputing, and the leanest loss is the last resort.
+            shares = shares[-1:] if number else shares[:1]
+        chunk_loss.set_mode((copy := unit.copy()).module, mode)
+        with unit.modes():
+            found = survey(copy, target, options, shares)
+        yield from (Option(share, mode, graphs) for share, graphs in found.items())
+
+
+def _is_shared(node: Node, pieces: Sequence[Piece]) -> bool:
+    return node.op == "placeholder" or sum(node in piece.inputs for piece in pieces) > 1
+
+
+def _offloading(run: Run, shared: Sequence[int] | None) -> Run:
+    """Without the positions of `shared` inputs, the piece only overlaps with the copies of the one before it."""
+
+    def piece(*args: Any) -> Any:
+        with offloading.saved_on_device() if shared is None else offloading.saved_to_host(args[i] for i in shared):
+            return run(*args)
+
+    return piece
