@@ -25,7 +25,7 @@ test: $(VENV)/ready
 	$(BIN)/pytest $(PARALLEL) -m '$(MARKS)' $(ARGS)
 
 test-passes: $(VENV)/ready
-	$(BIN)/pytest tests/passes $(ARGS)
+	$(BIN)/pytest tests/passes -m '$(MARKS)' $(ARGS)
 
 test-all: $(VENV)/ready
 	$(BIN)/pytest $(PARALLEL) $(ARGS)
@@ -40,6 +40,7 @@ lint: $(VENV)/ready
 	$(BIN)/ruff check .
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
+	$(BIN)/lint-imports --no-cache
 
 # Another module of benchmarks/: make bench BENCH=alignment
 bench: $(VENV)/ready

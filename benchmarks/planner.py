@@ -18,8 +18,9 @@ from yafsdp_compile.backend import stages
 from yafsdp_compile.backend.stages import plan_memory
 from yafsdp_compile.llama import Llama, LlamaShape
 from yafsdp_compile.schedule.costs import Costs
-from yafsdp_compile.schedule.hardware import PROFILES, Topology
+from yafsdp_compile.schedule.hardware import PROFILES
 from yafsdp_compile.schedule.layout import Layout
+from yafsdp_compile.schedule.mesh import MeshPlan
 from yafsdp_compile.schedule.planning.search import best_plan, step_seconds
 from yafsdp_compile.schedule.planning.types import Access, Price, Prices
 
@@ -113,7 +114,7 @@ def planning_seconds(layers: int) -> float:
     block = [(width,), (width, width), (1024, width), (1024, width), (width, width), (width,), *[(mlp, width)] * 3]
     problem = stack([(32000, width), *block * layers, (32000, width)], ranks=256)
     start = time.process_time()
-    best_plan(*problem, Costs(PROFILES["a100-80gb"], Topology(256)).prices())
+    best_plan(*problem, Costs(PROFILES["a100-80gb"], MeshPlan(256)).prices())
     return time.process_time() - start
 
 

@@ -9,10 +9,8 @@ from typing import Any
 
 import torch
 from torch import Tensor
-from torch.fx import Node
 
 from yafsdp_compile.passes import ops
-from yafsdp_compile.passes.nodes import arguments
 
 # The rows of zeros that follow the tokens that a rank receives. With them no size is ever 0 or 1, so one graph
 # serves every step, and a rank that gets no token still has a gradient to reduce.
@@ -25,7 +23,7 @@ EXPECTED_SIZES = "yafsdp_expected_sizes"
 ops.library.define("route(Tensor counts, SymInt total, int ranks, int team) -> (Tensor, Tensor)")
 # Returns `count` rows.
 ops.library.define("exchange(Tensor rows, Tensor sizes, SymInt count, int ranks, int team, bool back) -> Tensor")
-route, exchange = torch.ops.yafsdp.route.default, torch.ops.yafsdp.exchange.default
+EXCHANGES = route, exchange = torch.ops.yafsdp.route.default, torch.ops.yafsdp.exchange.default
 
 
 @torch.library.register_fake(route, lib=ops.library)
@@ -51,7 +49,3 @@ def _differentiate(ctx: Any, gradient: Tensor) -> tuple[Tensor | None, ...]:
 
 
 torch.library.register_autograd(exchange, _differentiate, setup_context=_remember, lib=ops.library)
-
-
-def ranks_of(node: Node) -> int:
-    return arguments(node)[2 if node.target is route else 3]

@@ -14,8 +14,9 @@ from torch.fx import GraphModule, Node
 
 from yafsdp_compile.passes.loss_ops import LossRecipe
 from yafsdp_compile.passes.pieces import Piece
-from yafsdp_compile.schedule.hardware import Hardware, Topology
+from yafsdp_compile.schedule.hardware import Hardware
 from yafsdp_compile.schedule.layout import Layout
+from yafsdp_compile.schedule.mesh import MeshPlan
 from yafsdp_compile.schedule.planning.types import Plan
 
 
@@ -131,7 +132,7 @@ class Graphs:
     backward: GraphModule | None
     weights: tuple[Layout, ...]
     device: torch.device
-    topology: Topology
+    topology: MeshPlan
     hardware: Hardware
     memory_budget: int | None = None
     plan: Plan | None = None

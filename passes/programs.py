@@ -2,34 +2,39 @@
 
 from __future__ import annotations
 
-from typing import Any
+from typing import Any, cast
 
 from torch.fx import Node
 
+from yafsdp_compile import _torch
 from yafsdp_compile.passes import expert_ops, ops
 from yafsdp_compile.passes.graphs import Graphs
 from yafsdp_compile.passes.nodes import arguments
 from yafsdp_compile.schedule.program import Instruction, Program
 
+INSTRUCTIONS = (*ops.ARENA_OPS, *expert_ops.EXCHANGES)
+
 
 def instruction_of(node: Node) -> Instruction:
-    _, first, *rest = arguments(node)
+    given, first, *rest = arguments(node)
+    if node.target is expert_ops.route:
+        return Instruction("exchange", ranks=rest[0])
+    if node.target is expert_ops.exchange:
+        rows = given.meta["val"]
+        return Instruction(
+            "exchange", ranks=rest[1], row_bytes=_torch.dry_runs.size_hint(rows.shape[-1]) * rows.itemsize
+        )
     if node.target in ops.GRADIENT_WRITES:
         adds = node.target is ops.write_rows and rest[3:] == [True]
         return Instruction("add" if adds else "write", -1, tuple(first), tuple(rest[0]))
     if node.target is ops.look_up:
         return Instruction("look_up", -1, (first,))
     operator: Any = node.target
-    return Instruction(operator.overloadpacket.__name__, first, *map(tuple, rest[:2]))
+    return Instruction(operator.overloadpacket.__name__, first, *cast(Any, map(tuple, rest[:2])))
 
 
 def program_of(graphs: Graphs, backward: bool) -> Program:
     """What will run, whichever passes made it."""
     module = graphs.backward if backward else graphs.forward
-    instructions, exchanges = list[Instruction](), []
-    for node in module.graph.nodes if module else ():
-        if node.target in ops.ARENA_OPS:
-            instructions.append(instruction_of(node))
-        elif node.target in (expert_ops.route, expert_ops.exchange):
-            exchanges.append(sum(each.kind.endswith("start") for each in instructions))
-    return Program(graphs.weights, tuple(instructions), backward, tuple(exchanges))
+    nodes = (node for node in (module.graph.nodes if module else ()) if node.target in INSTRUCTIONS)
+    return Program(graphs.weights, tuple(map(instruction_of, nodes)), backward)

@@ -18,7 +18,7 @@ from torch.distributed.tensor import DTensor
 
 from yafsdp_compile.passes import default_passes, schedule
 from yafsdp_compile.runtime import transport
-from yafsdp_compile.runtime.effects import RealEffects
+from yafsdp_compile.runtime.player import Player
 from yafsdp_compile.schedule.executor import Executor
 from yafsdp_compile.schedule.planning.search import BudgetError
 from yafsdp_compile.sharding.shard import unsharded_parameters
@@ -222,10 +222,10 @@ def start_collectives_on_time():
 def make_hostile():
     """Delays collectives at random, and fills every released buffer with NaN, in this rank's process."""
     intercept(Hostile.job)
-    drop, reduce = Executor.drop, RealEffects.reduce
+    drop, reduce = Executor.drop, Player.reduce
 
     def poison(effects, part):
-        if isinstance(effects, RealEffects):
+        if isinstance(effects, Player):
             effects.arena.memory[part.start : part.end] = 0xFF
 
     def poisoning_drop(self, parts):
@@ -240,7 +240,7 @@ def make_hostile():
             wait=lambda: (wait(), poison(self, part)), download=reducing.download, finish=reducing.finish
         )
 
-    Executor.drop, RealEffects.reduce = poisoning_drop, poisoning_reduce
+    Executor.drop, Player.reduce = poisoning_drop, poisoning_reduce
 
 
 class Traffic:

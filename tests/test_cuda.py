@@ -27,19 +27,19 @@ from tests.harness import (
     whole,
 )
 from tests.runtime.test_accumulation import every_write_accumulates, small_terms_are_not_lost_in_bfloat16
-from tests.runtime.test_offloading import offloaded_blocks
+from tests.runtime.test_activation_offload import offloaded_blocks
 from tests.runtime.test_transport import averages_do_not_overflow, narrow_sums_are_as_accurate_as_wide_ones
-from tests.sharding.test_cuts import cut
 from tests.sharding.test_experts import divided, moe
 from tests.sharding.test_offload import (
     conversions_leave_shards_on_the_host,
     trains_and_clips,
     weights_come_in_and_go_out,
 )
+from tests.sharding.test_placements import cut
 from tests.test_optim import muon_is_exact
 from yafsdp_compile import ShardingError, _torch, no_sync, shard, unsharded
 from yafsdp_compile.llama import Llama, LlamaShape
-from yafsdp_compile.runtime.offloading import saved_to_host
+from yafsdp_compile.runtime.activation_offload import saved_to_host
 from yafsdp_compile.runtime.transport import Transport
 from yafsdp_compile.testing import run_ranks
 

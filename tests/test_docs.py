@@ -14,7 +14,7 @@ from torch.distributed.tensor import DTensor
 import yafsdp_compile
 from benchmarks.model_zoo import ARCHITECTURES
 from yafsdp_compile import passes, testing
-from yafsdp_compile.sharding.tensor import _OURS
+from yafsdp_compile.sharding.sharded_tensor import _OURS
 from yafsdp_compile.testing import run_ranks
 
 ROOT = Path(__file__).parents[1]

@@ -39,3 +39,7 @@ def lost_write_message(name: str) -> str:
 
 def no_storage_message(name: str) -> str:
     return f"{name} is on the meta device. Call yafsdp_compile.load or yafsdp_compile.initialize first."
+
+
+class SettingError(ShardingError, ValueError):
+    """An argument or an option that cannot work."""

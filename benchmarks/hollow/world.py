@@ -13,7 +13,7 @@ import torch.distributed as dist
 from torch.distributed import distributed_c10d
 
 from benchmarks.hollow.log import library
-from yafsdp_compile.runtime.device import Reading
+from yafsdp_compile.runtime.streams import HostFlags
 
 _OVERRIDES = torch.library.Library("aten", "IMPL")
 
@@ -99,8 +99,8 @@ def _take_masks_as_full() -> None:
 
 def _take_flags_as_clear() -> None:
     """Nor does a kernel answer the runtime's question whether a weight was written to. The host still waits for it."""
-    real = Reading.values
-    Reading.values = lambda reading: [False for _ in real(reading)]
+    real = HostFlags.values
+    HostFlags.values = lambda reading: [False for _ in real(reading)]
 
 
 def _compile_no_machine_code() -> None:

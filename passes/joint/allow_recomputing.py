@@ -10,6 +10,7 @@ import torch
 from torch.fx import Node
 from torch.utils.checkpoint import CheckpointPolicy
 
+from yafsdp_compile import _torch
 from yafsdp_compile.passes import expert_ops, loss_ops, ops
 from yafsdp_compile.passes.graphs import JointGraph
 from yafsdp_compile.passes.joint.recompute_weights import READS, RECOMPUTED, forward_nodes, is_number
@@ -118,7 +119,7 @@ def _can_repeat(node: Node) -> bool:
         return True
     if torch.Tag.nondeterministic_seeded not in getattr(target, "tags", ()):
         return namespace in ("aten", "prims")
-    given = {argument.name: argument.default_value for argument in target._schema.arguments}  # type: ignore[union-attr]
+    given = {argument.name: argument.default_value for argument in _torch.tensors.schema(target).arguments}
     given |= dict(zip(given, node.args)) | node.kwargs
     return given.get("dropout_p") == 0
 

@@ -15,7 +15,7 @@ def save_exchanges(joint: JointGraph) -> None:
     sizes, theirs = route(counts)    MUST_SAVE
     rows = exchange(rows, sizes)     MUST_SAVE
     """
-    for target in (expert_ops.route, expert_ops.exchange):
+    for target in expert_ops.EXCHANGES:
         for node in calls_of(joint.module.graph, target):
             if node.meta.get("partitioner_tag") != "is_backward":
                 for one in (node, *(node.users if target is expert_ops.route else ())):

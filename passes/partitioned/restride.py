@@ -50,7 +50,7 @@ def restride(old: Node, new: Node) -> bool:
 
 
 def _takes_any_strides(node: Node) -> bool:
-    if not hasattr(node.target, "_schema"):
+    if not _torch.tensors.is_operator(node.target):
         return node.target is operator.getitem
     name = node.target.name()  # type: ignore[union-attr]
     return name.startswith(_TAKE_ANY_STRIDES) and not name.partition("::")[2].startswith(_READ_STRIDES)

@@ -9,10 +9,11 @@ from dataclasses import replace
 import torch
 from torch.fx import Node
 
-from yafsdp_compile.passes import loss_ops, ops
+from yafsdp_compile.passes import expert_ops, loss_ops, ops
 from yafsdp_compile.passes.graphs import Graphs
 from yafsdp_compile.passes.joint.allow_recomputing import HELD, OPTIONAL
 from yafsdp_compile.passes.nodes import CASTS, arguments, calls_of, reads_data, view_chain
+from yafsdp_compile.passes.programs import instruction_of
 from yafsdp_compile.schedule.costs import Costs
 from yafsdp_compile.schedule.planning.search import best_plan
 from yafsdp_compile.schedule.planning.types import Access
@@ -97,7 +98,13 @@ def find_accesses(graphs: Graphs) -> list[Access]:
             first = min(position[part] for part in (node, *(one for each in markers.values() for one in each)))
             access = Access(name == "backward", tuple(sorted(markers)), tuple(gradients), work, first, position[node])
             found.append((access, OPTIONAL in node.meta and not gradients))
-        accesses += _hide_recomputing(found, held) if name == "backward" else [access for access, _ in found]
+        own = _hide_recomputing(found, held) if name == "backward" else [access for access, _ in found]
+        for node in calls_of(module.graph, expert_ops.exchange):
+            exchange = Access(name == "backward", first=position[node], last=position[node])
+            place = bisect.bisect(own, exchange.last, key=lambda access: access.last)
+            if 0 < place < len(own):
+                own.insert(place, replace(exchange, exchanged=instruction_of(node).row_bytes))
+        accesses += own
     return accesses
 
 

@@ -13,6 +13,7 @@ from torch import nn
 import yafsdp_compile as yafsdp
 from tests.harness import Traffic, assert_matches, new_mesh, run_cases, sgd
 from yafsdp_compile.llama import Llama, LlamaShape
+from yafsdp_compile.runtime import runtime
 from yafsdp_compile.schedule.hardware import PROFILES
 from yafsdp_compile.sharding import registry
 from yafsdp_compile.simulation.peak_planner import TooLittleMemory
@@ -48,12 +49,12 @@ def least(build=lambda: Llama(SHAPE), step=lm_step, **options):
     return int(re.search(r"at least (\d+) bytes", str(caught.value))[1])
 
 
-def conductor_of(model):
-    return registry.record_of(next(model.parameters())).runtime.conductor
+def coordinator_of(model):
+    return runtime.runtime_of(registry.record_of(next(model.parameters()))).coordinator
 
 
 def plan_of(model):
-    return min(conductor_of(model).plans, key=lambda plan: (plan.room, -plan.peak))
+    return min(coordinator_of(model).plans, key=lambda plan: (plan.room, -plan.peak))
 
 
 def trains(peak, step=lm_step, build=lambda: Llama(SHAPE), steps=3, **options):
@@ -86,7 +87,7 @@ def ranks_with_other_batches_keep_to_one_contract(**options):
     chosen = [None, None]
     dist.all_gather_object(chosen, [(one.share, one.head) for one in plan_of(model).treatments])
     assert chosen[0] != chosen[1]
-    contracts = conductor_of(model).contracts
+    contracts = coordinator_of(model).contracts
     assert not contracts.parted and contracts.ends_unchecked
 
 
@@ -109,7 +110,7 @@ def a_longer_batch_is_planned_again():
     assert graphs["unique_graphs"] - before == (1, 3)[dist.get_rank()]
     assert any(one.recomputed for one in plan_of(model).treatments) == bool(dist.get_rank())
     rooms = [None, None]
-    dist.all_gather_object(rooms, (plan_of(model).room, conductor_of(model).room))
+    dist.all_gather_object(rooms, (plan_of(model).room, coordinator_of(model).room))
     assert rooms[0][0] > rooms[1][0] == rooms[0][1] == rooms[1][1]
 
 
@@ -138,7 +139,7 @@ def spare_memory_keeps_weights_and_defers_gradients():
 
 
 def the_budget_caps_the_arena():
-    assert conductor_of(trains("1GiB", memory_budget=400_000)).executor.arena_bytes <= 400_000
+    assert coordinator_of(trains("1GiB", memory_budget=400_000)).executor.arena_bytes <= 400_000
 
 
 def by_blocks():

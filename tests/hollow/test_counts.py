@@ -9,7 +9,7 @@ import torch
 from benchmarks import hollow
 from benchmarks.hollow.counting import count
 from tests.hollow.common import SHAPE, run, small, warmed_up
-from yafsdp_compile.runtime import agreement
+from yafsdp_compile.runtime import meetings
 
 
 @pytest.mark.inductor
@@ -28,7 +28,7 @@ def test_the_users_job_costs_less_than_under_fsdp2():
 
 def steady_step(job):
     training = warmed_up(job)
-    with hollow.recording() as log, mock.patch.object(agreement, "_maximum", wraps=agreement._maximum) as meeting:
+    with hollow.recording() as log, mock.patch.object(meetings, "_maximum", wraps=meetings._maximum) as meeting:
         training.forward_backward()
     beside_compute = [call for call in log.of_kind("kernel", "copy") if call.stream]
     comparisons = sum("CompareEq" in name for name in log.kernels)

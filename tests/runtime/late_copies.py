@@ -7,7 +7,7 @@ from unittest import mock
 
 import torch
 
-from yafsdp_compile.runtime.host import HostLink
+from yafsdp_compile.runtime.streams import HostLink
 
 # It holds no tensor. `finished` is a list that is empty until the host has waited.
 Entry = collections.namedtuple("Entry", "link finished")

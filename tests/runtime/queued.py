@@ -6,7 +6,7 @@ import pytest
 import torch
 import torch.distributed as dist
 
-from yafsdp_compile.runtime.device import Device
+from yafsdp_compile.runtime.streams import Streams
 from yafsdp_compile.runtime.transport import Transport
 
 needs_all_to_all = pytest.mark.skipif(torch.__version__ < "2.13", reason="gloo has no all-to-all of lists")
@@ -15,7 +15,7 @@ needs_all_to_all = pytest.mark.skipif(torch.__version__ < "2.13", reason="gloo h
 @functools.cache
 def as_on_a_gpu():
     """It holds for meshes that are made afterwards."""
-    build, choose = Device.__init__, Transport.choose
+    build, choose = Streams.__init__, Transport.choose
 
     def lagging(self, device, queues, concurrent):
         build(self, device, True, concurrent)
@@ -24,7 +24,7 @@ def as_on_a_gpu():
     def wait(event):
         event.query = lambda: True
 
-    Device.__init__ = lagging
+    Streams.__init__ = lagging
     Transport.choose = lambda name, backend, costs: choose(name, "nccl", costs)
     torch.cpu.Event.query, torch.cpu.Event.synchronize = lambda event: False, wait
     dist.ProcessGroup._start_coalescing = dist.ProcessGroup._end_coalescing = lambda group, device: None

@@ -11,6 +11,7 @@ from torch import nn
 import yafsdp_compile as yafsdp
 from tests.harness import Traffic, assert_matches, compiled, new_mesh, run_cases, whole
 from tests.scenarios.test_loops import is_sharded, no_sync
+from yafsdp_compile.runtime import runtime
 from yafsdp_compile.sharding import registry
 
 
@@ -90,14 +91,14 @@ def without_room_no_sync_reduces():
     def step(model, rank, number):
         if not is_sharded(model):
             return accumulate(model, rank, number + 2)
-        conductor = registry.record_of(next(model.parameters())).runtime.conductor
+        coordinator = runtime.runtime_of(registry.record_of(next(model.parameters()))).coordinator
         # It may change between the microbatches of one step.
-        for micro, conductor.may_defer in enumerate([number % 2 == 1, False]):
+        for micro, coordinator.may_defer in enumerate([number % 2 == 1, False]):
             traffic.clear()
             with yafsdp.no_sync(model):
                 microbatch(model, rank, number + 2, micro)
-            assert bool(traffic.reduces) != conductor.may_defer
-            assert {one.grad.placements[0].is_partial() for one in model.parameters()} == {conductor.may_defer}
+            assert bool(traffic.reduces) != coordinator.may_defer
+            assert {one.grad.placements[0].is_partial() for one in model.parameters()} == {coordinator.may_defer}
         return microbatch(model, rank, number + 2, 2)
 
     prepare = functools.partial(yafsdp.shard, mesh=new_mesh())

@@ -121,8 +121,8 @@ def test_on_cuda_a_product_writes_a_wider_slot_in_one_kernel(monkeypatch):
 
     with Recording():
         slot, operand = torch.empty(4, 4, device="cuda"), torch.empty(4, 4, dtype=torch.bfloat16, device="cuda")
-        conductor = SimpleNamespace(write=lambda *_: [slot], executor=SimpleNamespace(call=Call(None)))
-        monkeypatch.setattr(kernels, "active", [conductor])
+        player = SimpleNamespace(write=lambda *_: [slot], executor=SimpleNamespace(call=Call(None)))
+        monkeypatch.setattr(kernels, "active", [player])
         seen.clear()
         kernels.write_matmul(None, [0], [0], operand, operand, False)
     assert seen == [torch.ops.aten.mm.dtype_out]

@@ -13,7 +13,7 @@ from torch import nn
 
 import yafsdp_compile as yafsdp
 from tests.harness import Stack, assert_matches, batch, compiled, plain_step, run_cases
-from yafsdp_compile.runtime import deadlocks, waiting
+from yafsdp_compile.runtime import watchdog
 from yafsdp_compile.testing import RankFailure, run_ranks
 
 
@@ -59,7 +59,7 @@ def autograd_grad_of_weights_that_one_rank_skipped():
 
 def a_slow_rank_is_reported():
     model = yafsdp.shard(Stack())
-    with mock.patch.object(waiting.log, "warning") as warning:
+    with mock.patch.object(watchdog.log, "warning") as warning:
         time.sleep(1 - dist.get_rank())
         model(batch(0, 0))
     if dist.get_rank() == 1:
@@ -80,7 +80,7 @@ def a_rank_that_another_waits_for_in_a_barrier_is_told():
 
 
 def impatient():
-    waiting.PATIENCE_SECONDS = deadlocks._SECONDS = 0.2
+    watchdog.PATIENCE_SECONDS = watchdog._SECONDS = 0.2
 
 
 def one_rank_skips_its_backward():
@@ -119,7 +119,7 @@ def test_ranks_that_cannot_take_turns():
 
 
 def test_a_long_wait():
-    assert 2 * waiting.PATIENCE_SECONDS < 60
+    assert 2 * watchdog.PATIENCE_SECONDS < 60
     run_cases(
         2, a_slow_rank_is_reported, a_rank_that_another_waits_for_in_a_barrier_is_told, setup=impatient, timeout=60
     )

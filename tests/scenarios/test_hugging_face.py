@@ -12,7 +12,7 @@ from tests.harness import assert_matches, compiled, run_cases, start_collectives
 from tests.integrations.common import SETTINGS, llama, transformers
 from tests.scenarios.test_habits import decaying
 from tests.scenarios.test_loops import is_sharded
-from tests.sharding.test_changes import whole_model
+from tests.sharding.test_reshard import whole_model
 
 pytestmark = pytest.mark.extras
 peft = pytest.importorskip("peft")

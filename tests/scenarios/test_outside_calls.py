@@ -11,7 +11,6 @@ from torch import nn
 from torch.nn.utils import parametrize
 
 import yafsdp_compile as yafsdp
-from tests.backend import test_heads
 from tests.backend.test_peak_memory import fitted
 from tests.harness import (
     WIDTH,
@@ -24,8 +23,9 @@ from tests.harness import (
     run_cases,
     whole,
 )
+from tests.passes.dynamo import test_chunk_loss
 from tests.sharding.test_experts import divided, moe
-from tests.sharding.test_tensor import needs_operators, trained_pair
+from tests.sharding.test_sharded_tensor import needs_operators, trained_pair
 
 pytestmark = needs_operators
 
@@ -207,8 +207,8 @@ def a_constructors_values_that_leave_little_trace():
 
 def late_logits():
     torch.manual_seed(0)
-    plain = test_heads.Model(test_heads.plain)
-    model, tokens = fitted(copy.deepcopy(plain), peak="1GiB"), test_heads.batch(0, 0)
+    plain = test_chunk_loss.Model(test_chunk_loss.plain)
+    model, tokens = fitted(copy.deepcopy(plain), peak="1GiB"), test_chunk_loss.batch(0, 0)
 
     @torch.compile(backend="aot_eager")
     @torch.no_grad()

@@ -23,7 +23,7 @@ from tests.harness import (
     run_cases,
     whole,
 )
-from yafsdp_compile.sharding import world
+from yafsdp_compile.sharding import device_mesh
 
 BF16 = {"param_dtype": torch.bfloat16, "reduce_dtype": torch.float32}
 
@@ -113,7 +113,7 @@ def lora_reduces_only_adapters_and_ignores_depth():
             ),
         )
         assert sum(traffic.reduces) == 3 * depth * 2 * (2 * WIDTH * 4)
-        peaks += [runtime.conductor.executor.arena_bytes for runtime in world.runtimes.values()]
+        peaks += [runtime.player.executor.arena_bytes for runtime in device_mesh.runtimes.values()]
     assert peaks == [2048, 2048]
 
 

@@ -26,7 +26,7 @@ from tests.harness import (
 )
 from tests.runtime.queued import as_on_a_gpu, needs_all_to_all
 from tests.scenarios.test_loops import by_blocks, is_sharded, no_sync
-from yafsdp_compile.runtime import serving
+from yafsdp_compile.runtime.agreement.turns import choose_rank
 
 WAYS = compiled, by_blocks, yafsdp.shard
 
@@ -180,7 +180,7 @@ def graphs_that_are_cut_differently_agree_and_are_traced_again():
     turns = []
 
     def step(model, rank, number):
-        with mock.patch.object(serving, "choose", wraps=serving.choose) as choose:
+        with mock.patch("yafsdp_compile.runtime.agreement.turns.choose_rank", wraps=choose_rank) as choose:
             loss = model(batch(rank, number, 3 if rank and number else 4)).square().mean()
             loss.backward()
         turns.extend([choose.called] * is_sharded(model))

@@ -7,16 +7,17 @@ import torch
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
+from yafsdp_compile.runtime.agreement.contracts import Contracts
 from yafsdp_compile.schedule.calls import Binding, Call
-from yafsdp_compile.schedule.contracts import Contracts
 from yafsdp_compile.schedule.costs import Costs
 from yafsdp_compile.schedule.executor import Executor
-from yafsdp_compile.schedule.hardware import PROFILES, Topology
-from yafsdp_compile.schedule.joining import join
+from yafsdp_compile.schedule.hardware import PROFILES
 from yafsdp_compile.schedule.layout import Layout
+from yafsdp_compile.schedule.mesh import MeshPlan
 from yafsdp_compile.schedule.program import Instruction, Program, one_bucket
+from yafsdp_compile.schedule.step import plan_step
 
-COSTS = Costs(PROFILES["cpu"], Topology(2))
+COSTS = Costs(PROFILES["cpu"], MeshPlan(2))
 CELL = 256
 quick = settings(derandomize=True, deadline=None, max_examples=150, database=None)
 
@@ -120,7 +121,7 @@ def run(executor, call, cue):
 
 
 def executor_for(joined):
-    executor = Executor(Cells(), Topology(2))
+    executor = Executor(Cells(), MeshPlan(2))
     executor.reserve(joined.arena_bytes)
     return executor
 
@@ -130,7 +131,7 @@ def executor_for(joined):
 def test_every_call_reads_its_own_weights_and_every_gradient_arrives(calls, slack):
     least = max(call.binding.program.arena_bytes for call in calls)
     budget = slack and int(slack * least)
-    joined = join(calls, COSTS, budget)
+    joined = plan_step(calls, COSTS, budget)
     executor = executor_for(joined)
     for _ in range(2):
         for call, cue in zip(calls, joined.cues):
@@ -144,7 +145,7 @@ def test_every_call_reads_its_own_weights_and_every_gradient_arrives(calls, slac
 @quick
 @given(steps(), st.data())
 def test_a_rank_that_plays_the_step_out_runs_the_collectives_of_one_that_computes_it(calls, data):
-    joined, leaves = join(calls, COSTS, None), data.draw(st.integers(0, len(calls)))
+    joined, leaves = plan_step(calls, COSTS, None), data.draw(st.integers(0, len(calls)))
     follower, leaver = executor_for(joined), executor_for(joined)
     for position, pair in enumerate(zip(calls, joined.cues)):
         for executor in (follower, leaver) if position < leaves else (follower,):
@@ -189,7 +190,7 @@ def test_offloaded_shards_are_copied_before_each_gather_and_few_gradients_stay(c
         layouts = tuple(replace(one, offload=True) for one in binding.program.layouts)
         bindings.setdefault(binding, Binding(replace(binding.program, layouts=layouts), binding.keys))
     calls = [call._replace(binding=bindings[call.binding]) for call in calls]
-    joined, executor = join(calls, COSTS, budget), Executor(cells := OffloadingCells(), Topology(2))
+    joined, executor = plan_step(calls, COSTS, budget), Executor(cells := OffloadingCells(), MeshPlan(2))
     executor.reserve(joined.arena_bytes)
     executor.keeps_uploads = keeps_uploads
     for call, cue in zip(calls, joined.cues):
@@ -202,7 +203,7 @@ def test_offloaded_shards_are_copied_before_each_gather_and_few_gradients_stay(c
 def test_equal_blocks_take_the_room_of_two_at_any_depth_and_each_is_gathered_ahead():
     for depth in (4, 40):
         calls = calls_of([region(number, [3, 5], "plain") for number in range(depth)])
-        joined = join(calls, COSTS, None)
+        joined = plan_step(calls, COSTS, None)
         executor = executor_for(joined)
         for call, cue in zip(calls, joined.cues):
             assert call.opens or cue.starts[0] in executor.weights
@@ -224,7 +225,7 @@ def meetings_of(contracts, calls):
 def test_ranks_meet_at_every_call_until_a_step_has_repeated_and_then_only_at_the_ends():
     regions = [region(number, [1], "plain") for number in range(5)]
     usual, short = calls_of(regions), calls_of(regions[:2] + regions[3:])
-    contracts = Contracts(lambda calls, barriers: join(calls, COSTS, None, barriers))
+    contracts = Contracts(lambda calls, barriers: plan_step(calls, COSTS, None, barriers))
     assert [len(meetings_of(contracts, usual)) for _ in range(2)] == [10, 10]
     assert meetings_of(contracts, usual) == [(0, 0), (4, 0), (5, 0), (9, 0)]
     # A forward with no backward is no breach.

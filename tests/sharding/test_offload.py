@@ -37,8 +37,9 @@ from yafsdp_compile.backend.options import parse_options
 from yafsdp_compile.backend.stages import start_graph
 from yafsdp_compile.passes import default_passes
 from yafsdp_compile.passes.dynamo.capture_weights import capture_weights
+from yafsdp_compile.runtime import runtime
 from yafsdp_compile.sharding import registry
-from yafsdp_compile.sharding.reads import install_reads
+from yafsdp_compile.sharding.parameter_access import install_reads
 
 offload = functools.partial(yafsdp.shard, offload=True)
 
@@ -49,7 +50,7 @@ def by_blocks(model, **options):
 
 
 def runtime_of(model):
-    return registry.record_of(next(model.parameters())).runtime
+    return runtime.runtime_of(registry.record_of(next(model.parameters())))
 
 
 def assert_on_the_host(model, device):
@@ -251,7 +252,7 @@ def test_ranks_that_take_turns():
 
 def copies_start_early_and_end_before_the_users_code_runs():
     model = compiled(offload(Stack(8), mesh=new_mesh()))
-    runner, traffic = runtime_of(model).groups.runner, Traffic()
+    streams, traffic = runtime_of(model).groups.streams, Traffic()
     for number in range(3):
         plain_step(model, dist.get_rank(), number)
     traffic.clear()
@@ -265,7 +266,7 @@ def copies_start_early_and_end_before_the_users_code_runs():
         traffic.reduces = mock.Mock(append=lambda nbytes: (count(nbytes), waiting.append(downloads().count([]))))
 
         def downloads():
-            return [entry.finished for entry, _ in copies if entry.link is runner.downloads]
+            return [entry.finished for entry, _ in copies if entry.link is streams.downloads]
 
         loss.backward()
     assert len(downloads()) == len(waiting) > 8 and all(downloads())
@@ -279,7 +280,7 @@ def backward_uploads_nothing_that_the_budget_keeps():
     loss = model(batch(0, 0)).sum()
     with late_copies() as copies:
         loss.backward()
-    assert {entry.link for entry, _ in copies} == {runtime_of(model).groups.runner.downloads}
+    assert {entry.link for entry, _ in copies} == {runtime_of(model).groups.streams.downloads}
 
 
 def offload_as_on_a_gpu():

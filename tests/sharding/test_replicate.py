@@ -15,7 +15,7 @@ import yafsdp_compile as yafsdp
 from tests.harness import WIDTH, Stack, assert_matches, batch, compiled, plain_step, run_cases, sgd, whole
 from tests.scenarios.test_loops import by_blocks, no_sync
 from tests.scenarios.test_taking_turns import ALL, EXPERTS, Routed, following
-from tests.sharding.test_tensor import needs_operators
+from tests.sharding.test_sharded_tensor import needs_operators
 
 
 def replicating(*names, then=compiled, **settings):

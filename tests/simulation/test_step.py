@@ -9,8 +9,9 @@ from torch.fx import Graph, GraphModule
 from yafsdp_compile import _torch
 from yafsdp_compile.passes import Graphs, ops
 from yafsdp_compile.passes.nodes import call
-from yafsdp_compile.schedule.hardware import Hardware, Link, Topology
+from yafsdp_compile.schedule.hardware import Hardware, Link
 from yafsdp_compile.schedule.layout import Layout
+from yafsdp_compile.schedule.mesh import MeshPlan
 from yafsdp_compile.simulation import simulate
 
 aten = torch.ops.aten
@@ -61,7 +62,7 @@ def graph_of(schedule, first_input):
 
 
 def region(forward, backward=None, topology=None, hardware=ROUND, budget=None):
-    topology = topology or Topology(2)
+    topology = topology or MeshPlan(2)
     weights = (Layout((WIDTH, WIDTH), torch.float32, torch.float32, topology.shard_ranks),) * 2
     modules = graph_of(forward, "x"), backward and graph_of(backward, "tangents")
     return Graphs(*modules, weights, torch.device("cpu"), topology, hardware, budget)
@@ -89,14 +90,14 @@ def test_prefetch_hides_a_gather_but_the_link_serves_one_at_a_time():
 
 def test_latency_is_paid_for_each_ring_step():
     hardware = replace(ROUND, launch_seconds=0.5, within_host=replace(LINK, latency=4.0))
-    timeline = simulate([region("gather0 wait0 use0", topology=Topology(4))], hardware=hardware)
+    timeline = simulate([region("gather0 wait0 use0", topology=MeshPlan(4))], hardware=hardware)
     assert timeline.step_seconds == pytest.approx(0.5 + 3 * 4 + 3 + 1)
 
 
 def test_only_the_ring_steps_between_hosts_pay_their_latency():
     links = {"within_host": Link(1.0, 1e20), "between_hosts": Link(10.0, 1e20)}
     hardware = replace(ROUND, ranks_per_host=4, **links)
-    timeline = simulate([region("gather0 wait0", topology=Topology(8))], hardware=hardware)
+    timeline = simulate([region("gather0 wait0", topology=MeshPlan(8))], hardware=hardware)
     assert timeline.step_seconds == pytest.approx(6 * 1 + 10)
 
 
@@ -146,11 +147,11 @@ def test_the_peak_holds_the_shards_the_arena_and_the_live_activations():
     ("topology", "sent", "crossing"),
     [
         # A ring over 2 hosts of 2 ranks: each collective sends 3/4, and one rank of each host sends it across.
-        (Topology(4), 3 * 3 / 4, 3 * 3 / 8),
+        (MeshPlan(4), 3 * 3 / 4, 3 * 3 / 8),
         # The second gather stays within a host.
-        (Topology(4, secondary_ranks=2), 2 * 3 / 4 + 1 / 2, 2 * 3 / 8),
+        (MeshPlan(4, secondary_ranks=2), 2 * 3 / 4 + 1 / 2, 2 * 3 / 8),
         # Only the all-reduce of a half-sized shard crosses.
-        (Topology(2, replicas=2), 3 / 2 + 1 / 2, 1 / 2),
+        (MeshPlan(2, replicas=2), 3 / 2 + 1 / 2, 1 / 2),
     ],
 )
 def test_bytes_between_hosts(topology, sent, crossing):

@@ -116,6 +116,6 @@ def test_a_failure_raises_on_all_ranks_and_keeps_the_previous_export(tmp_path):
     for is_a_file, on_the_meta_device, different in run_ranks(_fail_each_way, 2, tmp_path):
         assert "is a file" in is_a_file
         assert "Call initialize() or load() first" in on_the_meta_device
-        assert "only some have bias [1]" in different
+        assert "bias [1]" in different and "on the same model" in different
     assert os.listdir(tmp_path) == ["model.safetensors"]
     assert_same(_read(tmp_path), dict(plain(Odd).state_dict()))

@@ -8,13 +8,14 @@ import pytest
 import torch.distributed as dist
 
 from tests.weights.models import Odd, assert_same, on_cpu, on_meta, plain, refusal
+from yafsdp_compile.runtime import meetings
 from yafsdp_compile.testing import RankFailure, run_ranks
 from yafsdp_compile.weights import export, initialize, load
 
 safetensors = pytest.importorskip("safetensors.torch")
 
 # The victim dies in the last call of this, and in the first call of any other place.
-EXCHANGE = "torch.distributed.all_gather_object"
+EXCHANGE = "yafsdp_compile.runtime.meetings._maximum"
 
 
 def _die(*args, **options):
@@ -26,13 +27,13 @@ def _call(root, call, victim, place):
     dist.barrier()
     dying = _die
     if place == EXCHANGE:
-        exchange = dist.all_gather_object
+        exchange = meetings._maximum
         with mock.patch(EXCHANGE, wraps=exchange) as counted:
             export(model, root / "rehearsal")
         steps = iter([exchange] * (counted.call_count - 1))
 
         def dying(*args):
-            next(steps, _die)(*args)
+            return next(steps, _die)(*args)
 
     if dist.get_rank() == victim:
         mock.patch(place, dying).start()
@@ -43,13 +44,13 @@ def _call(root, call, victim, place):
 @pytest.mark.parametrize(
     ("call", "victim", "place", "state", "seed"),
     [
-        (export, 1, "yafsdp_compile.weights.tree.distinct_tensors", "still has its earlier weights", 0),
+        (export, 1, "yafsdp_compile.weights.module_tree.distinct_tensors", "still has its earlier weights", 0),
         (export, 1, "yafsdp_compile.weights.shards.gather", "still has its earlier weights", 0),
         (export, 0, "os.replace", "either its earlier weights or the new ones", 0),
         (export, 1, EXCHANGE, "has the new weights", 1),
-        (load, 0, "yafsdp_compile.weights.tree.distinct_tensors", "Nothing was loaded.", 0),
+        (load, 0, "yafsdp_compile.weights.module_tree.distinct_tensors", "Nothing was loaded.", 0),
         (load, 1, "yafsdp_compile.weights.shards.install", "the model is incomplete", 0),
-        (initialize, 1, "yafsdp_compile.weights.tree.distinct_tensors", "Nothing was initialised.", 0),
+        (initialize, 1, "yafsdp_compile.weights.module_tree.distinct_tensors", "Nothing was initialised.", 0),
         (initialize, 0, "yafsdp_compile.weights.shards.equalize_replicas", "Nothing was initialised.", 0),
     ],
 )

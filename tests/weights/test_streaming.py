@@ -10,7 +10,7 @@ from torch.distributed.tensor import Shard
 import yafsdp_compile as yafsdp
 from benchmarks import memory
 from tests.harness import Stack, Traffic, new_mesh, run_cases
-from tests.sharding.test_inference import language_model
+from tests.sharding.test_generation import language_model
 from yafsdp_compile.testing import run_ranks
 
 

@@ -53,7 +53,7 @@ class GraphCheck(_Check, custom_graph_pass.CustomGraphPass):
 
 
 @dataclass(frozen=True)
-class Kernel:
+class ScheduledKernel:
     """`operator` is set if the kernel calls one. `reads` names buffers, each by the one that owns its memory."""
 
     operator: Any
@@ -79,7 +79,7 @@ class KernelCheck(_Check, getattr(custom_graph_pass, "CustomSchedulerPass", obje
             names = (read.name for read in part.read_writes.reads if not isinstance(read, WeakDep))
             reads = (part.scheduler.mutation_real_name.get(name, name) for name in names)
             operator = getattr(part.node, "op_overload", None)
-            kernels.append(Kernel(operator, part.node.origins, {owners.get(name, name) for name in reads}))
+            kernels.append(ScheduledKernel(operator, part.node.origins, {owners.get(name, name) for name in reads}))
         self.check(V.graph.module.graph, kernels)
         return nodes
 

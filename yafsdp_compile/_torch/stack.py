@@ -14,9 +14,12 @@ import torch._dynamo.external_utils
 from torch import nn
 from torch._dynamo.eval_frame import OptimizedModule
 
+from yafsdp_compile._torch.autograd import backward_id
+
 __all__ = ["OptimizedModule"]
 
 
+COMPILED_CALL = "_compiled_call_impl"
 MODULE_CALL = nn.Module._call_impl.__code__
 
 
@@ -92,6 +95,11 @@ def unwrap(module: nn.Module) -> nn.Module:
     return module
 
 
+def plain_name(path: str) -> str:
+    """The name of a module or a parameter, without the wrappers of `torch.compile`."""
+    return ".".join(part for part in path.split(".") if part != "_orig_mod")
+
+
 def backend_of(module: nn.Module) -> Any:
     """The backend function that `torch.compile(module)` or `module.compile()` was given, if any."""
     return [None, *_layers(_callback_of(module))][-1]
@@ -140,3 +148,28 @@ def _instructions_at(code: CodeType, offset: int) -> tuple[dis.Instruction, dis.
     real = [one for one in dis.get_instructions(code) if one.opname != "EXTENDED_ARG"]
     position = max(bisect.bisect(real, offset, key=lambda one: one.offset) - 1, 0)
     return real[position], real[min(position + 1, len(real) - 1)]
+
+
+def model_is_running() -> bool:
+    """Hooks could tell us too, but an exception would leave their state behind."""
+    if backward_id() is not None or outermost_module_call() is not None:
+        return True
+    return _is_in_forward()
+
+
+def watches_backward() -> bool:
+    """Whether this is code that autograd has called, other than a module's forward that it runs again."""
+    return backward_id() is not None and not _is_in_forward()
+
+
+def _is_in_forward() -> bool:
+    # Someone may call `forward` itself.
+    forwards = (frame for frame in frames() if frame.f_code.co_name == "forward")
+    return any(isinstance(frame.f_locals.get("self"), nn.Module) for frame in forwards)
+
+
+def outermost_call() -> object:
+    """An object that stays the same throughout the outermost module call, and is new outside any."""
+    frame = outermost_module_call()
+    # A frame's id is reused once it returns; a mark among its locals dies with it.
+    return object() if frame is None else frame.f_locals.setdefault("<yafsdp>", object())

@@ -16,6 +16,27 @@ from torch.utils._pytree import tree_flatten, tree_leaves, tree_map_only
 __all__ = ["is_fake", "tree_flatten", "tree_leaves", "tree_map_only", "wraps_others"]
 
 
+foreach_add_ = torch._foreach_add_
+foreach_copy_ = torch._foreach_copy_
+foreach_div_ = torch._foreach_div_
+foreach_norm = torch._foreach_norm
+foreach_zero_ = torch._foreach_zero_
+# Keys of a module's attributes.
+PARAMETERS, CHILDREN = "_parameters", "_modules"
+
+
+def is_operator(target: Any) -> bool:
+    return hasattr(target, "_schema")
+
+
+def schema(operator: Any) -> Any:
+    return operator._schema
+
+
+def children(module: nn.Module) -> dict[str, Any]:
+    return module._modules
+
+
 def own_parameters(module: nn.Module) -> dict[str, Any]:
     return module._parameters
 
@@ -40,6 +61,10 @@ def refresh_rnn(module: Any) -> None:
 
 def versions(tensors: Iterable[Tensor | None]) -> list[int]:
     return [-1 if tensor is None else tensor._version for tensor in tensors]
+
+
+def version(tensor: Tensor) -> int:
+    return 0 if tensor.is_inference() else tensor._version
 
 
 def version_counter(tensor: Tensor) -> Tensor:
@@ -85,7 +110,7 @@ def copy_hooks(source: Tensor, target: Tensor) -> None:
 
 
 def was_written(tensor: Tensor) -> bool:
-    return not tensor.is_inference() and tensor._version > 0
+    return version(tensor) > 0
 
 
 def can_set_data(tensor: Tensor, value: Tensor) -> bool:

@@ -14,7 +14,7 @@ from yafsdp_compile.errors import ShardingError
 from yafsdp_compile.names import listing
 from yafsdp_compile.passes.markers import parameter_behind
 from yafsdp_compile.runtime import experts
-from yafsdp_compile.sharding import registry, world
+from yafsdp_compile.sharding import device_mesh, registry
 from yafsdp_compile.sharding.refusals import refuse_wrappers
 from yafsdp_compile.sharding.shard import shard, unsharded_parameters
 
@@ -28,7 +28,7 @@ def shard_if_needed() -> bool:
     if root is None:
         return False
     if fresh := unsharded_parameters(root):
-        if world.has_other_ranks():
+        if device_mesh.has_other_ranks():
             _refuse_if_unsafe(root, callers, fresh)
         with _torch.dynamo.real_tensors():
             shard(root)
@@ -57,7 +57,7 @@ def check_inputs(inputs: Sequence[Any]) -> None:
     _refuse_composable_checkpoint()
     trained = [value for value in inputs if isinstance(value, nn.Parameter) and value.requires_grad]
     missed = [value for value in trained if not registry.record_of(value) and not registry.is_left_whole(value)]
-    if missed and world.has_other_ranks():
+    if missed and device_mesh.has_other_ranks():
         shapes = listing(str(list(value.shape)) for value in missed)
         raise ShardingError(
             f"The compiled code trains parameters of shapes {shapes} that are not sharded, and it is not a module "

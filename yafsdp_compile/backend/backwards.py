@@ -28,7 +28,7 @@ Generate = Callable[[GraphModule, list[Any]], Boxed]
 
 
 @dataclass(frozen=True)
-class Stored:
+class CachedBackward:
     """What the cache keeps beside the code for the `expected` mask of missing tangents.
 
     All code may write over the inputs at the positions `donated`. One of them may have been `returned` by forward too.
@@ -48,14 +48,14 @@ def compile_expected(
     unused: Sequence[int],
     results: set[int],
     generate: Generate,
-) -> tuple[Stored, Boxed]:
+) -> tuple[CachedBackward, Boxed]:
     """Edits `module`. `unused` are places among forward's outputs, and `results` the storages of them all."""
     places = map(_torch.autograd.output_place, _torch.autograd.tangent_inputs(module.graph))
     expected = mask_of([place in unused for place in places])
     returned = _returned_logits(module.graph, reach, expected, results)
     if returned is not None and not _torch.inductor.donate(returned):
         returned = None
-    stored = Stored(reach, expected, Snapshot(module, inputs), _torch.inductor.donated(), returned)
+    stored = CachedBackward(reach, expected, Snapshot(module, inputs), _torch.inductor.donated(), returned)
     return stored, _compile(module, inputs, reach, expected, generate)
 
 
@@ -121,7 +121,7 @@ class Backwards:
 
         return self._choosing(reach, build, connect, None)
 
-    def compiled(self, stored: Stored, code: Boxed, generate: Generate, connect: Callable[..., Boxed]) -> Boxed:
+    def compiled(self, stored: CachedBackward, code: Boxed, generate: Generate, connect: Callable[..., Boxed]) -> Boxed:
         def build(missing: int, args: list[Any]) -> tuple[Guard, Boxed]:
             if missing == stored.expected:
                 return _anything, code

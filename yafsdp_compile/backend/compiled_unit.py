@@ -21,11 +21,12 @@ from yafsdp_compile.names import listing
 from yafsdp_compile.passes.graphs import AnyGraph, Graphs, Unit
 from yafsdp_compile.passes.nodes import example
 from yafsdp_compile.runtime import kernels, loss_kernels  # noqa: F401  (importing registers them)
+from yafsdp_compile.runtime.anchor import make_anchor
 from yafsdp_compile.runtime.bindings import Bound
-from yafsdp_compile.runtime.conductor import Conductor
-from yafsdp_compile.runtime.gradients import make_anchor
-from yafsdp_compile.runtime.records import Record, refuse_changed, versions
-from yafsdp_compile.runtime.runtime import Runtime
+from yafsdp_compile.runtime.changes import refuse_changed, versions
+from yafsdp_compile.runtime.param_records import Record
+from yafsdp_compile.runtime.player import Player
+from yafsdp_compile.runtime.runtime import Runtime, runtime_of
 from yafsdp_compile.schedule.memory import MemoryPlan
 from yafsdp_compile.sharding import registry
 
@@ -88,14 +89,14 @@ class CompiledUnit:
         if number in self._borrowed and (node := _torch.autograd.compiled_node(outputs, first)) is not None:
             node.metadata["parameters"] = parameters
         for place, index in self.unit.escapes.items():
-            records[index].runtime.findings.watch(records[index].name, outputs[place])
+            runtime_of(records[index]).changes.watch(records[index].name, outputs[place])
         return outputs
 
     def _bind(self, parameters: Sequence[Tensor]) -> int:
         if (found := tuple(map(registry.record_of, parameters))) not in self._numbers:
             self._forget_deleted()
             records = tuple(record for record in found if record is not None)
-            if len(records) < len(found) or len({record.runtime for record in records}) > 1:
+            if len(records) < len(found) or len({runtime_of(record) for record in records}) > 1:
                 raise ShardingError(
                     "One compiled graph reads parameters that are sharded over different meshes, or not by "
                     "yafsdp_compile. Shard them over one mesh, or compile the models separately."
@@ -136,8 +137,8 @@ class CompiledUnit:
         bounds = self._bounds
 
         def run(args: list[Any]) -> Any:
-            def body(conductor: Conductor) -> Any:
-                arena, base = conductor.effects.arena, conductor.executor.cue.base
+            def body(player: Player) -> Any:
+                arena, base = player.arena, player.executor.cue.base
                 windows = [arena.window(base, program.weight_bytes, dtype) for dtype in dtypes]
                 args.extend(windows)
                 outputs = compiled(args)
@@ -147,10 +148,10 @@ class CompiledUnit:
 
             number, deferring, *saved = args[token_position].tolist()
             records, is_new = self.bindings[number], (number, is_backward) not in bounds
-            runtime = records[0].runtime
+            runtime = runtime_of(records[0])
             if is_backward:
                 refuse_changed(records, saved, range(len(records)) if len(records) < len(saved) else gathered)
-            bound = runtime.bind(program, records, self.settings) if is_new else bounds[number, is_backward]
+            bound = runtime.bindings.bind(program, records, self.settings) if is_new else bounds[number, is_backward]
             outputs = runtime.run(bound, body, bool(deferring), trains, interface.idle)
             bounds[number, is_backward] = bound
             return outputs

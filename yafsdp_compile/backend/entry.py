@@ -20,14 +20,14 @@ from yafsdp_compile.backend.stages import compile_graph, start_graph
 from yafsdp_compile.passes.graphs import Logits, Unit
 from yafsdp_compile.passes.markers import parameter_behind
 from yafsdp_compile.progress import Progress
-from yafsdp_compile.runtime.logits import lazy_logits
-from yafsdp_compile.runtime.records import Record
-from yafsdp_compile.runtime.runtime import Runtime
+from yafsdp_compile.runtime.lazy_logits import lazy_logits
+from yafsdp_compile.runtime.param_records import Record
+from yafsdp_compile.runtime.runtime import Runtime, runtime_of
 from yafsdp_compile.schedule.memory import Holdings
-from yafsdp_compile.sharding import registry, safety_net, world
+from yafsdp_compile.sharding import device_mesh, optimizer_hooks, registry
 from yafsdp_compile.sharding.buffer_uses import note_buffer_uses
 from yafsdp_compile.sharding.holdings import live_holdings
-from yafsdp_compile.sharding.reads import with_grad
+from yafsdp_compile.sharding.parameter_access import with_grad
 from yafsdp_compile.simulation.peak_planner import TooLittleMemory
 
 # What lasts while Dynamo works on one frame.
@@ -55,17 +55,17 @@ def yafsdp(
         compiled, plan = compile_graph(graph, compiler)
     except TooLittleMemory as error:
         # Other ranks may have smaller batches, and would wait for this one.
-        _runtime(graph.whole).conductor.fail(str(error))
+        _runtime(graph.whole).coordinator.fail(str(error))
         raise
     if not compiler.units:
-        if parsed.peak_memory is not None and not world.has_other_ranks():
+        if parsed.peak_memory is not None and not device_mesh.has_other_ranks():
             warnings.warn("peak_memory has no effect in a single process, where nothing is sharded.", stacklevel=1)
         return compiled
     last, runtime, is_cut, logits = compiler.units[-1], compiler.units[0].runtime, bool(graph.steps), graph.logits
     last.graph_break = _torch.dry_runs.break_reason(module), _torch.dry_runs.break_place(module)
     last.notes, last.memory_plan = graph.notes, plan
     if plan is not None:
-        runtime.conductor.plans.add(plan)
+        runtime.coordinator.plans.add(plan)
 
     def run(*args: Any) -> Any:
         with runtime.without_interludes() if is_cut else contextlib.nullcontext():
@@ -108,7 +108,7 @@ def _first_record(unit: Unit) -> Record:
 
 
 def _runtime(unit: Unit) -> Runtime:
-    return _first_record(unit).runtime
+    return runtime_of(_first_record(unit))
 
 
 def _returned_weights(module: GraphModule) -> dict[int, int]:
@@ -150,5 +150,5 @@ def _before_tracing() -> None:
 
 
 # `torch.compile` imports this module when it looks the backend up, even if it never calls it.
-safety_net.install()
+optimizer_hooks.install()
 _torch.dynamo.on_tracing(_before_tracing, _tracing.close)

@@ -11,10 +11,8 @@ from yafsdp_compile.passes import expert_ops, ops
 from yafsdp_compile.passes.nodes import view_chain
 from yafsdp_compile.passes.verify import ScheduleError
 
-_EXCHANGES = (expert_ops.route, expert_ops.exchange)
 
-
-def check_kernel_order(graph: Graph, kernels: Sequence[_torch.inductor.Kernel]) -> None:
+def check_kernel_order(graph: Graph, kernels: Sequence[_torch.inductor.ScheduledKernel]) -> None:
     """A kernel may read the arena only between the two arena operators that its reader lies between in `graph`."""
     planned: list[Node] = []
     readers: dict[Node, int] = {}
@@ -24,7 +22,7 @@ def check_kernel_order(graph: Graph, kernels: Sequence[_torch.inductor.Kernel]) 
             planned.append(node)
         elif any(view_chain(arg)[0].meta.get("yafsdp_arena") for arg in node.all_input_nodes):
             readers[node] = len(planned)
-        if node.target in _EXCHANGES:
+        if node.target in expert_ops.EXCHANGES:
             exchanges[node] = len(planned)
     arena = {node.name for node in graph.find_nodes(op="placeholder") if node.meta.get("yafsdp_arena")}
 
@@ -34,7 +32,7 @@ def check_kernel_order(graph: Graph, kernels: Sequence[_torch.inductor.Kernel]) 
             if planned[done] not in kernel.origins:
                 raise _moved(planned[done].name)
             done += 1
-        elif kernel.operator in _EXCHANGES:
+        elif kernel.operator in expert_ops.EXCHANGES:
             if not any(exchanges.get(origin) == done for origin in kernel.origins):
                 raise _moved("an exchange of tokens")
         elif kernel.reads & arena and not any(readers.get(origin) == done for origin in kernel.origins):

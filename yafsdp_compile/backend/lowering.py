@@ -14,7 +14,7 @@ from torch.fx import GraphModule
 from yafsdp_compile import _torch
 from yafsdp_compile._torch.caches import Boxed
 from yafsdp_compile.backend import kernel_order
-from yafsdp_compile.backend.backwards import Backwards, Stored, compile_expected, storages
+from yafsdp_compile.backend.backwards import Backwards, CachedBackward, compile_expected, storages
 from yafsdp_compile.backend.caching import Interface, cache_key
 from yafsdp_compile.backend.options import Options
 from yafsdp_compile.passes import ops, verify
@@ -25,8 +25,9 @@ from yafsdp_compile.passes.name_reads import watching_names
 from yafsdp_compile.passes.nodes import arguments, fake_mode
 from yafsdp_compile.passes.partitioned.drop_unused_gradients import Reach
 from yafsdp_compile.passes.running import Observer, run_passes
-from yafsdp_compile.schedule.hardware import Hardware, Topology
+from yafsdp_compile.schedule.hardware import Hardware
 from yafsdp_compile.schedule.layout import ALIGNMENT
+from yafsdp_compile.schedule.mesh import MeshPlan
 from yafsdp_compile.schedule.program import Program
 from yafsdp_compile.simulation.kernels import node_seconds
 from yafsdp_compile.simulation.sizes import nbytes
@@ -38,7 +39,7 @@ Connect = Callable[[Interface, Boxed], Boxed]
 class Target(NamedTuple):
     """What a graph is planned for. `model_numel` counts the parameters of the model that it belongs to."""
 
-    topology: Topology
+    topology: MeshPlan
     hardware: Hardware
     model_numel: int
 
@@ -145,7 +146,7 @@ def lower(
     def connecting(interface: Interface) -> Callable[[int, Boxed], Boxed]:
         return lambda idle, code: connect(replace(interface, idle=idle), code)
 
-    def load(value: tuple[Interface, Stored | None], code: Boxed) -> Boxed:
+    def load(value: tuple[Interface, CachedBackward | None], code: Boxed) -> Boxed:
         interface, stored = value
         if stored is None:
             return connect(interface, code)
@@ -210,7 +211,7 @@ def lower_plain(module: GraphModule, inputs: Sequence[Any], options: Options) ->
             return cache.hold(None, generate(graph, inputs))
         return cache.hold(*compile_expected(graph, list(inputs), Reach.of(graph.graph), unused, results, generate))
 
-    def load(stored: Stored | None, code: Boxed) -> Boxed:
+    def load(stored: CachedBackward | None, code: Boxed) -> Boxed:
         generate = functools.partial(_torch.inductor.generate_code, patches=patches, is_backward=True)
         return code if stored is None else backwards.compiled(stored, code, generate, lambda _, code: code)
 

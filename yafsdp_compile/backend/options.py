@@ -8,12 +8,12 @@ from dataclasses import dataclass, field, fields
 from typing import Any, Literal
 
 from yafsdp_compile import _torch
-from yafsdp_compile.errors import ShardingError
+from yafsdp_compile.errors import SettingError
 from yafsdp_compile.names import nearest, parse_bytes
 from yafsdp_compile.passes.graphs import Pass
 from yafsdp_compile.passes.pipeline import STAGES, default_passes
 from yafsdp_compile.passes.running import pass_name
-from yafsdp_compile.runtime.bindings import Settings
+from yafsdp_compile.runtime.bindings import RunOptions
 from yafsdp_compile.schedule.hardware import Hardware, find_hardware
 from yafsdp_compile.sharding.shard import shard
 
@@ -33,10 +33,6 @@ _FORBIDDEN = {
 }
 
 
-class MisplacedOption(ShardingError, ValueError):
-    pass
-
-
 @dataclass(frozen=True)
 class Options:
     transport: str = "auto"
@@ -53,14 +49,14 @@ class Options:
     progress: bool = True
     inductor_config: Mapping[str, Any] = field(default_factory=dict)
 
-    def settings(self, default: Hardware) -> Settings:
+    def settings(self, default: Hardware) -> RunOptions:
         summary = (
             f"transport={self.transport}, memory_budget={self.memory_budget}, "
             f"hardware={self.hardware and self.hardware.name}, passes={','.join(map(pass_name, self.passes))}"
         )
         fits = self.peak_memory is not None
         summary += f", peak_memory={self.peak_memory}, chunk_loss={self.chunk_loss}" if fits else ""
-        return Settings(self.hardware or default, self.transport, self.check_ranks, self.memory_budget, summary, fits)
+        return RunOptions(self.hardware or default, self.transport, self.check_ranks, self.memory_budget, summary, fits)
 
     @property
     def inductor_patches(self) -> dict[str, Any]:
@@ -76,7 +72,7 @@ def parse_options(options: Mapping[str, Any] | None = None, mode: str | None = N
     ours = {key: value for key, value in (options or {}).items() if key in OPTION_NAMES}
     theirs = {str(key).replace("-", "_"): value for key, value in (options or {}).items() if key not in OPTION_NAMES}
     for key in sorted(theirs.keys() & inspect.signature(shard).parameters.keys()):
-        raise MisplacedOption(
+        raise SettingError(
             f"{key} is an argument of shard, not an option of the backend. Call yafsdp_compile.shard(model, {key}=...) "
             f"before torch.compile."
         )

@@ -18,7 +18,7 @@ from yafsdp_compile.passes.graphs import DynamoGraph, Unit
 from yafsdp_compile.passes.pieces import Piece, Unshareable, join_pieces
 from yafsdp_compile.passes.running import run_passes
 from yafsdp_compile.passes.verify import ScheduleError
-from yafsdp_compile.runtime import offloading
+from yafsdp_compile.runtime import activation_offload
 from yafsdp_compile.schedule.layout import Layout
 from yafsdp_compile.schedule.memory import Holdings, MemoryPlan, usable
 from yafsdp_compile.simulation.peak_planner import Option, Survey, plan_peak
@@ -125,7 +125,11 @@ def _offloading(run: Run, shared: Sequence[int] | None) -> Run:
     """Without the positions of `shared` inputs, the piece only overlaps with the copies of the one before it."""
 
     def piece(*args: Any) -> Any:
-        with offloading.saved_on_device() if shared is None else offloading.saved_to_host(args[i] for i in shared):
+        with (
+            activation_offload.saved_on_device()
+            if shared is None
+            else activation_offload.saved_to_host(args[i] for i in shared)
+        ):
             return run(*args)
 
     return piece

@@ -18,7 +18,7 @@ import torch.nn.functional as F
 
 from yafsdp_compile import _torch
 from yafsdp_compile.cli.console import check_writable, say, write_file
-from yafsdp_compile.runtime.device import Device
+from yafsdp_compile.runtime.streams import Streams
 from yafsdp_compile.runtime.transport import Gather, Transport
 from yafsdp_compile.schedule.hardware import Hardware, Link, profile_text
 from yafsdp_compile.testing.ranks import run_ranks
@@ -192,12 +192,12 @@ class _Bench:
         """The time to launch a collective, and the link, through the transport that training uses."""
         ranks = group.size()
         on_gloo = _torch.distributed.group_backend(group, self.device) == "gloo"
-        transport, runner = Transport(on_gloo, not on_gloo, 0, 0), Device(self.device, not on_gloo, concurrent=False)
+        transport, streams = Transport(on_gloo, not on_gloo, 0, 0), Streams(self.device, not on_gloo, concurrent=False)
 
         def gathers(nbytes: int, count: int) -> Callable[[], list[Any]]:
             rows = torch.zeros(count, ranks, max(nbytes // ranks, 1), dtype=torch.uint8, device=self.device)
             bound = [Gather(transport, group, [full]) for full in rows]
-            return lambda: [runner.run(gather.start()) for gather in bound]
+            return lambda: [streams.run(gather.start()) for gather in bound]
 
         def wait(transfers: list[Any]) -> None:
             for transfer in transfers:

@@ -12,6 +12,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
+from yafsdp_compile import _torch
 from yafsdp_compile.encodings.packed import Packed, parts_for
 from yafsdp_compile.passes.ops import part_of
 
@@ -88,7 +89,7 @@ class FourBits(Packed):
 
     def methods(self, base: Any) -> dict[str, Any]:
         def forward(module: Any, x: Tensor) -> Tensor:
-            if isinstance(module._parameters["weight"], quantized):
+            if isinstance(_torch.tensors.own_parameters(module)["weight"], quantized):
                 return base.forward(module, x)
             # The library's own would write to its weights. This is what it computes for a batch.
             dtype, bias = module.compute_dtype or x.dtype, module.bias

@@ -21,7 +21,7 @@ from yafsdp_compile.integrations import staging, states
 from yafsdp_compile.integrations.preparing import Preparer, other_engine, refuse_setup
 from yafsdp_compile.integrations.versions import require_methods
 from yafsdp_compile.sharding import registry
-from yafsdp_compile.weights import adapters, pretrained, ranks, shards, tree
+from yafsdp_compile.weights import adapters, module_tree, pretrained, ranks, shards
 
 _OPTIMIZER_FILE = f"{OPTIMIZER_NAME}.bin"
 
@@ -72,7 +72,7 @@ class Accelerator(accelerate.Accelerator):
         if not _is_sharded(model):
             return super().get_state_dict(model, unwrap)
         saves = self.is_local_main_process if self.project_configuration.save_on_each_node else self.is_main_process
-        with tree.unwrapped(model) as model:
+        with module_tree.unwrapped(model) as model:
             state = model.state_dict(keep_vars=True)
         tensors = {name: value for name, value in state.items() if isinstance(value, Tensor)}
         ranks.require_same("get_state_dict", tensors)

@@ -13,7 +13,7 @@ from torch import Tensor, nn
 
 from yafsdp_compile.integrations.trainer import Trainer
 from yafsdp_compile.integrations.versions import check_version, require_methods
-from yafsdp_compile.sharding import inference, registry
+from yafsdp_compile.sharding import generation, registry
 from yafsdp_compile.weights.streaming import full_weights
 
 
@@ -62,7 +62,7 @@ class _Adapted(Trainer):
 
     def _wrap_model(self, model: nn.Module, training: bool = True, dataloader: Any = None) -> nn.Module:
         if getattr(self.args, "ds3_gather_for_generation", False):
-            inference.rather_whole.update(self.model.modules())
+            generation.rather_whole.update(self.model.modules())
         if (engine := getattr(self, "vllm_generation", None)) is not None:
             stream_to(engine)
         return super()._wrap_model(model, training, dataloader)

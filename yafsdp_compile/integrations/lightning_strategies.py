@@ -20,8 +20,8 @@ from yafsdp_compile.integrations.settings import Settings
 from yafsdp_compile.integrations.versions import require_methods
 from yafsdp_compile.sharding import registry
 from yafsdp_compile.sharding.contexts import no_sync
+from yafsdp_compile.sharding.device_mesh import computing_on
 from yafsdp_compile.sharding.shard import shard, unsharded_parameters
-from yafsdp_compile.sharding.world import computing_on
 from yafsdp_compile.weights import initialize
 
 require_methods(ModelParallelStrategy, ["setup", "setup_environment", "training_step", "setup_precision_plugin"])

@@ -21,8 +21,8 @@ from yafsdp_compile.errors import ShardingError
 from yafsdp_compile.integrations.input_hooks import replace_input_hooks
 from yafsdp_compile.integrations.settings import Settings
 from yafsdp_compile.sharding import registry
+from yafsdp_compile.sharding.device_mesh import computing_on, has_other_ranks
 from yafsdp_compile.sharding.shard import names_in, shard, unsharded_parameters
-from yafsdp_compile.sharding.world import computing_on, has_other_ranks
 
 # "inductor" is what `torch_compile=True` stands for, and it is what this backend generates code with.
 _BACKENDS = ("no", "inductor", "yafsdp")

@@ -17,10 +17,10 @@ from torch.distributed.tensor import DTensor, Replicate
 from torch.optim import Optimizer
 
 from yafsdp_compile.errors import ShardingError
-from yafsdp_compile.weights import atomic, ranks, shards, tree
+from yafsdp_compile.weights import atomic, module_tree, ranks, shards
 from yafsdp_compile.weights.folders import flush
 from yafsdp_compile.weights.loading import restore
-from yafsdp_compile.weights.recutting import load_shards
+from yafsdp_compile.weights.resharding import load_shards
 
 _OUTLINE = "state_dict.pt"
 
@@ -30,7 +30,7 @@ def exists(file: Path) -> bool:
 
 
 def save_model(model: nn.Module, file: Path) -> None:
-    with tree.unwrapped(model) as model:
+    with module_tree.unwrapped(model) as model:
         atomic.save(model.state_dict(), file.with_suffix(""))
 
 
@@ -40,7 +40,7 @@ def load_model(model: nn.Module, file: Path) -> None:
         return
     if not (file.with_suffix("") / ".metadata").is_file():
         raise ShardingError(f"{file.parent} has neither {file.name} nor a whole {file.stem}/. Check the folder.")
-    with tree.unwrapped(model) as model:
+    with module_tree.unwrapped(model) as model:
         state = model.state_dict()
         dcp.load(state, checkpoint_id=file.with_suffix(""))
         model.load_state_dict(state)

@@ -1,4 +1,4 @@
-"""Reads the buckets back from final graphs, so that a report also shows what a user's pass did."""
+"""Reads the buckets back from the step that was simulated, so that a report also shows what a user's pass did."""
 
 from __future__ import annotations
 
@@ -8,7 +8,6 @@ from dataclasses import dataclass, field
 from itertools import takewhile
 
 from yafsdp_compile.passes.graphs import Graphs
-from yafsdp_compile.passes.programs import program_of
 from yafsdp_compile.report.graph_text import weight_names
 from yafsdp_compile.simulation import Timeline
 
@@ -31,9 +30,10 @@ class BucketUse:
 def bucket_uses(regions: Sequence[Graphs], timeline: Timeline) -> list[BucketUse]:
     """The graphs cannot tell which gathers move data: between two, other graphs may or may not take the arena."""
     uses: dict[tuple[int, int | None], BucketUse] = {}
-    for region, graphs in enumerate(regions):
-        names = weight_names(graphs)
-        for each in (each for backward in (False, True) for each in program_of(graphs, backward).starts):
+    for call in timeline.step.calls if timeline.step else ():
+        region = call.binding.keys[0][0]
+        graphs, names = regions[region], weight_names(regions[region])
+        for each in call.binding.program.starts:
             own, nbytes = [names[i] for i in each.weights], sum(graphs.weights[i].nbytes for i in each.weights)
             use = uses.setdefault((region, each.bucket), BucketUse(region, each.bucket, label(own), own, nbytes))
             use.reduces += each.gradients
@@ -43,7 +43,7 @@ def bucket_uses(regions: Sequence[Graphs], timeline: Timeline) -> list[BucketUse
         use.forward_gathers += not span.backward
         use.backward_gathers += span.backward
         use.kept = max(0, use.kept - 1)
-    return list(uses.values())
+    return sorted(uses.values(), key=lambda use: use.region)
 
 
 def label(names: Sequence[str]) -> str:

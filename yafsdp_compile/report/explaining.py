@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 from collections.abc import Mapping
-from dataclasses import replace
 from typing import Any
 
 import torch
@@ -19,11 +18,12 @@ from yafsdp_compile.report.formats import Report
 from yafsdp_compile.report.live import latest_step
 from yafsdp_compile.report.planned_shards import find_weights
 from yafsdp_compile.report.tracing import Setup, trace_model
-from yafsdp_compile.runtime.records import Precision
-from yafsdp_compile.schedule.hardware import Topology, default_hardware
+from yafsdp_compile.runtime.param_records import Precision
+from yafsdp_compile.schedule.hardware import default_hardware
 from yafsdp_compile.schedule.memory import Holdings, Share
+from yafsdp_compile.schedule.mesh import MeshPlan
 from yafsdp_compile.sharding import refusals, registry
-from yafsdp_compile.sharding.forms import Placer
+from yafsdp_compile.sharding.placements import Placer
 
 _DEFAULT_WORLD_SIZE = 8
 
@@ -122,12 +122,14 @@ def find_setup(
 
     if runtime is not None and world_size is None:
         known = runtime.groups.topology
-        world_size = known.shard_ranks * known.replicas
+        world_size = known.world_size
         replicas, secondary_ranks = replicas or known.replicas, secondary_ranks or known.secondary_ranks
     elif world_size is None:
         in_group = dist.is_initialized() and dist.get_world_size() > 1
         world_size = dist.get_world_size() if in_group else _DEFAULT_WORLD_SIZE
-    topology = _topology(world_size, 1 if replicas is None else replicas, secondary_ranks)
+    topology = MeshPlan.of(world_size, 1 if replicas is None else replicas, secondary_ranks)
+    if world_size == 1:
+        raise ValueError("A single rank shards nothing. Pass a world_size of 2 or more.")
 
     own = next((p.device for p in model.parameters() if not p.is_meta), torch.device("cpu"))
     own = own if runtime is None else runtime.groups.device
@@ -138,14 +140,12 @@ def find_setup(
     accelerator = torch.accelerator.current_accelerator(check_available=True)
     # The CPU has fused attention too, whereas the meta device falls back to the full matrix of scores.
     traced = wanted if accelerator is not None and accelerator.type == wanted.type else torch.device("cpu")
-    if runtime is not None and topology == replace(runtime.groups.topology, host_ranks=None, concurrent=True):
+    if runtime is not None and topology == runtime.groups.topology.on_hosts(None):
         topology = runtime.groups.topology
         hardware = parsed.hardware or (runtime.groups.hardware if wanted == own else default_hardware(wanted))
     else:
         hardware = parsed.hardware or default_hardware(wanted)
-        hosts, rest = divmod(topology.shard_ranks, hardware.ranks_per_host)
-        spans_hosts = hosts > 1 and not rest and hardware.ranks_per_host > 1
-        topology = replace(topology, host_ranks=hardware.ranks_per_host if spans_hosts else None)
+        topology = topology.on_hosts(hardware.ranks_per_host)
     numel = sum(parameter.numel() for parameter in model.parameters())
     buffers = sum(buffer.numel() * buffer.itemsize for buffer in model.buffers())
     weights = find_weights(model, topology.shard_ranks, precision, offload, placement, expert_ranks)
@@ -153,20 +153,3 @@ def find_setup(
     # A host is taken to have as much to spare for each device as that device has.
     holdings = Holdings.of(shares, buffers, hardware.memory_bytes, hardware.memory_bytes)
     return Setup(parsed, Target(topology, hardware, numel), precision, traced, holdings, weights)
-
-
-def _topology(world_size: int, replicas: int, secondary_ranks: int | None) -> Topology:
-    counts = {"world_size": world_size, "replicas": replicas, "secondary_ranks": secondary_ranks}
-    for name, count in counts.items():
-        if count is not None and (type(count) is not int or count < 1):
-            raise ValueError(f"{name} must be a positive whole number, not {count!r}.")
-    if world_size == 1:
-        raise ValueError("A single rank shards nothing. Pass a world_size of 2 or more.")
-    ranks, rest = divmod(world_size, replicas)
-    if rest:
-        raise ValueError(f"replicas={replicas} does not divide world_size={world_size}.")
-    if secondary_ranks is not None and ranks % secondary_ranks:
-        raise ValueError(
-            f"secondary_ranks={secondary_ranks} does not divide the {ranks} ranks that a weight is sharded over."
-        )
-    return Topology(ranks, replicas, None if secondary_ranks == ranks else secondary_ranks)

@@ -27,7 +27,7 @@ class Report(Summary):
             "title": self.title,
             "simulation": True,
             "parameters": self.parameters,
-            "world_size": first.topology.shard_ranks * first.topology.replicas,
+            "world_size": first.topology.world_size,
             **{key: getattr(first.topology, key) for key in ("shard_ranks", "replicas", "secondary_ranks")},
             "hardware": first.hardware.name,
             "step_seconds": timeline.step_seconds,

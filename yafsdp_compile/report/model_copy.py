@@ -15,9 +15,9 @@ from torch.overrides import TorchFunctionMode
 from yafsdp_compile import _torch
 from yafsdp_compile.encodings.base import Encoding
 from yafsdp_compile.report.planned_shards import Weight, ignored_parameters
-from yafsdp_compile.runtime.records import Precision
+from yafsdp_compile.runtime.param_records import Precision
 from yafsdp_compile.schedule.layout import Layout
-from yafsdp_compile.sharding.reads import Read, install_reads
+from yafsdp_compile.sharding.parameter_access import Read, install_reads
 
 _EAGER_READS = "_yafsdp_eager_reads"
 
@@ -93,7 +93,7 @@ class StandIn(TorchFunctionMode):
     def _fill(self, module: nn.Module, dtype: torch.dtype | None) -> None:
         new = self.memo[id(module)]
         for key, value in vars(module).items():
-            if key not in ("_compiled_call_impl", "quant_state") and not key.startswith("_yafsdp"):
+            if key not in (_torch.stack.COMPILED_CALL, "quant_state") and not key.startswith("_yafsdp"):
                 vars(new)[key] = self.copy(value)
         own = _torch.tensors.own_parameters(new)
         if names := tuple(name for name, value in own.items() if id(value) in self.weights):

@@ -11,12 +11,12 @@ from torch import Tensor, nn
 
 from yafsdp_compile import _torch
 from yafsdp_compile.encodings.packed import Packed
-from yafsdp_compile.runtime.records import Precision
+from yafsdp_compile.runtime.param_records import Precision
 from yafsdp_compile.schedule.layout import Layout
 from yafsdp_compile.sharding import registry
 from yafsdp_compile.sharding.experts import Experts
-from yafsdp_compile.sharding.forms import Placer, choose_forms
-from yafsdp_compile.sharding.reads import Read
+from yafsdp_compile.sharding.parameter_access import Read
+from yafsdp_compile.sharding.placements import Placer, choose_forms
 
 
 class Weight(NamedTuple):
@@ -69,12 +69,12 @@ def _skeleton(module: nn.Module, replacements: Mapping[int, Tensor]) -> nn.Modul
     new = object.__new__(vars(type(module)).get("_yafsdp_base", type(module)))
     own = {name: replacements.get(id(one)) for name, one in _torch.tensors.own_parameters(module).items()}
     children = {name: _skeleton(child, replacements) for name, child in module.named_children()}
-    vars(new).update(vars(module), _parameters=own, _modules=children)
+    vars(new).update({**vars(module), _torch.tensors.PARAMETERS: own, _torch.tensors.CHILDREN: children})
     return new
 
 
 def named_parameters(model: nn.Module) -> dict[str, nn.Parameter]:
-    return {name.replace("_orig_mod.", ""): parameter for name, parameter in model.named_parameters()}
+    return {_torch.stack.plain_name(name): parameter for name, parameter in model.named_parameters()}
 
 
 def is_offloaded(parameter: Tensor, asked: bool) -> bool:

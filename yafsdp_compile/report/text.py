@@ -51,7 +51,7 @@ def setting(report: Summary) -> str:
     secondary = f", regathered within {topology.secondary_ranks}" if topology.secondary_ranks else ""
     graphs = sum(not region.eager for region in report.regions)
     return (
-        f"{report.parameters:,} parameters on {topology.shard_ranks * topology.replicas} ranks{replicas}{secondary}, "
+        f"{report.parameters:,} parameters on {topology.world_size} ranks{replicas}{secondary}, "
         f"{_count(graphs, 'graph')}"
     )
 

@@ -30,7 +30,7 @@ from yafsdp_compile.passes.running import run_passes
 from yafsdp_compile.report.model_copy import StandIn
 from yafsdp_compile.report.planned_shards import Weight
 from yafsdp_compile.report.region import Region, Replay
-from yafsdp_compile.runtime.records import Precision
+from yafsdp_compile.runtime.param_records import Precision
 from yafsdp_compile.schedule.layout import Layout
 from yafsdp_compile.schedule.memory import Holdings, MemoryPlan
 

@@ -1,16 +1,26 @@
-"""Lets a graph's writes go straight to the full gradients that `no_sync` leaves in `.grad`, past the arena."""
+"""The full gradients that `no_sync` defers. A graph's writes go straight to them, past the arena.
+
+Such a gradient is a `DTensor` with `Partial` placement, in `.grad` itself. Nothing is hidden, so `zero_grad` discards
+it like any other.
+"""
 
 from __future__ import annotations
 
+from collections import defaultdict
 from typing import NamedTuple
 
 import torch
 from torch import Tensor
+from torch.distributed.tensor import DTensor, Partial
 
-from yafsdp_compile.runtime.gradients import defer, deferred_gradient
-from yafsdp_compile.runtime.records import Record
+from yafsdp_compile import _torch
+from yafsdp_compile.runtime.param_records import Record
+from yafsdp_compile.runtime.process_groups import Groups
 from yafsdp_compile.schedule.calls import Call
 from yafsdp_compile.schedule.layout import Layout
+
+# For each mesh and model, the parameters that may have such a gradient.
+deferred: defaultdict[Groups, dict[int, set[Record]]] = defaultdict(dict)
 
 
 class Sum(NamedTuple):
@@ -43,7 +53,7 @@ class Accumulation:
         record: Record = call.binding.keys[index]
         if call.idle >> index & 1 or not record.live.requires_grad:
             return None
-        total, ranks = deferred_gradient(record), record.runtime.groups.mesh.size()
+        total, ranks = deferred_gradient(record), record.mesh_groups.mesh.size()
         if total is not None and not total.is_contiguous():
             return None
         if call.unsent >> index & 1:
@@ -65,3 +75,42 @@ def merged_dtype(layout: Layout) -> torch.dtype:
 
 def _can_travel(total: Tensor, layout: Layout) -> bool:
     return total.dtype == merged_dtype(layout) and layout.numel == layout.padded_numel and not layout.cut
+
+
+def deferred_gradient(record: Record) -> Tensor | None:
+    """This rank's term of the gradient, if `no_sync` has left one."""
+    parameter = record.reference()
+    gradient = parameter.grad if parameter is not None and parameter.is_leaf else None
+    if isinstance(gradient, DTensor) and gradient.placements[0].is_partial():
+        return _torch.distributed.local_tensor(gradient)
+    return None
+
+
+def defer(record: Record, zeroed: bool = True) -> Tensor:
+    """This rank's term of the full gradient, which is made if `.grad` is not one yet. Terms add up to the mean.
+
+    Unless a new one is `zeroed`, the caller must fill it, and `.grad` must have been `None`.
+    """
+    parameter, earlier = record.live, record.live.grad
+    assert isinstance(parameter, DTensor)
+    deferred[record.mesh_groups].setdefault(record.model, set()).add(record)
+    if (total := deferred_gradient(record)) is not None:
+        return total
+    total = record.shard.new_zeros(record.shape) if zeroed else record.shard.new_empty(record.shape)
+    dims = record.mesh_groups.mesh.ndim
+    placements = (Partial(),) * dims + parameter.placements[dims:]
+    parameter.grad = _torch.distributed.wrap_as(total, parameter, placements)
+    if isinstance(earlier, DTensor):
+        add_shard_to_deferred(record, _torch.distributed.local_as(earlier, parameter.placements))
+    return total
+
+
+def add_shard_to_deferred(record: Record, shard: Tensor) -> None:
+    groups, total = record.groups, deferred_gradient(record)
+    assert total is not None
+    # Every rank that holds this shard adds it, and the terms will be summed.
+    scale = 1 / groups.topology.replicas
+    if total.ndim == 0:
+        total.add_(shard, alpha=scale / groups.ranks)
+    else:
+        record.layout.own_part(total, groups.rank).add_(shard, alpha=scale)

@@ -13,9 +13,9 @@ import torch.distributed as dist
 from torch import Tensor
 
 from yafsdp_compile import _torch
-from yafsdp_compile.runtime.agreement import agree
-from yafsdp_compile.runtime.groups import Groups
-from yafsdp_compile.runtime.libc import libc
+from yafsdp_compile.runtime.meetings import agree
+from yafsdp_compile.runtime.memory_limits import libc
+from yafsdp_compile.runtime.process_groups import Groups
 from yafsdp_compile.schedule.layout import ALIGNMENT, Layout
 
 log = logging.getLogger("yafsdp_compile")
@@ -25,7 +25,7 @@ class Arena:
     """One allocation, which all ranks make at the same point."""
 
     def __init__(self, nbytes: int, groups: Groups) -> None:
-        self._groups = groups
+        self.groups = groups
         self._pool: Any = None
         self._registered_with: list[dist.ProcessGroup] = []
         self._windows: dict[tuple[object, ...], Tensor] = {}
@@ -57,24 +57,24 @@ class Arena:
     def register(self, group: dist.ProcessGroup) -> None:
         """Lets this group's collectives use the arena in place, if it is NCCL's memory."""
         if self._pool is not None and group not in self._registered_with:
-            _torch.collectives.register_pool(group, self._groups.device, self._pool)
+            _torch.collectives.register_pool(group, self.groups.device, self._pool)
             self._registered_with.append(group)
 
     def scratch(self, shape: tuple[int, ...], dtype: torch.dtype) -> Tensor:
         """For one collective. NCCL works in place only if its source and its destination are both registered."""
         with contextlib.nullcontext() if self._pool is None else torch.cuda.use_mem_pool(self._pool):
-            return torch.empty(shape, dtype=dtype, device=self._groups.device)
+            return torch.empty(shape, dtype=dtype, device=self.groups.device)
 
     def close(self) -> None:
         while self._registered_with:
-            _torch.collectives.deregister_pool(self._registered_with.pop(), self._groups.device, self._pool)
+            _torch.collectives.deregister_pool(self._registered_with.pop(), self.groups.device, self._pool)
         # A pool gives its memory back only if its tensors go first.
         self._windows.clear()
         self.memory, self._pool = torch.empty(0), None
 
     def _registered(self, nbytes: int) -> Tensor | None:
         """Memory that NCCL uses in place, with fewer multiprocessors. All ranks must have it, or none."""
-        groups, memory = self._groups, None
+        groups, memory = self.groups, None
         try:
             self._pool = _torch.collectives.nccl_pool(groups.shard, groups.device)
             if self._pool is not None:

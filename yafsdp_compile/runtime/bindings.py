@@ -2,18 +2,19 @@
 
 from __future__ import annotations
 
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from functools import cached_property
 
-from yafsdp_compile.runtime.agreement import Intent, digest
-from yafsdp_compile.runtime.records import Record
+from yafsdp_compile.runtime.meetings import Intent, digest
+from yafsdp_compile.runtime.param_records import Record
 from yafsdp_compile.schedule.calls import Binding
 from yafsdp_compile.schedule.hardware import Hardware
-from yafsdp_compile.schedule.program import Kind
+from yafsdp_compile.schedule.program import Kind, Program
 
 
 @dataclass(frozen=True, eq=False)
-class Settings:
+class RunOptions:
     """The options that matter at run time. `summary` is what ranks compare."""
 
     hardware: Hardware
@@ -29,7 +30,7 @@ class Bound(Binding):
     """Code that is not compiled has no `settings` of its own, and follows the latest."""
 
     keys: tuple[Record, ...]
-    settings: Settings | None = None
+    settings: RunOptions | None = None
 
     @cached_property
     def fingerprint(self) -> int:
@@ -50,7 +51,7 @@ class Bound(Binding):
 
     @property
     def summary(self) -> str:
-        return self.settings.summary if self.settings else Settings.summary
+        return self.settings.summary if self.settings else RunOptions.summary
 
     def names(self, kind: Kind) -> list[str]:
         records = [self.keys[index] for index in self.program.members(kind)]
@@ -65,3 +66,27 @@ class Bound(Binding):
             # Training and evaluation gather the same weights by different plans.
             "plan": f"{self.fingerprint:x} for {self.keys[0].name}",
         }
+
+
+# Gives the records that go by these model numbers and names, if it can tell them all.
+Find = Callable[[Sequence[tuple[int, str]]], tuple[Record, ...] | None]
+
+
+class Bindings:
+    """Those of one mesh. `on_deletion` is called when some have been dropped because their models are gone."""
+
+    def __init__(self, find: Find, on_deletion: Callable[[], None]) -> None:
+        self.find, self._on_deletion, self.known = find, on_deletion, dict[object, Bound]()
+
+    def bind(self, program: Program, records: tuple[Record, ...], settings: RunOptions | None = None) -> Bound:
+        """A graph that was compiled again for other shapes gets the same binding, and so keeps to the contract."""
+        new = Bound(program, records, settings)
+        key = records, program.collectives, new.fingerprint, tuple(one.dtype for one in program.layouts)
+        if key not in self.known and not all(map(is_alive, self.known.values())):
+            self.known = {key: bound for key, bound in self.known.items() if is_alive(bound)}
+            self._on_deletion()
+        return self.known.setdefault(key, new)
+
+
+def is_alive(binding: Binding) -> bool:
+    return all(record.reference() is not None for record in binding.keys)

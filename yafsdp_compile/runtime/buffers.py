@@ -16,7 +16,7 @@ from torch import Tensor, nn
 
 from yafsdp_compile import _torch
 from yafsdp_compile.names import listing
-from yafsdp_compile.runtime.findings import Findings, checksum
+from yafsdp_compile.runtime.changes import ChangeDetector, checksum
 
 
 class Use(enum.Flag):
@@ -64,7 +64,7 @@ class Buffers:
             if buffer.device == self._device
         }
 
-    def wants_sharing(self, findings: Findings, may_wait: bool) -> bool:
+    def wants_sharing(self, changes: ChangeDetector, may_wait: bool) -> bool:
         """A write through `.data` shows only in the values. If the host cannot wait for those, it becomes an error."""
         flags = {
             (path, name): (checksum(buffer) != self._checksums[path, name]).any()
@@ -74,11 +74,13 @@ class Buffers:
         if flags and (may_wait or self._device.type == "cpu"):
             self._written.update(itertools.compress(flags, torch.stack([*flags.values()]).tolist()))
         elif flags:
-            findings.suspect(functools.partial(_late_write_message, [*flags]), torch.stack([*flags.values()]).any())
+            changes.suspect(functools.partial(_late_write_message, [*flags]), torch.stack([*flags.values()]).any())
         return any(self._vote(*each) is Vote.SHARED for each in self._all())
 
     def note_equal(self) -> None:
-        self._stamps = {(path, name): (weakref.ref(one), _version(one)) for path, _, name, one in self._all()}
+        self._stamps = {
+            (path, name): (weakref.ref(one), _torch.tensors.version(one)) for path, _, name, one in self._all()
+        }
         constants = (
             each for each in self._all() if each[3].device == self._device and self._vote(*each) is Vote.CONSTANT
         )
@@ -101,7 +103,7 @@ class Buffers:
         if use is not Use.READS or _torch.tensors.is_persistent(module, name) or (path, name) in self._written:
             return Vote.SHARED
         reference, version = self._stamps.get((path, name), (lambda: None, 0))
-        return Vote.CONSTANT if reference() is buffer and version == _version(buffer) else Vote.SHARED
+        return Vote.CONSTANT if reference() is buffer and version == _torch.tensors.version(buffer) else Vote.SHARED
 
 
 def _late_write_message(keys: list[tuple[str, str]]) -> str:
@@ -110,7 +112,3 @@ def _late_write_message(keys: list[tuple[str, str]]) -> str:
         f"was changed through `.data`, so ranks may have computed with different values. Discard this step, and "
         f"pass shard() broadcast_buffers=True."
     )
-
-
-def _version(tensor: Tensor) -> int:
-    return 0 if tensor.is_inference() else _torch.tensors.versions([tensor])[0]

@@ -15,9 +15,11 @@ from torch import Tensor
 from yafsdp_compile import _torch
 from yafsdp_compile.errors import ShardingError
 from yafsdp_compile.runtime import kernels
-from yafsdp_compile.runtime.conductor import Conductor
-from yafsdp_compile.runtime.gradients import make_anchor
-from yafsdp_compile.runtime.records import Record, refuse_changed, versions
+from yafsdp_compile.runtime.anchor import make_anchor
+from yafsdp_compile.runtime.changes import refuse_changed, versions
+from yafsdp_compile.runtime.param_records import Record
+from yafsdp_compile.runtime.player import Player
+from yafsdp_compile.runtime.runtime import runtime_of
 
 T = TypeVar("T")
 Records = tuple[Record, ...]
@@ -28,7 +30,7 @@ def read_weight(record: Record) -> Tensor:
     with torch.enable_grad():
         weight = _Read.apply(_anchor((record,)), (record,), trains)
     if record.encoding is None:
-        record.runtime.findings.watch(record.name, weight)
+        runtime_of(record).changes.watch(record.name, weight)
     return weight
 
 
@@ -71,14 +73,14 @@ def _forward(
     cast: torch.dtype | None = None,
 ) -> Tensor:
     _remember(ctx, anchor, records)
-    runtime = records[0].runtime
+    runtime = runtime_of(records[0])
     return runtime.run(runtime.bind_layer(records, True, cast=cast), lambda by: compute(*_gathered(by)), trains=trains)
 
 
-def _gathered(conductor: Conductor) -> list[Tensor]:
-    conductor.executor.start()
-    conductor.executor.wait_for_gather(0)
-    return conductor.effects.slots(conductor.executor.cue.starts[0])
+def _gathered(player: Player) -> list[Tensor]:
+    player.executor.start()
+    player.executor.wait_for_gather(0)
+    return player.slots(player.executor.cue.starts[0])
 
 
 def _backward(
@@ -97,17 +99,17 @@ def _backward(
             f"autograd. Use create_graph=True only for gradients with respect to activations."
         )
 
-    def body(conductor: Conductor) -> T | None:
-        result = None if read is None else read(_gathered(conductor)[0])
+    def body(player: Player) -> T | None:
+        result = None if read is None else read(_gathered(player)[0])
         if reduced:
             for index, offset in zip(reduced, bound.program.starts[-1].offsets):
                 write(index, offset)
-            conductor.executor.start()
+            player.executor.start()
         return result
 
     if not reduced and read is None:
         return None, None
-    runtime = ctx.records[0].runtime
+    runtime = runtime_of(ctx.records[0])
     bound = runtime.bind_layer(ctx.records, read is not None, reduced, cast, lookup)
     result = runtime.run(bound, body, ctx.deferring)
     return torch.zeros((), dtype=torch.float32, device=gradient.device) if reduced else None, result
@@ -139,14 +141,14 @@ class _Embedding(torch.autograd.Function):
         ctx.save_for_backward(indices)
         ctx.padding = padding
         _remember(ctx, anchor, records)
-        runtime = records[0].runtime
+        runtime = runtime_of(records[0])
         bound = runtime.bind_layer(records, True, lookup=True)
 
-        def body(conductor: Conductor) -> Tensor:
+        def body(player: Player) -> Tensor:
             if not bound.program.layouts[0].looked_up:
-                return F.embedding(indices, _gathered(conductor)[0]).detach()
-            rows = conductor.executor.look_up(indices)
-            _gathered(conductor)
+                return F.embedding(indices, _gathered(player)[0]).detach()
+            rows = player.executor.look_up(indices)
+            _gathered(player)
             return rows
 
         return runtime.run(bound, body, trains=trains)

@@ -11,16 +11,16 @@ from torch.distributed.device_mesh import DeviceMesh
 
 from yafsdp_compile.errors import ShardingError
 from yafsdp_compile.passes import expert_ops, ops
-from yafsdp_compile.runtime.device import Job
-from yafsdp_compile.runtime.groups import Groups
-from yafsdp_compile.runtime.runtime import Runtime, active
-from yafsdp_compile.runtime.waiting import labelled
-from yafsdp_compile.schedule.turns import Aim
+from yafsdp_compile.runtime.meetings import Aim
+from yafsdp_compile.runtime.player import active
+from yafsdp_compile.runtime.process_groups import Groups
+from yafsdp_compile.runtime.runtime import Runtime
+from yafsdp_compile.runtime.streams import Job
 
-teams: list[Team] = []
+teams: list[ExpertGroup] = []
 
 
-class Team:
+class ExpertGroup:
     """Each `ranks` neighbours hold all experts between them, and exchange tokens over `mesh`.
 
     The ranks that hold the same experts shard them, and are the `groups`.
@@ -35,23 +35,24 @@ class Team:
         root = DeviceMesh(whole.device_type, places, mesh_dim_names=names)
         self.mesh, self.groups = root[names[-1]], Groups(root[names[:-1]], None)
         # On one stream, the collectives of all communicators run in the order in which every rank starts them.
-        self.groups.runner, self._group = runtime.groups.runner, self.mesh.get_group()
+        self.groups.streams, self._group = runtime.groups.streams, self.mesh.get_group()
         # A rank that left the contract could send zeros for its gradients, but could not run its experts.
-        runtime.conductor.contracts.is_wary = True
+        runtime.coordinator.contracts.is_wary = True
         teams.append(self)
 
     @classmethod
-    def of(cls, runtime: Runtime, ranks: int) -> Team:
+    def of(cls, runtime: Runtime, ranks: int) -> ExpertGroup:
         return next((one for one in teams if (one.runtime, one.ranks) == (runtime, ranks)), None) or cls(runtime, ranks)
 
     def all_to_all(self, received: Tensor, sent: Tensor, receiving: Any = None, sending: Any = None) -> None:
         def job() -> Job[None]:
-            yield [dist.all_to_all_single(received, sent, receiving, sending, self._group, not runner.queues)]
+            yield [
+                dist.all_to_all_single(received, sent, receiving, sending, self._group, not self.groups.streams.queues)
+            ]
 
-        runner = self.groups.runner
         if not active:
             self.runtime.halt(Aim.OTHER, {"about to run": "an exchange of tokens"})
-        labelled("token_exchange", (), lambda: runner.run(job()).wait())
+        self.runtime.player.exchange(job())
 
 
 def _route(counts: Tensor, total: int, ranks: int, team: int) -> tuple[Tensor, Tensor]:

@@ -1,8 +1,4 @@
-"""Brings gradients to `.grad`: reduced ones as shards, and those deferred by `no_sync` in full.
-
-A deferred gradient is a `DTensor` with `Partial` placement, in `.grad` itself. Nothing is hidden, so
-`zero_grad` discards it like any other gradient.
-"""
+"""Brings reduced gradients to `.grad`, or to autograd if anything watches them."""
 
 from __future__ import annotations
 
@@ -12,10 +8,11 @@ from typing import Any
 
 import torch
 from torch import Tensor
-from torch.distributed.tensor import DTensor, Partial
+from torch.distributed.tensor import DTensor
 
 from yafsdp_compile import _torch
-from yafsdp_compile.runtime.records import Record
+from yafsdp_compile.runtime.accumulation import add_shard_to_deferred, deferred_gradient
+from yafsdp_compile.runtime.param_records import Record
 
 
 class BackwardPass:
@@ -70,84 +67,14 @@ class BackwardPass:
             elif direct and _same_layout(earlier, parameter):
                 sums.append((earlier, shard))
             elif self.fills_grads and deferred_gradient(record) is not None:
-                _add_shard_to_deferred(record, shard)
+                add_shard_to_deferred(record, shard)
             elif record in self.pending:
                 self.pending[record].add_(shard)
             else:
                 self.pending[record] = shard
         if sums:
             totals, terms = zip(*sums)
-            torch._foreach_add_(_torch.distributed.local_tensors(totals), terms)
-
-
-class Anchor(torch.autograd.Function):
-    """A scalar that stands for a graph's parameters in autograd, and hands over their pending gradients.
-
-    Its backward runs after every other node that is ready, so reduces outlive the graph that started them.
-    """
-
-    @staticmethod
-    def forward(ctx: Any, records: Sequence[Record], *parameters: Tensor) -> Tensor:
-        ctx.records, ctx.parameters = records, parameters
-        records[0].runtime.anchors += [weakref.ref(ctx)]
-        return torch.empty((), dtype=torch.float32, device=records[0].runtime.groups.device)
-
-    @staticmethod
-    @_torch.dynamo.never_traced
-    def backward(ctx: Any, _: Tensor) -> tuple[Tensor | None, ...]:
-        backward = ctx.records[0].runtime.collect_gradients()
-        if not backward.pending:
-            return (None,) * (1 + len(ctx.records))
-        return None, *map(backward.take, ctx.records, ctx.parameters)
-
-
-def make_anchor(records: Sequence[Record]) -> Tensor:
-    if not torch.is_grad_enabled():
-        # A weight that is read under no_grad may still be used with gradients later, like any parameter.
-        with torch.enable_grad():
-            return make_anchor(records)
-    anchor = Anchor.apply(records, *[record.reference() for record in records])
-    _torch.autograd.run_last_in_backward(anchor)
-    return anchor
-
-
-def deferred_gradient(record: Record) -> Tensor | None:
-    """This rank's term of the gradient, if `no_sync` has left one."""
-    parameter = record.reference()
-    gradient = parameter.grad if parameter is not None and parameter.is_leaf else None
-    if isinstance(gradient, DTensor) and gradient.placements[0].is_partial():
-        return _torch.distributed.local_tensor(gradient)
-    return None
-
-
-def defer(record: Record, zeroed: bool = True) -> Tensor:
-    """This rank's term of the full gradient, which is made if `.grad` is not one yet. Terms add up to the mean.
-
-    Unless a new one is `zeroed`, the caller must fill it, and `.grad` must have been `None`.
-    """
-    parameter, earlier = record.live, record.live.grad
-    assert isinstance(parameter, DTensor)
-    record.runtime.deferred.setdefault(record.model, set()).add(record)
-    if (total := deferred_gradient(record)) is not None:
-        return total
-    total = record.shard.new_zeros(record.shape) if zeroed else record.shard.new_empty(record.shape)
-    dims = record.runtime.groups.mesh.ndim
-    placements = (Partial(),) * dims + parameter.placements[dims:]
-    parameter.grad = _torch.distributed.wrap_as(total, parameter, placements)
-    if isinstance(earlier, DTensor):
-        _add_shard_to_deferred(record, _torch.distributed.local_as(earlier, parameter.placements))
-    return total
-
-
-def _add_shard_to_deferred(record: Record, shard: Tensor) -> None:
-    groups, total = record.groups, deferred_gradient(record)
-    assert total is not None
-    # Every rank that holds this shard adds it, and the terms will be summed.
-    scale = 1 / groups.topology.replicas
-    if total.ndim == 0:
-        total.add_(shard, alpha=scale / groups.ranks)
-    else:
-        record.layout.own_part(total, groups.rank).add_(shard, alpha=scale)
+            _torch.tensors.foreach_add_(_torch.distributed.local_tensors(totals), terms)
 
 
 def _same_layout(gradient: Tensor | None, parameter: Any) -> bool:

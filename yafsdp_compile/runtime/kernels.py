@@ -8,10 +8,10 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from yafsdp_compile import _torch
 from yafsdp_compile.passes import ops
-from yafsdp_compile.runtime.conductor import Conductor
-from yafsdp_compile.runtime.lookups import Rows
-from yafsdp_compile.runtime.runtime import active
+from yafsdp_compile.runtime.embedding_rows import Rows
+from yafsdp_compile.runtime.player import Player, active
 
 Indices = Sequence[int]
 
@@ -38,18 +38,18 @@ def look_up(arena: object, weight: int, indices: Tensor, width: int, dtype: torc
 
 @_kernel
 def write_gradients(arena: object, weights: Indices, offsets: Indices, gradients: list[Tensor]) -> None:
-    conductor = active[-1]
-    slots, call = conductor.write(weights, offsets), conductor.executor.call
+    player = active[-1]
+    slots, call = player.write(weights, offsets), player.executor.call
     layouts = call.binding.program.layouts
     if not call.unsent and not call.merges and not any(layouts[index].looked_up for index in weights):
-        torch._foreach_copy_(slots, gradients)
+        _torch.tensors.foreach_copy_(slots, gradients)
         return
     for index, slot, gradient in zip(weights, slots, gradients):
         if layouts[index].looked_up:
             # A pass has made a whole gradient of it after all.
-            _note_rows(conductor, index, torch.arange(len(gradient), device=gradient.device), gradient)
+            _note_rows(player, index, torch.arange(len(gradient), device=gradient.device), gradient)
             continue
-        into = conductor.effects.accumulation.sum_for(call, index)
+        into = player.accumulation.sum_for(call, index)
         slot.copy_(gradient) if into is None else into.add(gradient)
 
 
@@ -57,9 +57,9 @@ def write_gradients(arena: object, weights: Indices, offsets: Indices, gradients
 def write_matmul(arena: object, weights: Indices, offsets: Indices, a: Tensor, b: Tensor, transposed: bool) -> None:
     if transposed:
         a, b = b.t(), a.t()
-    conductor = active[-1]
-    slot, call = conductor.write(weights, offsets)[0].view(a.shape[0], b.shape[1]), conductor.executor.call
-    into = conductor.effects.accumulation.sum_for(call, weights[0]) if call.unsent or call.merges else None
+    player = active[-1]
+    slot, call = player.write(weights, offsets)[0].view(a.shape[0], b.shape[1]), player.executor.call
+    into = player.accumulation.sum_for(call, weights[0]) if call.unsent or call.merges else None
     out = slot if into is None else into.total.view(slot.shape)
     widens = out.is_cuda and out.dtype == torch.float32 and a.itemsize == 2
     dtypes: dict[str, Any] = {"out_dtype": out.dtype} if widens else {}
@@ -75,13 +75,13 @@ def write_matmul(arena: object, weights: Indices, offsets: Indices, a: Tensor, b
 def write_rows(
     arena: object, weights: Indices, offsets: Indices, indices: Tensor, rows: Tensor, add: bool = False
 ) -> None:
-    conductor = active[-1]
-    (slot,), call, into = conductor.write(weights, offsets), conductor.executor.call, None
+    player = active[-1]
+    (slot,), call, into = player.write(weights, offsets), player.executor.call, None
     if call.binding.program.layouts[weights[0]].looked_up:
-        _note_rows(conductor, weights[0], indices, rows)
+        _note_rows(player, weights[0], indices, rows)
         return
     if call.unsent or call.merges:
-        accumulation = conductor.effects.accumulation
+        accumulation = player.accumulation
         into = accumulation.written.get(weights[0]) if add else accumulation.sum_for(call, weights[0])
     if into is not None:
         slot = into.prepare()
@@ -100,9 +100,9 @@ def write_rows(
     slot.index_put_((indices,), sums.to(slot.dtype)[elected])
 
 
-def _note_rows(conductor: Conductor, index: int, indices: Tensor, rows: Tensor) -> None:
-    record = conductor.executor.call.binding.keys[index]
-    conductor.effects.rows.setdefault(index, []).append(Rows.of(record, indices, rows))
+def _note_rows(player: Player, index: int, indices: Tensor, rows: Tensor) -> None:
+    record = player.executor.call.binding.keys[index]
+    player.rows.setdefault(index, []).append(Rows.of(record, indices, rows))
 
 
 @_kernel

@@ -4,19 +4,17 @@ from __future__ import annotations
 
 import weakref
 from collections.abc import Callable, Sequence
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import torch
 import torch.distributed as dist
 from torch import Tensor, nn
 
 from yafsdp_compile import _torch
-from yafsdp_compile.runtime.agreement import agree, digest, from_each
 from yafsdp_compile.runtime.buffers import Buffers, Vote
-from yafsdp_compile.schedule.turns import Aim
-
-if TYPE_CHECKING:
-    from yafsdp_compile.runtime.runtime import Runtime
+from yafsdp_compile.runtime.changes import ChangeDetector
+from yafsdp_compile.runtime.meetings import Aim, agree, digest, from_each
+from yafsdp_compile.runtime.process_groups import Groups
 
 # A model's number, and a parameter's name.
 Key = tuple[int, str]
@@ -36,8 +34,12 @@ def is_replicated(parameter: Tensor) -> bool:
 
 
 class Replication:
-    def __init__(self, runtime: Runtime) -> None:
-        self._runtime, self._groups = runtime, runtime.groups
+    """`halt` meets the other ranks, and `in_backward` has the running backward end with `after_backward`."""
+
+    def __init__(
+        self, groups: Groups, changes: ChangeDetector, halt: Callable[..., Any], in_backward: Callable[[], object]
+    ) -> None:
+        self._groups, self._changes, self._halt, self._in_backward = groups, changes, halt, in_backward
         self._parameters: weakref.WeakValueDictionary[Key, Tensor] = weakref.WeakValueDictionary()
         self._touched: dict[int, tuple[Key, Tensor]] = {}
         self._has_parameters = False
@@ -57,7 +59,7 @@ class Replication:
 
     def touch(self, key: Key, parameter: Tensor) -> None:
         self._touched[id(parameter)] = key, parameter
-        self._runtime.backward_pass()
+        self._in_backward()
 
     def after_backward(self) -> None:
         """Averages every gradient that any rank has added to. What earlier backwards left in it is equal already."""
@@ -68,7 +70,7 @@ class Replication:
         self._touched = {}
         keys, parameters = [key for key, _ in touched], [parameter for _, parameter in touched]
         intent = {"about to run": "the average of replicated gradients"}
-        each = self._from_each_unless_equal(keys, lambda votes: self._runtime.halt(Aim.OTHER, intent, votes))
+        each = self._from_each_unless_equal(keys, lambda votes: self._halt(Aim.OTHER, intent, votes))
         if each is not None:
             parameters = [dict(touched).get(key, self._parameters[key]) for key in sorted(set().union(*each))]
         for parameter in parameters:
@@ -92,7 +94,7 @@ class Replication:
 
     def wants_broadcast(self, model: int, may_wait: bool) -> bool:
         is_due = model not in self._broadcast and model in self._buffers
-        return is_due and self._buffers[model].wants_sharing(self._runtime.findings, may_wait)
+        return is_due and self._buffers[model].wants_sharing(self._changes, may_wait)
 
     def broadcast_buffers(self, model: int, is_wanted: bool) -> None:
         """Before each forward. It `is_wanted` if any rank may want it."""

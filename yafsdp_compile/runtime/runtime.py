@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import enum
 import threading
 import weakref
 from collections.abc import Callable, Iterator, Sequence
@@ -10,32 +11,45 @@ from dataclasses import replace
 from typing import Any, TypeVar
 
 import torch
+from torch import nn
 
 from yafsdp_compile import _torch
 from yafsdp_compile.errors import RankMismatchError, ShardingError
-from yafsdp_compile.runtime import deadlocks, offloading
-from yafsdp_compile.runtime.agreement import Intent
-from yafsdp_compile.runtime.bindings import Bound, Settings
-from yafsdp_compile.runtime.conductor import OTHERS_LOST_WRITE, Conductor
-from yafsdp_compile.runtime.encoder import Encoder, FindEncoded
-from yafsdp_compile.runtime.findings import Findings
-from yafsdp_compile.runtime.following import Following
-from yafsdp_compile.runtime.gradients import BackwardPass, deferred_gradient
-from yafsdp_compile.runtime.groups import Groups
-from yafsdp_compile.runtime.records import Record
+from yafsdp_compile.runtime import activation_offload
+from yafsdp_compile.runtime.accumulation import deferred, deferred_gradient
+from yafsdp_compile.runtime.agreement.coordinator import OTHERS_LOST_WRITE, Coordinator
+from yafsdp_compile.runtime.agreement.turns import Turns
+from yafsdp_compile.runtime.bindings import Bindings, Bound, Find, is_alive
+from yafsdp_compile.runtime.changes import ChangeDetector
+from yafsdp_compile.runtime.gradients import BackwardPass
+from yafsdp_compile.runtime.meetings import Aim, Intent
+from yafsdp_compile.runtime.param_records import Record
+from yafsdp_compile.runtime.player import Player, active
+from yafsdp_compile.runtime.process_groups import Groups
 from yafsdp_compile.runtime.replication import Replication
-from yafsdp_compile.runtime.scope import Caller, outermost_call
-from yafsdp_compile.runtime.waiting import start_watch
-from yafsdp_compile.schedule.calls import Binding, Call
-from yafsdp_compile.schedule.program import Program, one_bucket
-from yafsdp_compile.schedule.turns import Aim
+from yafsdp_compile.runtime.subclass_encoder import Encoder, FindEncoded
+from yafsdp_compile.schedule.calls import Call
+from yafsdp_compile.schedule.program import one_bucket
 
 T = TypeVar("T")
-# Gives the records that go by these model numbers and names, if it can tell them all.
-Find = Callable[[Sequence[tuple[int, str]]], tuple[Record, ...] | None]
 
-# The conductors of the calls in progress, innermost last. The kernels find their executor here.
-active: list[Conductor] = []
+
+runtimes: dict[Groups, Runtime] = {}
+
+
+def runtime_of(record: Record) -> Runtime:
+    return runtimes[record.mesh_groups]
+
+
+class _Phase(enum.Enum):
+    BETWEEN_PASSES = enum.auto()
+    FORWARD = enum.auto()
+    BACKWARD = enum.auto()
+
+
+class _Caller(nn.Module):
+    def forward(self, function: Callable[[], Any]) -> Any:
+        return function()
 
 
 class Runtime:
@@ -45,38 +59,26 @@ class Runtime:
     """
 
     def __init__(self, groups: Groups, find: Find, find_encoded: FindEncoded) -> None:
-        self.groups, self.find = groups, find
-        self.encoder = Encoder(groups, find_encoded)
-        self.findings = Findings(groups.runner)
-        self.replication = Replication(self)
-        self.conductor = Conductor(self)
-        start_watch()
-        deadlocks.watch(groups.side)
-        # For each model, the parameters that `no_sync` has left a gradient in. Then the nodes of the anchors.
-        self.deferred: dict[int, set[Record]] = {}
+        self.groups, runtimes[groups] = groups, self
+        self.encoder, self.changes = Encoder(groups, find_encoded), ChangeDetector(groups.streams)
+        self.bindings = Bindings(find, self._forget_deleted_models)
+        self.replication = Replication(groups, self.changes, self.halt, self.backward_pass)
+        self.coordinator = self._new_coordinator(nested=False)
+        self.player = self.coordinator.player
+        self.deferred = deferred[groups]
         self.anchors: list[weakref.ref[Any]] = []
         # The id of the module whose return ends the forward, unless a compiled call's does.
         self.outermost: int | None = None
-        self._in_forward, self._caller = False, Caller()
+        self._phase, self._caller = _Phase.BETWEEN_PASSES, _Caller()
         # It is set while ranks may make different numbers of forward calls.
-        self.following: Following | None = None
+        self.before_forward: Callable[[], None] | None = None
         # Among the pieces of one graph: whether one has run already. Elsewhere it is `None`.
         self._follows_piece: bool | None = None
         self._scope: object = None
-        self._backward_has_begun = False
         self._passes: weakref.WeakValueDictionary[int, BackwardPass] = weakref.WeakValueDictionary()
-        self._bounds: dict[tuple[Any, ...], Bound] = {}
         # Autograd accumulates offloaded gradients on the CPU's thread, so hooks and the end of a nested backward may
         # run there while the device's thread is in a call.
         self._lock = threading.RLock()
-
-    def bind(self, program: Program, records: tuple[Record, ...], settings: Settings | None = None) -> Bound:
-        """A graph that was compiled again for other shapes gets the same binding, and so keeps to the contract."""
-        new = Bound(program, records, settings)
-        key = records, program.collectives, new.fingerprint, tuple(one.dtype for one in program.layouts)
-        if key not in self._bounds:
-            self._forget_deleted_models()
-        return self._bounds.setdefault(key, new)
 
     def bind_layer(
         self,
@@ -90,18 +92,18 @@ class Runtime:
 
         The code may read the weights only as their `cast` to a dtype, or only by a `lookup` of rows.
         """
-        conductor = self.conductor
-        key = records, gathers, reduced, cast, lookup, conductor.settings, records[0].dtype
-        if key not in self._bounds:
+        coordinator = self.coordinator
+        key = records, gathers, reduced, cast, lookup, coordinator.settings, records[0].dtype
+        if key not in self.bindings.known:
             layouts = [record.layout.read_as(cast) for record in records]
             layouts = [replace(one, looked_up=lookup and one.suits_lookups) for one in layouts]
-            lends = conductor.settings.memory_budget is None
-            program = one_bucket(tuple(map(conductor.costs.cheapest, layouts)), gathers, reduced, lends)
-            self._bounds[key] = self.bind(program, records)
-        return self._bounds[key]
+            lends = coordinator.settings.memory_budget is None
+            program = one_bucket(tuple(map(coordinator.costs.cheapest, layouts)), gathers, reduced, lends)
+            self.bindings.known[key] = self.bindings.bind(program, records)
+        return self.bindings.known[key]
 
     def run(
-        self, bound: Bound, body: Callable[[Conductor], T], deferring: bool = False, trains: bool = False, idle: int = 0
+        self, bound: Bound, body: Callable[[Player], T], deferring: bool = False, trains: bool = False, idle: int = 0
     ) -> T:
         """`body` gives the program's instructions to the executor, and computes between them."""
         if torch.is_grad_enabled():
@@ -110,35 +112,35 @@ class Runtime:
         with self._lock:
             return self._run(bound, body, deferring, trains, idle)
 
-    def _run(self, bound: Bound, body: Callable[[Conductor], T], deferring: bool, trains: bool, idle: int) -> T:
-        self.groups.runner.follow_stream()
-        self.findings.release_unused()
-        conductor, nested = self.conductor, self.conductor in active
+    def _run(self, bound: Bound, body: Callable[[Player], T], deferring: bool, trains: bool, idle: int) -> T:
+        self.groups.streams.follow_stream()
+        self.changes.release_unused()
+        coordinator, nested = self.coordinator, self.player in active
         if nested:
             # An operator has called a module in mid-graph, while the arena is in use.
-            self.conductor.contracts.distrust()
-            conductor = Conductor(self, nested=True)
+            self.coordinator.contracts.distrust()
+            coordinator = self._new_coordinator(nested=True)
         try:
             if (backward := self.backward_pass()) is None:
-                self._enter_forward(conductor, bound, deferring, trains, nested)
+                self._enter_forward(coordinator, bound, deferring, trains, nested)
             else:
-                self._enter_backward(conductor, backward, bound, deferring, idle)
+                self._enter_backward(coordinator, backward, bound, deferring, idle)
         except RankMismatchError:
             self._reset()
             raise
-        active.append(conductor)
+        active.append(player := coordinator.player)
         try:
-            return body(conductor)
+            return body(player)
         finally:
             active.pop()
             # Anything is left only if the call has raised, or a weight was idle.
-            conductor.effects.accumulation.written.clear()
-            conductor.effects.rows.clear()
+            player.accumulation.written.clear()
+            player.rows.clear()
             if nested:
-                conductor.executor.drain()
-                conductor.effects.allocate(0)
-            if self.groups.runner.reading and self._follows_piece is None:
-                self.groups.runner.finish_reading()
+                player.executor.drain()
+                player.allocate(0)
+            if self.groups.streams.reading and self._follows_piece is None:
+                self.groups.streams.finish_reading()
 
     @contextlib.contextmanager
     def without_interludes(self) -> Iterator[None]:
@@ -148,7 +150,7 @@ class Runtime:
             yield
         finally:
             self._follows_piece = before
-            self.groups.runner.finish_reading()
+            self.groups.streams.finish_reading()
 
     def as_one_call(self, function: Callable[[], T]) -> T:
         """Runs it as if it were a module's forward."""
@@ -162,43 +164,43 @@ class Runtime:
         self._scope = None
 
     def halt(self, aim: Aim, facts: Intent | None = None, votes: Sequence[int] = (), **remedy: str) -> list[int] | None:
-        """Meets the other ranks outside any call. See `Conductor.halt`."""
-        self.groups.runner.follow_stream()
+        """Meets the other ranks outside any call. See `Coordinator.halt`."""
+        self.groups.streams.follow_stream()
         try:
             with torch.no_grad():
-                return self.conductor.halt(aim, facts, votes, **remedy)
+                return self.coordinator.halt(aim, facts, votes, **remedy)
         except RankMismatchError:
             self._reset()
             raise
         finally:
-            self.groups.runner.finish_reading()
+            self.groups.streams.finish_reading()
 
     @_torch.dynamo.never_traced
     def end_forward(self) -> None:
         """The outermost call is returning. Once it has, this rank may wait for the others in the user's code."""
-        if not self._in_forward:
+        if self._phase is not _Phase.FORWARD:
             return
-        self._in_forward, self.outermost = False, None
-        lost_write = self.findings.after_forward()
-        votes = self.halt(Aim.RETURN, votes=[bool(lost_write)]) if self.conductor.must_check_end else None
+        self._phase, self.outermost = _Phase.BETWEEN_PASSES, None
+        lost_write = self.changes.after_forward()
+        votes = self.halt(Aim.RETURN, votes=[bool(lost_write)]) if self.coordinator.must_check_end else None
         if lost_write or (votes and votes[0]):
             raise ShardingError(lost_write or OTHERS_LOST_WRITE)
 
     def collect_gradients(self) -> BackwardPass:
         backward = self.backward_pass()
         assert backward is not None
-        if self.conductor.contracts.parted and len(self._passes) == 1:
+        if self.coordinator.contracts.parted and len(self._passes) == 1:
             # Other ranks may have more to add, and hooks must see the whole mean.
             self._end_calls(backward)
         with self._lock:
-            self.conductor.executor.finish_reduces()
+            self.player.executor.finish_reduces()
         return backward
 
     def finish_gradients(self) -> None:
         """Completes the reduces in flight, so that a hook finds their gradients in `.grad`."""
         with self._lock, torch.no_grad():
-            if self.conductor not in active:
-                self.conductor.executor.finish_reduces()
+            if self.player not in active:
+                self.player.executor.finish_reduces()
 
     def backward_pass(self) -> BackwardPass | None:
         if (number := _torch.autograd.backward_id()) is None:
@@ -208,31 +210,33 @@ class Runtime:
             _torch.autograd.after_backward(lambda: self._end_backward(number, current))
         return current
 
-    def _enter_forward(self, conductor: Conductor, bound: Bound, deferring: bool, trains: bool, nested: bool) -> None:
+    def _enter_forward(
+        self, coordinator: Coordinator, bound: Bound, deferring: bool, trains: bool, nested: bool
+    ) -> None:
         if nested or not self._follows_piece:
-            self.conductor.effects.interludes += 1
-        scope = self._scope if nested or self._follows_piece else outermost_call()
+            self.changes.interludes += 1
+        scope = self._scope if nested or self._follows_piece else _torch.stack.outermost_call()
         self._follows_piece = None if self._follows_piece is None else True
         call, epoch = Call(bound, False, scope is not self._scope, trains=trains), None
         if call.opens:
-            if self.following is not None:
-                self.following.before_forward()
+            if self.before_forward is not None:
+                self.before_forward()
             # Whatever is still in flight was mispredicted, or belongs to a step that raised.
             self._forget_passes(scope)
             self.anchors = [anchor for anchor in self.anchors if anchor()]
             module = _torch.stack.after_outermost_call(self.end_forward)
-            self._in_forward, self.outermost = True, None if module is None else id(module)
+            self._phase, self.outermost = _Phase.FORWARD, None if module is None else id(module)
             epoch = bound.keys[0].deferring, bound.keys[0].model in self.deferred
-        conductor.enter(call, deferring, epoch)
+        coordinator.enter(call, deferring, epoch)
 
     def _enter_backward(
-        self, conductor: Conductor, backward: BackwardPass, bound: Bound, deferring: bool, idle: int
+        self, coordinator: Coordinator, backward: BackwardPass, bound: Bound, deferring: bool, idle: int
     ) -> None:
-        opens, self._backward_has_begun, self._in_forward = not self._backward_has_begun, True, False
+        opens, self._phase = self._phase is not _Phase.BACKWARD, _Phase.BACKWARD
         if opens:
-            self.findings.post(before_step=True)
-            offloading.begin_backward()
-        unsent, merges, defers = 0, False, deferring and self.conductor.may_defer
+            self.changes.post(before_step=True)
+            activation_offload.begin_backward()
+        unsent, merges, defers = 0, False, deferring and self.coordinator.may_defer
         for index, record in bound.reduced if defers or self.deferred else ():
             if (layout := bound.program.layouts[index]).looked_up:
                 continue
@@ -244,34 +248,37 @@ class Runtime:
         if not defers:
             backward.reduced_models |= bound.reduced_models
         backward.has_ended = False
-        conductor.enter(Call(bound, True, opens, unsent, merges, False, idle, opens * len(backward.anchors)), deferring)
+        coordinator.enter(
+            Call(bound, True, opens, unsent, merges, False, idle, opens * len(backward.anchors)), deferring
+        )
 
     def _forget_passes(self, scope: object = None) -> None:
         """No backward is under way, and a forward only if it has this `scope`."""
         self._passes.clear()
-        self._scope, self._backward_has_begun, self._in_forward = scope, False, False
+        self._scope, self._phase = scope, _Phase.BETWEEN_PASSES
 
     def _reset(self) -> None:
         self._forget_passes()
-        self.conductor.reset()
+        self.coordinator.reset()
+
+    def _new_coordinator(self, nested: bool) -> Coordinator:
+        player = Player(self.groups, self.encoder, self.changes, self.backward_pass)
+        turns = Turns(self.groups.side, self.bindings, self.backward_pass, nested)
+        return Coordinator(player, self.changes, turns, self.replication)
 
     def _forget_deleted_models(self) -> None:
         """Ranks notice a deletion at different times, but no rank can begin an epoch with such a model."""
-        live = {key: bound for key, bound in self._bounds.items() if _is_alive(bound)}
-        if len(live) == len(self._bounds):
-            return
-        self._bounds = live
-        self.conductor.effects.unbind()
-        known = self.conductor.contracts.known
-        for key in [key for key, contract in known.items() if not _is_alive(contract.calls[0].binding)]:
+        self.player.unbind()
+        known = self.coordinator.contracts.known
+        for key in [key for key, contract in known.items() if not is_alive(contract.calls[0].binding)]:
             del known[key]
 
     @_torch.dynamo.never_traced
     def _end_backward(self, number: int, finished: BackwardPass) -> None:
         # Autograd runs this on the stream of whoever called `backward`, which need not be forward's.
         with self._lock:
-            self.groups.runner.follow_stream()
-        executor = self.conductor.executor
+            self.groups.streams.follow_stream()
+        executor = self.player.executor
         with torch.no_grad():
             if len(self._passes) > 1:
                 # This one ran inside another, as under reentrant checkpointing.
@@ -284,10 +291,10 @@ class Runtime:
             executor.drain()
             finished.hand_over_rest()
             self.replication.after_backward()
-        if self.deferred:
-            self.deferred = {model: records for model, records in self.deferred.items() if _hold_terms(records)}
+        for model in [model for model, records in self.deferred.items() if not _hold_terms(records)]:
+            del self.deferred[model]
         self._forget_passes()
-        self.findings.check()
+        self.changes.check()
 
     def _end_calls(self, backward: BackwardPass) -> None:
         """This rank's backward has no call left. It serves the other ranks until none of them has."""
@@ -295,14 +302,14 @@ class Runtime:
             return
         if self.deferred:
             self._reduce_deferred(backward)
-        conductor = self.conductor
-        if conductor.must_check_end:
+        coordinator = self.coordinator
+        if coordinator.must_check_end:
             self.halt(Aim.END)
         backward.has_ended = True
-        if conductor.contracts.parted:
-            votes = [backward.has_orphans(), conductor.serving.read_other_weights()]
+        if coordinator.contracts.parted:
+            votes = [backward.has_orphans(), coordinator.turns.read_other_weights()]
             orphans, other_weights = self.halt(Aim.END, votes=votes) or votes
-            conductor.serving.end_epoch(retrace=not other_weights)
+            coordinator.turns.end_epoch(retrace=not other_weights)
             if orphans:
                 self._reset()
                 raise RankMismatchError(
@@ -316,9 +323,9 @@ class Runtime:
         Other models are left alone: they may still be accumulating, or be deleted on some ranks already.
         """
 
-        def reduce_zeros(conductor: Conductor) -> None:
-            conductor.write([0], conductor.executor.cue.binding.program.starts[0].offsets)[0].zero_()
-            conductor.executor.start()
+        def reduce_zeros(player: Player) -> None:
+            player.write([0], player.executor.cue.binding.program.starts[0].offsets)[0].zero_()
+            player.executor.start()
 
         if not backward.fills_grads:
             # What is pending may not be meant for `.grad`. Ranks add the terms up when the gradient is used.
@@ -331,7 +338,3 @@ class Runtime:
 
 def _hold_terms(records: set[Record]) -> bool:
     return any(deferred_gradient(record) is not None for record in records)
-
-
-def _is_alive(binding: Binding) -> bool:
-    return all(record.reference() is not None for record in binding.keys)

@@ -17,8 +17,8 @@ from torch import Tensor
 
 from yafsdp_compile import _torch
 from yafsdp_compile.runtime.arena import Arena
-from yafsdp_compile.runtime.device import Job
-from yafsdp_compile.runtime.groups import Groups
+from yafsdp_compile.runtime.process_groups import Groups
+from yafsdp_compile.runtime.streams import Job
 from yafsdp_compile.schedule.costs import Costs
 from yafsdp_compile.schedule.planning.search import natural_bucket_bytes
 
@@ -121,7 +121,7 @@ class Reduce:
         ranks, queues = group.size(), self.transport.queues
         average = queues and ranks > 1 and out.dtype == torch.float16
         if not queues:
-            torch._foreach_div_(wholes, ranks)
+            _torch.tensors.foreach_div_(wholes, ranks)
         yield [_torch.collectives.reduce_scatter(group, pieces, wholes, average, not queues)]
         if not queues or average:
             torch.cat(pieces, out=out)
@@ -198,7 +198,7 @@ class Exchange(Reduce):
             yield [_torch.collectives.all_to_all(self._local, receives, turn.sends)]
         else:
             rank, pairs = self._local.rank(), list(zip(turn.sends, receives))
-            torch._foreach_copy_([into[rank] for into in receives], [out[rank] for out in turn.sends])
+            _torch.tensors.foreach_copy_([into[rank] for into in receives], [out[rank] for out in turn.sends])
             yield _send(self._local, [(p, out[p], into[p]) for out, into in pairs for p in _peers(self._local)])
         start = turn.start
         for inbox in inboxes:

@@ -5,14 +5,17 @@ from __future__ import annotations
 from collections.abc import Iterable
 from dataclasses import dataclass, replace
 
-from yafsdp_compile.schedule.hardware import Hardware, Topology
+from yafsdp_compile.schedule.hardware import Hardware
 from yafsdp_compile.schedule.layout import Layout
+from yafsdp_compile.schedule.mesh import MeshPlan
 from yafsdp_compile.schedule.planning.search import natural_bucket_bytes
 from yafsdp_compile.schedule.planning.types import Price, Prices
 
 # What the host spends on a collective, in launches: Python, a cast, events and the wait. On a CPU a launch
 # includes most of the Python.
 _HOST_LAUNCHES, _HOST_LAUNCHES_ON_CPU = 8, 3
+# Assumed by the planner, which may not look at the batch.
+_EXPERTS_PER_TOKEN = 2
 
 
 @dataclass(frozen=True)
@@ -20,16 +23,10 @@ class Costs:
     """Prices are for each byte of the full tensors."""
 
     hardware: Hardware
-    topology: Topology
-    # How far apart the ranks that share a weight lie.
-    stride: int = 1
+    topology: MeshPlan
 
     def for_experts(self, ranks: int) -> Costs:
-        """Those of a weight that holds one of so many shares of a layer's experts."""
-        if ranks == 1:
-            return self
-        topology = replace(self.topology, shard_ranks=self.topology.shard_ranks // ranks)
-        return Costs(self.hardware, replace(topology, secondary_ranks=None, host_ranks=None), ranks)
+        return Costs(self.hardware, self.topology.for_experts(ranks))
 
     def exchange(self, ranks: int) -> Price:
         """For each byte of the tokens that a rank has for the experts of so many neighbours."""
@@ -64,8 +61,14 @@ class Costs:
         return Price(launch, 1 / self.hardware.host_bandwidth, host=launch, core_share=float(on_cpu))
 
     def prices(self, layouts: Iterable[Layout] = ()) -> Prices:
+        gather, layouts = self.gather(), list(layouts)
         largest = max(layouts, key=lambda layout: layout.numel, default=None)
-        return Prices(self.gather(), self.gather(secondary=True), self.reduce(largest) if largest else self.gather())
+        prices = Prices(gather, self.gather(secondary=True), self.reduce(largest) if largest else gather)
+        if (experts := next((layout for layout in layouts if layout.expert_ranks > 1), None)) is None:
+            return prices
+        rate = self.hardware.half_flops if experts.dtype.itemsize <= 2 else self.hardware.float32_flops
+        tokens = gather.per_byte * experts.dtype.itemsize * rate / 2
+        return replace(prices, exchange=self.exchange(experts.expert_ranks), rows=_EXPERTS_PER_TOKEN * tokens)
 
     def cheapest(self, layout: Layout) -> Layout:
         """The layout whose reduce is quickest in a bucket of the usual size, so alike for all weights of a dtype."""
@@ -81,7 +84,7 @@ class Costs:
     ) -> Price:
         """Among `ranks` ranks that lie `stride` apart, on a `share` of the bytes. An all-reduce is two rounds."""
         hardware, per_host, ranks = self.hardware, self.hardware.ranks_per_host, max(ranks, 1)
-        stride *= self.stride
+        stride *= self.topology.expert_ranks
         on_cpu, link = hardware.device == "cpu", hardware.within_host
         sent, crossing = share * rounds * (ranks - 1) / ranks, 0.0
         per_byte, latency = sent / link.bandwidth, (ranks - 1) * link.latency

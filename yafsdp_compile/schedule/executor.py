@@ -10,7 +10,7 @@ from collections.abc import Collection, Iterable, Sequence
 from typing import Any, Generic, Protocol, TypeVar
 
 from yafsdp_compile.schedule.calls import Call, Cue, Range
-from yafsdp_compile.schedule.hardware import Topology
+from yafsdp_compile.schedule.mesh import MeshPlan
 from yafsdp_compile.schedule.program import Instruction
 
 # On CPUs an all-reduce starts when its reduce is waited for, which with memory to spare would be after backward.
@@ -22,12 +22,12 @@ _ALL_REDUCES_IN_FLIGHT = 4
 _DOWNLOADS_IN_FLIGHT = 2
 
 
-class Gathering(Protocol):
+class GatherHandle(Protocol):
     def wait(self) -> None:
         """Afterwards the weights may be read. It is safe to call again."""
 
 
-class Reducing(Protocol):
+class ReduceHandle(Protocol):
     def wait(self) -> None:
         """Afterwards the range may be written to."""
 
@@ -38,7 +38,7 @@ class Reducing(Protocol):
         """Waits for the replicas and the host too, and hands the gradients over."""
 
 
-G = TypeVar("G", bound=Gathering, covariant=True)
+G = TypeVar("G", bound=GatherHandle, covariant=True)
 
 
 class Effects(Protocol[G]):
@@ -54,18 +54,21 @@ class Effects(Protocol[G]):
     def look_up(self, call: Call, table: int, indices: Any) -> Any:
         """Exchanges rows of a table with the other ranks. Without `indices`, this rank wants none."""
 
-    def reduce(self, part: Range, call: Call, void: bool) -> Reducing:
+    def exchange(self, tokens: Any) -> None:
+        """Sends tokens to or from other ranks' experts, and waits for that."""
+
+    def reduce(self, part: Range, call: Call, void: bool) -> ReduceHandle:
         """A `void` reduce sends zeros."""
 
 
 class Executor(Generic[G]):
-    def __init__(self, effects: Effects[G], topology: Topology) -> None:
+    def __init__(self, effects: Effects[G], topology: MeshPlan) -> None:
         self.effects, self.topology = effects, topology
         self.arena_bytes = self.collectives = 0
         self.keeps_uploads = False
         self.weights: dict[Range, G] = {}
-        self._reducing: dict[Range, Reducing] = {}
-        self._joining: deque[Reducing] = deque()
+        self._reducing: dict[Range, ReduceHandle] = {}
+        self._joining: deque[ReduceHandle] = deque()
         # The weights whose shards a rank has kept, and the range from which forward last read each weight.
         self._kept: set[object] = set()
         self._read_from: dict[object, Range] = {}
@@ -82,7 +85,7 @@ class Executor(Generic[G]):
             self.arena_bytes = nbytes
 
     def enter(self, call: Call, cue: Cue, void: bool = False) -> None:
-        """Begins a call. Its graph then gives the instructions, through the next five methods."""
+        """Begins a call. Its graph then gives the instructions, through `run` or the methods that it calls."""
         if call.opens and call.in_backward:
             # A shard may have been written to between two reads, and backward must see what the last one saw.
             read = self._read_from
@@ -138,17 +141,23 @@ class Executor(Generic[G]):
     def play(self) -> None:
         """Runs the collectives of the call that has been entered, and none of its compute."""
         # It waits where the graph would, because on gloo a wait may start a collective that others need.
-        for step in self.call.binding.program.instructions:
-            if step.writes:
-                self.write(step.weights, step.offsets)
-            elif step.kind.endswith("start"):
+        for instruction in self.call.binding.program.instructions:
+            self.run(instruction)
+
+    def run(self, instruction: Instruction, operand: Any = None) -> None:
+        match instruction.kind:
+            case "gather_start" | "reduce_start":
                 self.start()
-            elif step.kind == "look_up":
-                self.look_up()
-            elif step.kind == "gather_wait":
-                self.wait_for_gather(step.bucket)
-            elif step.kind == "reduce_wait":
-                self.wait_for_reduce(step.bucket)
+            case "gather_wait":
+                self.wait_for_gather(instruction.bucket)
+            case "reduce_wait":
+                self.wait_for_reduce(instruction.bucket)
+            case "write" | "add":
+                self.write(instruction.weights, instruction.offsets)
+            case "look_up":
+                self.look_up(operand)
+            case "exchange":
+                self.effects.exchange(operand)
 
     def drop(self, parts: Iterable[Range]) -> None:
         for part in parts:

@@ -55,21 +55,6 @@ class Hardware:
     host_bandwidth: float
 
 
-@dataclass(frozen=True)
-class Topology:
-    """Weights are sharded over `shard_ranks` ranks, in `replicas` copies.
-
-    With `secondary_ranks`, backward gathers within groups of that many ranks. `host_ranks` of a weight's ranks
-    share each host, if it spans several evenly. Collectives within and between hosts may be `concurrent`.
-    """
-
-    shard_ranks: int
-    replicas: int = 1
-    secondary_ranks: int | None = None
-    host_ranks: int | None = None
-    concurrent: bool = True
-
-
 def _gpu(
     name: str, float32: float, half: float, attention: float, memory: float, nvlink: float, gbit: int, pcie: int
 ) -> Hardware:

@@ -9,17 +9,24 @@ from typing import Literal
 
 from yafsdp_compile.schedule.layout import Layout, align
 
-Kind = Literal["gather_start", "gather_wait", "look_up", "write", "add", "reduce_start", "reduce_wait", "reduce_defer"]
+Kind = Literal[
+    "gather_start", "gather_wait", "look_up", "exchange", "write", "add", "reduce_start", "reduce_wait", "reduce_defer"
+]
 
 
 @dataclass(frozen=True)
 class Instruction:
-    """`weights` index the program's layouts, and lie at `offsets` in the arena. A wait has only its bucket."""
+    """`weights` index the program's layouts, and lie at `offsets` in the arena. A wait has only its bucket.
+
+    An exchange takes tokens to or from the experts of so many `ranks`, in rows of `row_bytes`.
+    """
 
     kind: Kind
     bucket: int = -1
     weights: tuple[int, ...] = ()
     offsets: tuple[int, ...] = ()
+    ranks: int = 1
+    row_bytes: int = 0
 
     @property
     def writes(self) -> bool:
@@ -33,12 +40,9 @@ class Instruction:
 
 @dataclass(frozen=True)
 class Program:
-    """For each exchange of tokens with other ranks' experts, `exchanges` counts the starts that come before it."""
-
     layouts: tuple[Layout, ...]
     instructions: tuple[Instruction, ...]
     backward: bool
-    exchanges: tuple[int, ...] = ()
 
     def extent(self, instruction: Instruction) -> tuple[int, int]:
         """The first byte of the arena that the instruction covers, and the one after its last."""
@@ -52,8 +56,14 @@ class Program:
 
     @cached_property
     def collectives(self) -> tuple[Instruction, ...]:
-        """All but the writes, whose order can depend on batch shapes. Ranks that compiled apart agree on these."""
-        return tuple(each for each in self.instructions if not each.writes)
+        """Those of weights and gradients, but for the writes, whose order can depend on batch shapes."""
+        return tuple(each for each in self.instructions if not each.writes and each.kind != "exchange")
+
+    @cached_property
+    def exchanges(self) -> tuple[int, ...]:
+        """For each exchange of tokens, how many starts come before it."""
+        counts = accumulate(each.kind.endswith("start") for each in self.instructions)
+        return tuple(int(count) for each, count in zip(self.instructions, counts) if each.kind == "exchange")
 
     @cached_property
     def lookups(self) -> tuple[tuple[int, int], ...]:

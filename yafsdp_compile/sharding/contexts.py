@@ -12,10 +12,12 @@ from torch.distributed.tensor import DTensor, Replicate
 
 from yafsdp_compile import _torch
 from yafsdp_compile.errors import ShardingError, no_storage_message
-from yafsdp_compile.runtime.records import Record
-from yafsdp_compile.schedule.turns import Aim
-from yafsdp_compile.sharding import changes, host_meshes, inference, registry
-from yafsdp_compile.sharding.reads import TensorParallel, split_of
+from yafsdp_compile.runtime.meetings import Aim
+from yafsdp_compile.runtime.param_records import Record
+from yafsdp_compile.runtime.runtime import runtime_of
+from yafsdp_compile.runtime.uneven import following
+from yafsdp_compile.sharding import host_meshes, registry, reshard
+from yafsdp_compile.sharding.parameter_access import TensorParallel, split_of
 from yafsdp_compile.sharding.shard import shard
 
 
@@ -45,7 +47,7 @@ def uneven(model: nn.Module) -> Iterator[None]:
     Every rank must enter it. One that reaches the end goes on sending its shards until all have. So put your own
     collectives, such as a sum of metrics, after it. Inside, ranks may not run a backward.
     """
-    with inference.following(_records_of(model, "uneven")):
+    with following(_records_of(model, "uneven")):
         yield
 
 
@@ -74,7 +76,7 @@ def unsharded(model: nn.Module) -> Iterator[None]:
         yield
     except BaseException:
         with _torch.dynamo.real_tensors():
-            changes.keep_values(changes.successors(model, modules, paths, wholes))
+            reshard.keep_values(reshard.successors(model, modules, paths, wholes))
         for module, shards in modules.items():
             _torch.tensors.own_parameters(module).update(shards)
         raise
@@ -84,7 +86,7 @@ def unsharded(model: nn.Module) -> Iterator[None]:
     for guard in guards:
         guard.remove()
     with _torch.dynamo.real_tensors():
-        changes.take_back(model, modules, marks, changes.successors(model, modules, paths, wholes))
+        reshard.take_back(model, modules, marks, reshard.successors(model, modules, paths, wholes))
 
 
 def _records_of(model: nn.Module, caller: str) -> list[Record]:
@@ -100,8 +102,8 @@ def _records_of(model: nn.Module, caller: str) -> list[Record]:
 
 
 def _check_ranks_agree(records: list[Record]) -> None:
-    for runtime in dict.fromkeys(record.runtime for record in records):
-        names = [record.name for record in records if record.runtime is runtime]
+    for runtime in dict.fromkeys(runtime_of(record) for record in records):
+        names = [record.name for record in records if runtime_of(record) is runtime]
         facts = {"about to run": "unsharded()", "about to gather": names}
         runtime.halt(Aim.OTHER, facts, remedy="Every rank must enter unsharded(model).")
         runtime.end_epoch()
@@ -112,7 +114,7 @@ def _gather(record: Record, split: TensorParallel | None) -> nn.Parameter:
     assert isinstance(parameter, DTensor)
     if parameter.is_meta:
         raise ShardingError(no_storage_message(record.name))
-    dims = record.runtime.groups.mesh.ndim
+    dims = record.mesh_groups.mesh.ndim
     kept = () if split is None else parameter.placements[dims:]
     placements = (Replicate(),) * (parameter.device_mesh.ndim - len(kept)) + kept
     gathered = host_meshes.on_device(cast(DTensor, parameter.detach())).redistribute(None, placements)

@@ -11,6 +11,7 @@ import torch
 from torch import Tensor, nn
 from torch.distributed.tensor import DTensor
 
+from yafsdp_compile import _torch
 from yafsdp_compile.errors import ShardingError
 from yafsdp_compile.names import listing
 from yafsdp_compile.passes import expert_ops
@@ -73,7 +74,7 @@ def methods(base: Any, name: str, share: Experts, dry: bool) -> dict[str, Any]:
     keywords = tuple(signature.parameters)[1:]
 
     def is_divided(layer: nn.Module) -> bool:
-        return dry or isinstance(layer._parameters[name], DTensor)
+        return dry or isinstance(_torch.tensors.own_parameters(layer)[name], DTensor)
 
     def forward(layer: nn.Module, *args: Tensor, **kwargs: Tensor) -> Tensor:
         args = (*args, *[kwargs[keyword] for keyword in keywords[len(args) :]])

@@ -14,7 +14,7 @@ from yafsdp_compile._torch.distributed import local_tensor
 from yafsdp_compile.runtime.runtime import Runtime
 from yafsdp_compile.schedule.memory import Holdings, Share
 from yafsdp_compile.sharding import registry
-from yafsdp_compile.sharding.retire import live_objects
+from yafsdp_compile.sharding.old_parameters import live_objects
 
 
 def live_holdings(runtime: Runtime) -> Holdings:
@@ -36,7 +36,7 @@ def live_holdings(runtime: Runtime) -> Holdings:
     if device.type == "cpu":
         others = _bytes_on(device, (buffer for module in modules for buffer in module.buffers(recurse=False)))
     else:
-        known = _bytes_on(device, [*counted, runtime.conductor.effects.arena.memory])
+        known = _bytes_on(device, [*counted, runtime.player.arena.memory])
         others = max(0, torch.get_device_module(device).memory_allocated(device) - known)
     capacities = runtime.groups.capacity, runtime.groups.host_capacity // 2
     tiled_loss = any(mark.tiled_loss for mark in map(marks.get, modules) if mark)

@@ -9,7 +9,8 @@ from torch import Tensor, nn
 
 from yafsdp_compile import _torch
 from yafsdp_compile.runtime import eager
-from yafsdp_compile.runtime.records import Record
+from yafsdp_compile.runtime.param_records import Record
+from yafsdp_compile.runtime.runtime import runtime_of
 from yafsdp_compile.sharding import registry
 
 
@@ -56,7 +57,7 @@ def _records(module: Any, x: Tensor, names: tuple[str, ...]) -> tuple[Record, ..
     own, reads = _torch.tensors.own_parameters(module), getattr(module, "_yafsdp_reads", {})
     records = [registry.record_of(own[name]) for name in names if name in own and reads.get(name, True) is None]
     usable = tuple(one for one in records if one and one.dtype.is_floating_point and not one.live.is_meta)
-    if len(usable) < len(names) or len(usable[0].shape) != 2 or usable[0].runtime is not usable[-1].runtime:
+    if len(usable) < len(names) or len(usable[0].shape) != 2 or runtime_of(usable[0]) is not runtime_of(usable[-1]):
         return ()
     is_plain = type(x) is Tensor and x.layout == torch.strided and not x.is_nested
     return usable if is_plain and not _torch.autograd.is_transformed() else ()

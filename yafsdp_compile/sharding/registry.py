@@ -22,12 +22,12 @@ from yafsdp_compile import _torch
 from yafsdp_compile.encodings.base import Encoding
 from yafsdp_compile.errors import ShardingError, mean_gradient
 from yafsdp_compile.runtime.experts import teams
-from yafsdp_compile.runtime.records import Precision, Record
+from yafsdp_compile.runtime.param_records import Precision, Record
 from yafsdp_compile.runtime.replication import is_replicated
 from yafsdp_compile.runtime.runtime import Runtime
 from yafsdp_compile.sharding import host_meshes
 from yafsdp_compile.sharding.experts import Experts
-from yafsdp_compile.sharding.forms import Placer
+from yafsdp_compile.sharding.placements import Placer
 
 _MARK = "_yafsdp_mark"
 
@@ -187,7 +187,7 @@ def _add_record(parameter: DTensor, mark: Mark, attribute: str, read: object) ->
         )
     reference = weakref.ref(parameter, partial(_drop_record, _records, key))
     groups = teams[read.team].groups if isinstance(read, Experts) else runtime.groups
-    facts = mark.sharding.precision, runtime, mark.model_numel, parameter.dtype, groups, mark.sharding.offload
+    facts = mark.sharding.precision, runtime.groups, mark.model_numel, parameter.dtype, groups, mark.sharding.offload
     shape = _full_weight_shape(parameter, dims, cut)
     _records[key] = Record(reference, name, mark.model, shape, *facts, cut, encoding)
 

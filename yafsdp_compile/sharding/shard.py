@@ -20,17 +20,17 @@ from yafsdp_compile.encodings.choosing import is_plain
 from yafsdp_compile.encodings.four_bits import FourBits
 from yafsdp_compile.errors import ShardingError
 from yafsdp_compile.names import listing, nearest
-from yafsdp_compile.runtime.agreement import agree, digest
-from yafsdp_compile.runtime.experts import Team
-from yafsdp_compile.runtime.records import Precision
-from yafsdp_compile.sharding import refusals, registry, safety_net, world
+from yafsdp_compile.runtime.experts import ExpertGroup
+from yafsdp_compile.runtime.meetings import agree, digest
+from yafsdp_compile.runtime.param_records import Precision
+from yafsdp_compile.sharding import device_mesh, optimizer_hooks, refusals, registry
 from yafsdp_compile.sharding.experts import Experts
-from yafsdp_compile.sharding.forms import Form, Placer, choose_forms
-from yafsdp_compile.sharding.methods import claim_parameters, generates, saves_itself
-from yafsdp_compile.sharding.reads import Read, TensorParallel, install_reads
+from yafsdp_compile.sharding.module_methods import claim_parameters, generates, saves_itself
+from yafsdp_compile.sharding.old_parameters import repoint_optimizers, retire
+from yafsdp_compile.sharding.parameter_access import Read, TensorParallel, install_reads
+from yafsdp_compile.sharding.placements import Form, Placer, choose_forms
 from yafsdp_compile.sharding.registry import Mark, Sharding
-from yafsdp_compile.sharding.retire import repoint_optimizers, retire
-from yafsdp_compile.sharding.split import Splitter
+from yafsdp_compile.sharding.splitter import Splitter
 
 Model = TypeVar("Model", bound=nn.Module)
 
@@ -104,8 +104,10 @@ def shard(
         sharding = earlier.sharding
         mesh = sharding.runtime.groups.mesh if sharding.runtime else None
     else:
-        mesh = world.find_mesh(mesh, list(fresh.values()), offload)
-        sharding = Sharding(None if mesh is None else world.runtime_for(mesh, secondary_ranks), precision, offload)
+        mesh = device_mesh.find_mesh(mesh, list(fresh.values()), offload)
+        sharding = Sharding(
+            None if mesh is None else device_mesh.runtime_for(mesh, secondary_ranks), precision, offload
+        )
         if earlier is not None and earlier.sharding != sharding:
             raise ShardingError("The model is already sharded with other settings. Pass them all in one call.")
 
@@ -149,25 +151,25 @@ def _convert(
     reads: dict[int, Read] = {id(value): _tensor_parallel(value) for value in fresh.values()}
     replicated = {id(value) for value in wholes.values()}
     if mesh is None or sharding.runtime is None:
-        safety_net.install()
+        optimizer_hooks.install()
         _mark(root, sharding, ignored, replicated, reads)
         return
     groups = sharding.runtime.groups
     with _torch.dynamo.real_tensors():
         choices = sharding.precision, sharding.placement, expert_ranks, sharding.offload
         forms = choose_forms(root, fresh, groups.ranks, *choices, groups.shard_mesh)
-    splitter = Splitter(groups, mesh, world.tensor_parallel_mesh(list(fresh.values())))
+    splitter = Splitter(groups, mesh, device_mesh.tensor_parallel_mesh(list(fresh.values())))
     settings = f"{sharding.precision}, broadcast_buffers={broadcast_buffers}, offload={sharding.offload}"
     _check_ranks_agree(root, fresh, forms, wholes, f"{settings}, expert_ranks={expert_ranks}", splitter)
     splitters = {1: splitter}
     for key, form in forms.items():
         if form.expert_ranks > 1:
-            team = Team.of(sharding.runtime, form.expert_ranks)
+            team = ExpertGroup.of(sharding.runtime, form.expert_ranks)
             splitters[team.ranks] = splitters.get(team.ranks) or Splitter(team.groups, team.groups.mesh, team.mesh)
             reads[key] = Experts(team.ranks, team.number, form.shape)
         reads[key] = form.encoding or reads[key]
 
-    safety_net.install()
+    optimizer_hooks.install()
     _mark(root, sharding, ignored, replicated, reads)
     with _torch.dynamo.real_tensors():
         _replace_parameters(root, fresh, forms, splitters)
@@ -272,8 +274,7 @@ def _mark(
     numel = earlier.model_numel if earlier else sum(parameter.numel() for parameter in root.parameters())
     for path, module in root.named_modules():
         own = _torch.tensors.own_parameters(module)
-        path = ".".join(part for part in path.split(".") if part != "_orig_mod")
-        mark = registry.mark_of(module) or Mark(sharding, path, number, numel)
+        mark = registry.mark_of(module) or Mark(sharding, _torch.stack.plain_name(path), number, numel)
         whole = {name for name, value in own.items() if id(value) in ignored | replicated}
         copies = {name for name, value in own.items() if id(value) in replicated}
         registry.set_mark(module, replace(mark, whole=mark.whole | whole, replicated=mark.replicated | copies))

@@ -79,7 +79,7 @@ class SimulatedEffects:
         cast = (one for one in layouts if self.shard_dtype != (one.dtype if lane == "upload" else one.sum_dtype))
         passing = max((one.piece_numel for one in cast), default=0) * self.shard_dtype.itemsize
         self.use(passing, passing)
-        start, end = self.network.copy(now, self.costs.host_copy(), self._shard_bytes(part, offloaded=True), lane)
+        start, end = self.network.occupy(now, self.costs.host_copy(), self._shard_bytes(part, offloaded=True), lane)
         self._record(lane, lane, start, end, part)
         return end
 
@@ -129,10 +129,11 @@ class SimulatedEffects:
         return content
 
     def look_up(self, call: Call, table: int, nbytes: int) -> None:
-        self.exchange(nbytes, self.topology.shard_ranks)
+        self.exchange((nbytes, self.topology.shard_ranks))
 
-    def exchange(self, nbytes: int, ranks: int) -> None:
+    def exchange(self, tokens: tuple[int, int]) -> None:
         """Tokens queue behind the collectives that have started, and compute waits for them."""
+        nbytes, ranks = tokens
         self.close_span()
         start, end = self.network.send(self.now, self.costs.exchange(ranks), nbytes)
         self.spans.append(Span("tokens", "tokens", start, end, self.backward, self.region, None, ()))

@@ -25,16 +25,12 @@ class Network:
         """Queues a collective, and returns its start and end."""
         # Of two levels, it is the one between hosts that must share the adapters with the gathers.
         link = price.crossing > 0 if self.on_cpu else (all_reduce or price.then is not None) and self.concurrent
-        start = max(now, self._free[link])
-        end = self._free[link] = start + price.own_seconds(nbytes)
-        if price.core_share:
-            self._busy[link].append((start, end, price.core_share))
         self.bytes_sent += price.sent * nbytes
         self.bytes_between_hosts += price.crossing * nbytes
-        return start, end
+        return self.occupy(now, price, nbytes, link)
 
-    def copy(self, now: float, price: Price, nbytes: float, lane: str) -> tuple[float, float]:
-        """Queues a copy to or from the host. Each direction has a link of its own."""
+    def occupy(self, now: float, price: Price, nbytes: float, lane: bool | str) -> tuple[float, float]:
+        """Queues a transfer. Copies to and from the host have a lane each."""
         start = max(now, self._free[lane])
         end = self._free[lane] = start + price.own_seconds(nbytes)
         if price.core_share:

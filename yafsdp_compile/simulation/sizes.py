@@ -13,6 +13,7 @@ from torch.fx import Node
 from torch.fx.node import map_aggregate, map_arg
 from torch.utils.flop_counter import flop_registry
 
+from yafsdp_compile import _torch
 from yafsdp_compile.passes import expert_ops, loss_ops, ops
 from yafsdp_compile.passes.graphs import Graphs
 
@@ -130,7 +131,7 @@ def _concrete(value: Any) -> Any:
 
 def _attention_flops(node: Node, args: Any, kwargs: Any) -> float:
     """torch's registry lacks the CPU kernel, and charges for the half that a causal mask skips."""
-    names = [argument.name for argument in node.target._schema.arguments]  # type: ignore[union-attr]
+    names = [argument.name for argument in _torch.tensors.schema(node.target).arguments]
     given = {**dict(zip(names, args)), **kwargs}
     query, key, value = given["query"], given["key"], given["value"]
     scores = math.prod(query.shape[:-1]) * key.shape[-2] * (0.5 if given.get("is_causal") else 1)

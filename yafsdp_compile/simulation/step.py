@@ -3,19 +3,20 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
+from dataclasses import replace
 from typing import NamedTuple
 
 import torch
 from torch.fx import GraphModule
 
-from yafsdp_compile.passes import expert_ops, ops
+from yafsdp_compile.passes import ops
 from yafsdp_compile.passes.graphs import Graphs
-from yafsdp_compile.passes.programs import instruction_of, program_of
+from yafsdp_compile.passes.programs import INSTRUCTIONS, instruction_of, program_of
 from yafsdp_compile.schedule.calls import Binding, Call, Range
 from yafsdp_compile.schedule.costs import Costs
 from yafsdp_compile.schedule.executor import Executor
 from yafsdp_compile.schedule.hardware import Hardware
-from yafsdp_compile.schedule.joining import join
+from yafsdp_compile.schedule.step import plan_step
 from yafsdp_compile.simulation import sizes
 from yafsdp_compile.simulation.effects import Content, SimulatedEffects
 from yafsdp_compile.simulation.kernels import Kernel, Kernels, find_kernels
@@ -45,13 +46,13 @@ def simulate(
         return Timeline((), 0.0, 0.0, 0.0, resident_bytes, 0, 0, ())
     room = room or max((graphs.memory_budget or 0 for graphs in regions), default=0) or None
     effects = SimulatedEffects(Costs(hardware or regions[0].hardware, regions[0].topology), shard_dtype)
-    step = _Step(regions, effects, room)
-    if step.reusable:
-        step.play()
-        step.update_weights()
+    simulation = _Simulation(regions, effects, room)
+    if simulation.reusable:
+        simulation.play()
+        simulation.update_weights()
     for _ in range(microbatches):
-        step.play()
-    return step.effects.timeline(resident_bytes)
+        simulation.play()
+    return replace(effects.timeline(resident_bytes), step=simulation.step)
 
 
 class Transfers(NamedTuple):
@@ -68,22 +69,22 @@ class Traffic:
         self.regions, self.shard_dtype = regions, shard_dtype
 
     def arena_bytes(self, room: int | None) -> int:
-        return self._step(room).executor.arena_bytes
+        return self._simulation(room).executor.arena_bytes
 
     def within(self, room: int) -> Transfers:
-        step = self._step(room)
-        step.play()
-        if step.reusable:
-            step.update_weights()
-            step.play()
-        exposed, shards = step.effects.timeline(0).exposed_seconds, step.effects.live
+        simulation = self._simulation(room)
+        simulation.play()
+        if simulation.reusable:
+            simulation.update_weights()
+            simulation.play()
+        exposed, shards = simulation.effects.timeline(0).exposed_seconds, simulation.effects.live
         # A second microbatch finds all shards there, and holds each new one before it is added.
-        step.play()
-        return Transfers(step.effects.timeline(0).peak_bytes - shards, exposed)
+        simulation.play()
+        return Transfers(simulation.effects.timeline(0).peak_bytes - shards, exposed)
 
-    def _step(self, room: int | None) -> _Step:
+    def _simulation(self, room: int | None) -> _Simulation:
         effects = SimulatedEffects(Costs(self.regions[0].hardware, self.regions[0].topology), self.shard_dtype)
-        return _Step(self.regions, effects, room, counts_activations=False)
+        return _Simulation(self.regions, effects, room, counts_activations=False)
 
 
 class _Graph(NamedTuple):
@@ -92,7 +93,7 @@ class _Graph(NamedTuple):
     binding: Binding
 
 
-class _Step:
+class _Simulation:
     def __init__(
         self, regions: Sequence[Graphs], effects: SimulatedEffects, budget: int | None, counts_activations: bool = True
     ) -> None:
@@ -115,11 +116,11 @@ class _Step:
             for position, binding in enumerate(graph.binding for graph in order if graph.binding.program.starts)
         ]
         planned = Costs(regions[0].hardware, regions[0].topology)
-        joined = join(calls, planned, budget)
-        self.cues = {call.binding: (call, cue) for call, cue in zip(calls, joined.cues)}
-        self.reusable = joined.reusable if budget else []
-        self.executor.reserve(joined.arena_bytes)
-        self.executor.keeps_uploads = joined.keeps_uploads
+        self.step = step = plan_step(calls, planned, budget)
+        self.cues = {call.binding: (call, cue) for call, cue in zip(calls, step.cues)}
+        self.reusable = step.reusable if budget else []
+        self.executor.reserve(step.arena_bytes)
+        self.executor.keeps_uploads = step.keeps_uploads
 
     def update_weights(self) -> None:
         """Only frozen weights outlast the optimizer's step. Without a backward, none is known to be frozen."""
@@ -170,21 +171,17 @@ class _Step:
                 effects.compare(part)
             executor.enter(call, cue)
         for kernel in graph.kernels.kernels:
-            instruction = instruction_of(kernel.node) if kernel.node.target in ops.ARENA_OPS else None
+            instruction = instruction_of(kernel.node) if kernel.node.target in INSTRUCTIONS else None
             if instruction is None or instruction.writes:
                 self._compute(kernel, executor.write(instruction.weights, instruction.offsets) if instruction else None)
-                continue
-            effects.close_span()
-            if instruction.kind.endswith("start"):
-                executor.start()
-            elif instruction.kind == "look_up":
+            elif instruction.kind == "exchange":
+                self._compute(kernel, None)
+                executor.run(instruction, (sizes.nbytes(kernel.node.all_input_nodes[0]), instruction.ranks))
+            else:
+                effects.close_span()
                 self._hold(kernel.allocated)
-                executor.look_up(kernel.allocated)
-            elif instruction.kind == "gather_wait":
-                executor.wait_for_gather(instruction.bucket)
-            elif instruction.kind == "reduce_wait":
-                executor.wait_for_reduce(instruction.bucket)
-            self._hold(-kernel.freed)
+                executor.run(instruction, kernel.allocated)
+                self._hold(-kernel.freed)
         effects.close_span()
 
     def _compute(self, kernel: Kernel, written: Range | None) -> None:
@@ -194,10 +191,8 @@ class _Step:
         if self.counts_activations:
             effects.use(kernel.allocated, kernel.freed)
         effects.work(kernel.seconds(effects.hardware, written.end - written.start if written else 0))
-        if kernel.node.target in (expert_ops.route, expert_ops.exchange):
-            effects.exchange(sizes.nbytes(kernel.node.all_input_nodes[0]), expert_ops.ranks_of(kernel.node))
-        elif written is not None and kernel.node.target is ops.write_rows and written.layouts[0].looked_up:
-            effects.exchange(sizes.nbytes(kernel.node.all_input_nodes[-1]), written.layouts[0].ranks)
+        if written is not None and kernel.node.target is ops.write_rows and written.layouts[0].looked_up:
+            effects.exchange((sizes.nbytes(kernel.node.all_input_nodes[-1]), written.layouts[0].ranks))
         effects.touched += kernel.weights
         for index in kernel.weights if written is None else ():
             for part, content in self.executor.weights.items():

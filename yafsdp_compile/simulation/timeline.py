@@ -2,8 +2,10 @@
 
 from __future__ import annotations
 
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Literal
+
+from yafsdp_compile.schedule.step import Step
 
 Lane = Literal["compute", "gather", "reduce", "all_reduce", "tokens", "upload", "download", "wait"]
 
@@ -46,7 +48,7 @@ class Timeline:
 
     `compute_seconds` is the step if traffic were free, and `exposed_seconds` the rest: waits and, on CPUs,
     the time that traffic takes from the cores. `bytes_between_hosts` is the mean over a host's ranks.
-    `memory` holds `(time, bytes)` at the highest point of each compute span.
+    `memory` holds `(time, bytes)` at the highest point of each compute span. `step` is what was played.
     """
 
     spans: tuple[Span, ...]
@@ -59,3 +61,4 @@ class Timeline:
     occupancy: tuple[Occupancy, ...]
     arena_bytes: int = 0
     memory: tuple[tuple[float, int], ...] = ()
+    step: Step | None = field(default=None, compare=False)

@@ -16,7 +16,7 @@ from yafsdp_compile.report.explaining import find_setup
 from yafsdp_compile.report.graph_text import full_text, outline
 from yafsdp_compile.report.region import find_pass
 from yafsdp_compile.report.tracing import trace_model
-from yafsdp_compile.runtime.records import Precision
+from yafsdp_compile.runtime.param_records import Precision
 
 
 def trace(

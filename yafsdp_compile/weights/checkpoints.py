@@ -29,8 +29,8 @@ from yafsdp_compile import _torch
 from yafsdp_compile.errors import ShardingError
 from yafsdp_compile.names import listing
 from yafsdp_compile.sharding.shard import shard
-from yafsdp_compile.weights import atomic, ranks, shards, tree
-from yafsdp_compile.weights.recutting import load_shards
+from yafsdp_compile.weights import atomic, module_tree, ranks, shards
+from yafsdp_compile.weights.resharding import load_shards
 
 Optimizers = Optimizer | Sequence[Optimizer] | None
 # Under this key: the number of ranks, what they all have, and what each has for itself.
@@ -105,7 +105,7 @@ def load_checkpoint(
         raise ShardingError(f"{heading} The model may be incomplete. On rank {rank}: {cause!r}") from error
     with ranks.together(heading):
         for name, module in modules.items():
-            with tree.unwrapped(module) as inner:
+            with module_tree.unwrapped(module) as inner:
                 inner.load_state_dict(wanted[name])
         states = stored.nested(moments).get("optimizer", {}).get("state", {})
         for one, own_groups in zip(optimizers, groups if optimizers else ()):
@@ -220,14 +220,14 @@ def _split(model: nn.Module, more: dict[str, Any]) -> tuple[dict[str, nn.Module]
 
 
 def _weights(model: nn.Module) -> dict[str, Any]:
-    with tree.unwrapped(model) as inner:
+    with module_tree.unwrapped(model) as inner:
         return dict(inner.state_dict())
 
 
 def _names(modules: dict[str, nn.Module]) -> dict[Tensor, str]:
     names: dict[Tensor, str] = {}
     for key, module in modules.items():
-        with tree.unwrapped(module) as inner:
+        with module_tree.unwrapped(module) as inner:
             for name, parameter in inner.named_parameters():
                 names.setdefault(parameter, name if key == "model" else f"{key}.{name}")
     return names

@@ -13,7 +13,7 @@ from torch import Tensor, nn
 
 from yafsdp_compile.errors import ShardingError
 from yafsdp_compile.names import listing
-from yafsdp_compile.weights import adapters, folders, pretrained, ranks, shards, tree
+from yafsdp_compile.weights import adapters, folders, module_tree, pretrained, ranks, shards
 from yafsdp_compile.weights.pretrained import Conversion
 
 # What rank 0 holds in host memory at a time, unless a single tensor is larger.
@@ -31,10 +31,10 @@ def export(model: nn.Module, folder: str | os.PathLike[str]) -> None:
     adapters are written. Earlier weights in the folder are replaced once the new ones are complete, and
     other files stay. If writing fails, all ranks raise `ShardingError`.
     """
-    outcome = ranks.Outcome(f"Could not export to {folder}.")
-    with tree.unwrapped(model) as model:
+    outcome = ranks.PendingError(f"Could not export to {folder}.")
+    with module_tree.unwrapped(model) as model:
         with ranks.if_rank_is_lost(f"{outcome.heading} {folder} {_EARLIER}"):
-            ranks.require_same("export", tree.distinct_tensors(model))
+            ranks.require_same("export", module_tree.distinct_tensors(model))
             with outcome.watch():
                 parts = _parts(model, Path(folder).expanduser())
             outcome.share()
@@ -54,7 +54,7 @@ class _Part:
 
 
 def _parts(model: nn.Module, folder: Path) -> list[_Part]:
-    state = tree.saved_tensors(model)
+    state = module_tree.saved_tensors(model)
     if empty := [name for name, tensor in state.items() if tensor.is_meta]:
         raise ShardingError(f"These are on the meta device: {listing(empty)}. Call initialize() or load() first.")
     if names := adapters.adapter_names(model):
@@ -99,7 +99,7 @@ def _pack(conversions: list[Conversion], state: dict[str, Tensor]) -> list[list[
     return files
 
 
-def _write(part: _Part, outcome: ranks.Outcome) -> None:
+def _write(part: _Part, outcome: ranks.PendingError) -> None:
     writer, failed = None, f"{outcome.heading} {part.folder}"
     try:
         with ranks.if_rank_is_lost(f"{failed} {_EARLIER}"):
@@ -126,7 +126,7 @@ def _write(part: _Part, outcome: ranks.Outcome) -> None:
 
 
 def _write_file(
-    file: list[Conversion], state: dict[str, Tensor], writer: folders.Writer | None, outcome: ranks.Outcome
+    file: list[Conversion], state: dict[str, Tensor], writer: folders.Writer | None, outcome: ranks.PendingError
 ) -> None:
     """Every rank joins every gather, whatever has gone wrong on the one that writes."""
     content: dict[str, Tensor] = {}

@@ -12,8 +12,8 @@ from torch import Tensor, nn
 from yafsdp_compile.errors import ShardingError
 from yafsdp_compile.names import listing
 from yafsdp_compile.sharding import registry
-from yafsdp_compile.weights import adapters, pretrained, ranks, shards, tree
-from yafsdp_compile.weights.standins import Draft
+from yafsdp_compile.weights import adapters, module_tree, pretrained, ranks, shards
+from yafsdp_compile.weights.init_tensors import Draft
 
 Init = Callable[[nn.Module], object]
 
@@ -32,8 +32,8 @@ def initialize(model: nn.Module, init: Init | None = None) -> None:
     if init is not None and not callable(init):
         raise TypeError(f"init must be a function that takes a module, not {type(init).__name__}.")
     unchanged = "Nothing was initialised."
-    with tree.unwrapped(model) as model, ranks.if_rank_is_lost(unchanged):
-        tensors = tree.distinct_tensors(model)
+    with module_tree.unwrapped(model) as model, ranks.if_rank_is_lost(unchanged):
+        tensors = module_tree.distinct_tensors(model)
         ranks.require_same("initialize", tensors)
         if not any(parameter.is_meta for parameter in model.parameters()):
             raise ShardingError(
@@ -90,7 +90,7 @@ def _initialise(model: nn.Module, bench: _Workbench, init: Init | None) -> list[
 
     Returns the parameters that their constructors wrote to more often than these steps do, unless `init` sees to them.
     """
-    modules = tree.children_first(model)
+    modules = module_tree.children_first(model)
     adapter_parts = adapters.adapter_modules(model)
     base = [module for module in modules if module not in adapter_parts]
     # Tying throws the borrower's own tensor away, and with it whatever was written there.
@@ -146,10 +146,10 @@ class _Workbench:
     def __init__(self, model: nn.Module, wanted: Sequence[Tensor], device: torch.device) -> None:
         self._open: list[Draft] = []
         self._device = device
-        self._slots = tree.slots(model)
-        self._slots_of: dict[nn.Module, list[tree.Slot]] = {module: [] for module in model.modules()}
+        self._slots = module_tree.slots(model)
+        self._slots_of: dict[nn.Module, list[module_tree.Slot]] = {module: [] for module in model.modules()}
         self._drafts: dict[int, Draft] = {}
-        self.borrowed: list[tree.Slot] = []
+        self.borrowed: list[module_tree.Slot] = []
         wanted_ids = {id(tensor) for tensor in wanted}
         # A tied tensor belongs to its first module, unless transformers says otherwise.
         borrowers = pretrained.borrowed_names(model)
@@ -162,7 +162,7 @@ class _Workbench:
         self._stand_ins = {key: draft.stand_in() for key, draft in self._drafts.items()}
         self.wanted = [draft for draft in self._drafts.values() if draft.wanted]
 
-    def _draft(self, slot: tree.Slot, wanted: bool) -> Draft:
+    def _draft(self, slot: module_tree.Slot, wanted: bool) -> Draft:
         return Draft(slot.name, slot.tensor, self._device, self._open, wanted)
 
     @contextmanager
@@ -175,7 +175,7 @@ class _Workbench:
             for slot in self._slots:
                 slot.table[slot.key] = slot.tensor
 
-    def run(self, module: nn.Module, init: Init, discard: Iterable[tree.Slot] = ()) -> None:
+    def run(self, module: nn.Module, init: Init, discard: Iterable[module_tree.Slot] = ()) -> None:
         """Calls `init(module)`, dropping what it writes to the slots in `discard`."""
         below = [slot for child in module.modules() for slot in self._slots_of.get(child, ())]
         if not any(self._drafts[id(slot.tensor)].wanted for slot in below):

@@ -17,7 +17,7 @@ from torch import Tensor, nn
 from yafsdp_compile.encodings.packed import Packed
 from yafsdp_compile.errors import ShardingError
 from yafsdp_compile.names import listing
-from yafsdp_compile.weights import adapters, casts, copies, folders, pretrained, ranks, shards, tree
+from yafsdp_compile.weights import adapters, casts, copies, folders, module_tree, pretrained, ranks, shards
 from yafsdp_compile.weights.folders import Stored
 from yafsdp_compile.weights.initializing import initial_shards
 from yafsdp_compile.weights.pretrained import Conversion
@@ -40,7 +40,7 @@ def load(model: nn.Module, folder: str | os.PathLike[str], *, strict: bool = Tru
     Wrong names or shapes, a damaged file, a value too large for its dtype, or ranks that find different
     checkpoints raise `ShardingError` on all ranks and change nothing.
     """
-    with tree.unwrapped(model) as model:
+    with module_tree.unwrapped(model) as model:
         # Unsaved buffers are computed even if they have storage, since `to_empty` leaves garbage there.
         leftovers = _load(model, {None: Path(folder)}, strict=strict, compute_unsaved=True)
     if leftovers and ranks.is_first():
@@ -50,14 +50,14 @@ def load(model: nn.Module, folder: str | os.PathLike[str], *, strict: bool = Tru
 @torch.no_grad()
 def restore(model: nn.Module, folder: Path) -> None:
     """Reads back what `export` wrote of this model, every adapter included. All else keeps its value."""
-    with tree.unwrapped(model) as model:
+    with module_tree.unwrapped(model) as model:
         places: dict[str | None, Path] = {n: adapters.folder_of(n, folder) for n in adapters.adapter_names(model)}
         _load(model, places or {None: folder}, strict=True, compute_unsaved=False)
 
 
 def _load(model: nn.Module, places: dict[str | None, Path], *, strict: bool, compute_unsaved: bool) -> str:
     """`places` has a folder for each adapter, or one under None. Returns a sentence on unmatched names, if any."""
-    tensors = tree.distinct_tensors(model)
+    tensors = module_tree.distinct_tensors(model)
     with ranks.if_rank_is_lost(_UNCHANGED):
         ranks.require_same("load", tensors)
         found = {adapter: _find(folder) for adapter, folder in places.items()}
@@ -164,7 +164,7 @@ def _plan(
 
 def _targets(model: nn.Module, path: Path, adapter_name: str | None) -> tuple[nn.Module, dict[str, list[Tensor]]]:
     """The model whose checkpoint `path` is, and its tensors by name."""
-    state = tree.saved_tensors(model)
+    state = module_tree.saved_tensors(model)
     if path.name != folders.ADAPTER_WEIGHTS:
         return adapters.base_state(model, state)
     if not adapters.adapter_names(model):

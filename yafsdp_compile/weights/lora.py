@@ -11,7 +11,7 @@ from torch import Tensor, nn
 
 from yafsdp_compile import _torch
 from yafsdp_compile.errors import ShardingError
-from yafsdp_compile.weights import adapters, tree
+from yafsdp_compile.weights import adapters, module_tree
 
 
 @dataclass(frozen=True)
@@ -20,7 +20,7 @@ class Merge:
 
     layer: Any
     active: list[str]
-    slots: list[tree.Slot]
+    slots: list[module_tree.Slot]
 
     @property
     def factors(self) -> list[Tensor]:
@@ -44,7 +44,7 @@ def merges(model: nn.Module) -> dict[int, Merge]:
     """By the id of the weight."""
     found = {}
     for layer in adapters.tuner_layers(model):
-        own = [slot for slot in tree.slots(layer) if not slot.name.startswith("base_layer.")]
+        own = [slot for slot in module_tree.slots(layer) if not slot.name.startswith("base_layer.")]
         active = [name for name in layer.active_adapters if any(name in slot.name.split(".") for slot in own)]
         if not active or layer.disable_adapters or layer.merged:
             continue
@@ -53,7 +53,7 @@ def merges(model: nn.Module) -> dict[int, Merge]:
         is_plain = all(slot.name.startswith(("lora_A.", "lora_B.", "lora_embedding_")) for slot in slots)
         if not is_plain or any(slot.key == "bias" for slot in slots) or {*active} & {*layer.lora_variant}:
             raise _refusal(f"A {type(layer).__name__} has an adapter that is not plain LoRA without a bias")
-        if sum(slot.tensor is weight for slot in tree.slots(model)) > 1:
+        if sum(slot.tensor is weight for slot in module_tree.slots(model)) > 1:
             raise _refusal("An adapter is on a tied weight, and only one of its uses")
         found[id(weight)] = Merge(layer, active, slots)
     return found

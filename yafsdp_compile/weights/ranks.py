@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import hashlib
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 from typing import Any, TypeVar
@@ -12,8 +11,9 @@ import torch.distributed as dist
 from torch import Tensor
 
 from yafsdp_compile.errors import RankMismatchError, ShardingError
-from yafsdp_compile.names import listing
-from yafsdp_compile.sharding.world import has_other_ranks
+from yafsdp_compile.runtime.meetings import Intent, agree, digest
+from yafsdp_compile.runtime.process_groups import world_side_group
+from yafsdp_compile.sharding.device_mesh import has_other_ranks
 
 T = TypeVar("T")
 
@@ -35,7 +35,7 @@ def collective() -> Iterator[None]:
     """Goes around each collective, whose own error speaks only of sockets."""
     try:
         yield
-    except torch.OutOfMemoryError:
+    except (torch.OutOfMemoryError, RankMismatchError):
         raise
     except RuntimeError as error:
         raise _LostRankError(
@@ -53,11 +53,23 @@ def if_rank_is_lost(state: str) -> Iterator[None]:
         raise ShardingError(f"{state} {error}") from error.__cause__
 
 
+def _is_alone() -> bool:
+    # Each rank would take itself for the first, with its own seed and its own copy of every file.
+    if not dist.is_initialized() and has_other_ranks():
+        raise ShardingError("There is no process group yet. Call yafsdp_compile.shard(model) first.")
+    return not dist.is_initialized()
+
+
+def meet(intent: Intent, vote: bool = False, remedy: str = "Save and load on every rank.") -> bool:
+    """Returns whether any rank has voted yes."""
+    if _is_alone():
+        return vote
+    with collective():
+        return bool(agree(world_side_group(), digest(intent), lambda: intent, remedy, [vote])[0])
+
+
 def from_each(value: T) -> list[T]:
-    if not dist.is_initialized():
-        # Each rank would take itself for the first, with its own seed and its own copy of every file.
-        if has_other_ranks():
-            raise ShardingError("There is no process group yet. Call yafsdp_compile.shard(model) first.")
+    if _is_alone():
         return [value]
     values: list[Any] = [None] * dist.get_world_size()
     with collective():
@@ -65,7 +77,7 @@ def from_each(value: T) -> list[T]:
     return values
 
 
-class Outcome:
+class PendingError:
     """Holds back this rank's first error until `share`, so that collectives in between still pair up."""
 
     def __init__(self, heading: str) -> None:
@@ -87,7 +99,7 @@ class Outcome:
         if self.error is not None:
             kind = "" if isinstance(self.error, ShardingError) else f"{type(self.error).__name__}: "
             own = f"{kind}{self.error}"
-        messages = from_each(own)
+        messages = from_each(own) if meet({"about to run": "a step of saving or loading"}, own is not None) else []
         for number, message in enumerate(messages):
             if message is not None:
                 where = "" if len(messages) == messages.count(message) else f"On rank {number}: "
@@ -97,7 +109,7 @@ class Outcome:
 @contextmanager
 def together(heading: str) -> Iterator[None]:
     """An error in the block, on any rank, is raised on all of them."""
-    outcome = Outcome(heading)
+    outcome = PendingError(heading)
     with if_rank_is_lost(heading):
         with outcome.watch():
             yield
@@ -106,16 +118,10 @@ def together(heading: str) -> Iterator[None]:
 
 def require_same(call: str, tensors: Mapping[str, Tensor]) -> None:
     """Ranks that gather different tensors of one size would mix them up without any error."""
-    lines = [f"a call of {call}()"]
-    lines += [f"{name} {list(t.shape)} {t.dtype}{' on meta' * t.is_meta}" for name, t in tensors.items()]
-    if len(set(from_each(hashlib.sha256(repr(lines).encode()).digest()))) == 1:
-        return
-    each = [set(other) for other in from_each(lines)]
-    odd = sorted(set.union(*each) - set.intersection(*each))
-    detail = f"only some have {listing(odd)}" if odd else "their parameters are in different orders"
-    raise RankMismatchError(f"Every rank must call {call}() on the same model, but {detail}.")
+    lines = [f"{name} {list(t.shape)} {t.dtype}{' on meta' * t.is_meta}" for name, t in tensors.items()]
+    meet({"about to run": f"{call}()", "tensors": lines}, remedy=f"Every rank must call {call}() on the same model.")
 
 
 def barrier(heading: str) -> None:
     with if_rank_is_lost(heading):
-        from_each(None)
+        meet({"about to run": "a step of saving"})

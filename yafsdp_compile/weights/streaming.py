@@ -10,8 +10,8 @@ from torch import Tensor, nn
 
 from yafsdp_compile.errors import ShardingError
 from yafsdp_compile.names import listing
-from yafsdp_compile.sharding.gathering import Wanted, gathered
-from yafsdp_compile.weights import adapters, lora, pretrained, ranks, shards, tree
+from yafsdp_compile.sharding.full_parameters import Wanted, gathered
+from yafsdp_compile.weights import adapters, lora, module_tree, pretrained, ranks, shards
 from yafsdp_compile.weights.pretrained import Conversion
 
 
@@ -33,9 +33,9 @@ def full_weights(
         raise TypeError(f"dtype must be a floating-point dtype such as torch.bfloat16, not {dtype!r}.")
     if type(bucket_bytes) is not int or bucket_bytes < 1:
         raise ValueError(f"bucket_bytes must be a positive number of bytes, not {bucket_bytes!r}.")
-    with tree.unwrapped(model) as model:
-        ranks.require_same("full_weights", tree.distinct_tensors(model))
-        base, targets = adapters.base_state(model, tree.saved_tensors(model))
+    with module_tree.unwrapped(model) as model:
+        ranks.require_same("full_weights", module_tree.distinct_tensors(model))
+        base, targets = adapters.base_state(model, module_tree.saved_tensors(model))
         state = {name: lora.choose(model, tensors, merge_lora) for name, tensors in targets.items()}
         if empty := [name for name, tensor in state.items() if tensor.is_meta]:
             raise ShardingError(f"These are on the meta device: {listing(empty)}. Call initialize() or load() first.")

@@ -7,7 +7,8 @@ from hypothesis import strategies as st
 from benchmarks.planner import stack
 from tests.schedule.planning.problems import PRICES, chain, check, problems
 from yafsdp_compile.schedule.costs import Costs
-from yafsdp_compile.schedule.hardware import PROFILES, Topology
+from yafsdp_compile.schedule.hardware import PROFILES
+from yafsdp_compile.schedule.mesh import MeshPlan
 from yafsdp_compile.schedule.planning.search import BudgetError, best_plan, step_seconds
 
 quick = settings(derandomize=True, deadline=None, max_examples=80, database=None)
@@ -71,7 +72,7 @@ def test_the_default_arena_ignores_depth():
 
 @pytest.mark.parametrize("ranks", [8, 64])
 def test_a_layer_of_llama_8b_is_one_bucket_on_h100s(ranks):
-    width, mlp, costs = 4096, 14336, Costs(PROFILES["h100-80gb"], Topology(ranks))
+    width, mlp, costs = 4096, 14336, Costs(PROFILES["h100-80gb"], MeshPlan(ranks))
     layer = [(width,), (width, width), (1024, width), (1024, width), (width, width), (width,), *[(mlp, width)] * 3]
     block = best_plan(*stack(layer, ranks), costs.prices(), part=True)
     whole = best_plan(*stack([(128256, width), *layer * 32, (128256, width)], ranks), costs.prices())

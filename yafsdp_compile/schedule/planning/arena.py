@@ -32,7 +32,7 @@ class Lease:
         self.intact, self.next_use = False, NEVER
 
 
-class Arena:
+class ArenaModel:
     """The range from `start` to `end`, cut into segments that each name their latest lease."""
 
     def __init__(self, start: int, end: int) -> None:

@@ -95,6 +95,7 @@ def find_stages(buckets: Sequence[Bucket], accesses: Sequence[Access]) -> tuple[
                     gradients=tuple(sorted({*stage.gradients, *completed})),
                     work=stage.work + access.work,
                     last=access.last if touched else stage.last,
+                    exchanged=stage.exchanged + access.exchanged,
                 )
         pools = [number for number, bucket in enumerate(buckets) if bucket.pool and bucket.trained]
         if backward and pools:
@@ -108,7 +109,7 @@ def lend_room(buckets: Sequence[Bucket], stages: Sequence[Stage], large: float) 
     result = []
     for stage in stages:
         if any(buckets[number].nbytes > large for number in {*stage.reads} & {*stage.gradients}):
-            result.append(replace(stage, gradients=(), work=stage.work / 2))
+            result.append(replace(stage, gradients=(), work=stage.work / 2, exchanged=0))
             stage = replace(stage, reads=(), work=stage.work / 2, first=stage.last + 1)
         result.append(stage)
     return tuple(result)

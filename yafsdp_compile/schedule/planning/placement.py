@@ -10,7 +10,7 @@ from __future__ import annotations
 from collections.abc import Sequence
 from dataclasses import dataclass
 
-from yafsdp_compile.schedule.planning.arena import NEVER, Arena, Lease
+from yafsdp_compile.schedule.planning.arena import NEVER, ArenaModel, Lease
 from yafsdp_compile.schedule.planning.types import Bucket, Event, EventKind, Plan, Policy, Stage
 
 # Losing a weight that this step still needs is as bad as starting this many stages late.
@@ -50,7 +50,7 @@ def _needs(buckets: Sequence[Bucket], stage: Stage) -> list[_Need]:
 class _Placer:
     def __init__(self, buckets: Sequence[Bucket], stages: Sequence[Stage], budget: int, policy: Policy):
         self.buckets, self.stages, self.policy = buckets, stages, policy
-        self.arena = Arena(_pool_bytes(buckets), budget)
+        self.arena = ArenaModel(_pool_bytes(buckets), budget)
         self.arena_bytes = self.arena.start
         self.backward_begins = sum(not stage.backward for stage in stages)
         self.gathered: dict[int, Lease] = {}

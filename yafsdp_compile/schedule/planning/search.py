@@ -55,6 +55,9 @@ def step_seconds(plan: Plan, prices: Prices, intensity: float = 1.0) -> float:
                 now += price.host
                 done[collective, event.bucket] = link_free = max(now, link_free) + seconds
         now += stage.work * prices.forward_gather.per_byte * intensity
+        if stage.exchanged and prices.exchange is not None:
+            # Tokens queue behind the collectives that have started, and compute waits for them.
+            now = link_free = max(now, link_free) + prices.exchange.seconds(stage.exchanged * prices.rows * intensity)
     return max(now, link_free)
 
 

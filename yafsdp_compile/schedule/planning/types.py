@@ -38,9 +38,13 @@ class Price:
 
 @dataclass(frozen=True)
 class Prices:
+    """An `exchange` of tokens has so many `rows` in the batch at which a product takes as long as its gather."""
+
     forward_gather: Price
     backward_gather: Price
     reduce: Price
+    exchange: Price | None = None
+    rows: float = 0.0
 
 
 @dataclass(frozen=True)
@@ -48,7 +52,8 @@ class Access:
     """One node that reads full weights, or that completes the gradients of some.
 
     `work` stands for its compute, in bytes of weight that take part in a matrix product. `first` and
-    `last` are its extent in the graph's list of nodes; no decision depends on them.
+    `last` are its extent in the graph's list of nodes; no decision depends on them. An exchange of tokens is an
+    access too, and has `exchanged` bytes for each row.
     """
 
     backward: bool
@@ -57,6 +62,7 @@ class Access:
     work: float = 0.0
     first: int = 0
     last: int = 0
+    exchanged: int = 0
 
 
 @dataclass(frozen=True)
@@ -83,6 +89,7 @@ class Stage:
     work: float = 0.0
     first: int = 0
     last: int = 0
+    exchanged: int = 0
 
 
 EventKind = Literal["gather_start", "gather_wait", "reduce_start", "reduce_wait", "reduce_defer"]

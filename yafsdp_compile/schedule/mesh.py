@@ -1,0 +1,63 @@
+"""Which ranks shard, replicate, hold experts and share a host."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass, replace
+from typing import Literal
+
+from yafsdp_compile.errors import SettingError
+
+
+@dataclass(frozen=True)
+class MeshPlan:
+    """Weights are sharded over `shard_ranks` ranks, in `replicas` copies.
+
+    With `secondary_ranks`, backward gathers within groups of that many ranks. `host_ranks` of a weight's ranks
+    share each host, if it spans several evenly. Collectives within and between hosts may be `concurrent`.
+    In the plan of experts, `expert_ranks` neighbours hold different ones, so a weight's ranks lie that far apart.
+    """
+
+    shard_ranks: int
+    replicas: int = 1
+    secondary_ranks: int | None = None
+    host_ranks: int | None = None
+    concurrent: bool = True
+    expert_ranks: int = 1
+
+    @classmethod
+    def of(cls, world_size: int, replicas: int = 1, secondary_ranks: int | None = None) -> MeshPlan:
+        for name, count in {"world_size": world_size, "replicas": replicas, "secondary_ranks": secondary_ranks}.items():
+            if count is not None and (type(count) is not int or count < 1):
+                raise SettingError(f"{name} must be a positive whole number, not {count!r}.")
+        ranks, rest = divmod(world_size, replicas)
+        if rest:
+            raise SettingError(f"replicas={replicas} does not divide world_size={world_size}.")
+        if secondary_ranks is not None and ranks % secondary_ranks:
+            raise SettingError(
+                f"secondary_ranks={secondary_ranks} does not divide the {ranks} ranks that a weight is sharded over. "
+                f"Pass the number of ranks on one host."
+            )
+        return cls(ranks, replicas, None if secondary_ranks == ranks else secondary_ranks)
+
+    @property
+    def world_size(self) -> int:
+        return self.shard_ranks * self.replicas * self.expert_ranks
+
+    def on_hosts(self, ranks: int | None, concurrent: bool = True) -> MeshPlan:
+        """With so many of a weight's ranks on each host."""
+        spans_hosts = ranks is not None and 1 < ranks < self.shard_ranks and not self.shard_ranks % ranks
+        return replace(self, host_ranks=ranks if spans_hosts else None, concurrent=concurrent)
+
+    def for_experts(self, ranks: int) -> MeshPlan:
+        """That of a weight which holds one of so many shares of a layer's experts."""
+        if ranks == 1:
+            return self
+        return MeshPlan(self.shard_ranks // ranks, self.replicas, concurrent=self.concurrent, expert_ranks=ranks)
+
+    def groups(self, kind: Literal["secondary", "host", "across hosts"]) -> list[list[int]]:
+        """The members of each such group, by their places in the mesh."""
+        size = (self.secondary_ranks if kind == "secondary" else self.host_ranks) or self.shard_ranks
+        if kind != "across hosts":
+            return [[*range(first, first + size)] for first in range(0, self.world_size, size)]
+        rows = range(0, self.world_size, self.shard_ranks)
+        return [[*range(row + place, row + self.shard_ranks, size)] for row in rows for place in range(size)]

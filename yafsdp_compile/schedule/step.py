@@ -1,0 +1,174 @@
+"""A `Step`, and its planner, which has the calls share an arena and overlap as the layers of one graph do.
+
+It is the planner's problem once more, one level up. A call is a stage. The part of the arena that its program
+reads is a bucket of weights, and the part that it only writes gradients to is that bucket's gradient.
+"""
+
+from __future__ import annotations
+
+from collections import Counter
+from collections.abc import Collection, Iterator, Sequence
+from dataclasses import dataclass
+from functools import cached_property, lru_cache
+from itertools import accumulate
+
+from yafsdp_compile.schedule.calls import Binding, Call, Cue, Range, first_gathers
+from yafsdp_compile.schedule.costs import Costs
+from yafsdp_compile.schedule.layout import ALIGNMENT
+from yafsdp_compile.schedule.planning.placement import minimum_bytes
+from yafsdp_compile.schedule.planning.search import best_placement
+from yafsdp_compile.schedule.planning.types import Bucket, Plan, Prices, Stage
+
+# Without a budget, uploaded shards are kept from forward to backward if they add no more than this to the arena.
+_UPLOADS_SHARE = 1 / 8
+_TINY_SHARE = 1 / 64
+
+
+@dataclass(frozen=True)
+class Step:
+    """All that a steady step does. Each of its `calls` has a cue, which places its instructions in the arena.
+
+    No gather starts early across a position in `barriers`. With `keeps_uploads`, backward sends the offloaded shards
+    that forward uploaded.
+    """
+
+    calls: tuple[Call, ...]
+    barriers: frozenset[int]
+    cues: tuple[Cue, ...]
+    arena_bytes: int
+    keeps_uploads: bool
+
+    @cached_property
+    def ends(self) -> set[int]:
+        """The positions that follow the last call of a forward or a backward."""
+        return {len(self.calls), *(position for position, call in enumerate(self.calls) if call.opens)}
+
+    @cached_property
+    def meetings(self) -> set[int]:
+        """The positions of the calls before which ranks make sure that they agree."""
+        return {*self.ends, *(end - 1 for end in self.ends), *self.barriers}
+
+    @cached_property
+    def reusable(self) -> list[Range]:
+        return first_gathers(part for cue in self.cues for part in cue.starts)
+
+
+def plan_step(calls: Sequence[Call], costs: Costs, budget: int | None, barriers: Collection[int] = ()) -> Step:
+    bindings = [call.binding for call in calls]
+    prices = costs.prices(one for binding in bindings if binding.program.backward for one in binding.program.layouts)
+    bases, pool_bytes = _pool(bindings, budget)
+    positions = [position for position, binding in enumerate(bindings) if binding.keys not in bases]
+    buckets, stages = _as_stages([calls[position] for position in positions])
+    room = _default_room(buckets, stages) if budget is None else (budget - pool_bytes) // ALIGNMENT * ALIGNMENT
+    plan = _placement(tuple(buckets), tuple(stages), prices, room)
+
+    placed = dict(zip(positions, _read_plan(plan)))
+    cues, wanted = [], []
+    for position, binding in enumerate(bindings):
+        base, gradients, start = placed.get(position) or (plan.arena_bytes + bases[binding.keys], None, 0)
+        cues.append(Cue(binding, base, base if gradients is None else gradients - binding.program.gradient_extent[0]))
+        wanted.append(positions[start] if start > 0 else 0)
+    _start_early(cues, wanted, {*barriers, *(position for position, call in enumerate(calls) if call.opens)})
+
+    nbytes = max(plan.arena_bytes + pool_bytes, ALIGNMENT)
+    gathers = (part for cue in cues for part in cue.starts if not part.instruction.gradients)
+    layouts = {copy: layout for part in gathers for copy, layout in zip(part.copies, part.layouts)}.values()
+    uploads = sum(layout.nbytes // layout.ranks for layout in layouts if layout.offload)
+    spare = nbytes * _UPLOADS_SHARE if budget is None else budget - nbytes
+    keeps_uploads = any(call.in_backward for call in calls) and uploads <= spare
+    return Step(tuple(calls), frozenset(barriers), tuple(cues), nbytes, keeps_uploads)
+
+
+@lru_cache(maxsize=8)
+def _placement(buckets: tuple[Bucket, ...], stages: tuple[Stage, ...], prices: Prices, room: int) -> Plan:
+    """Cached, since steps that differ only in what they recompute mostly pose the same problem."""
+    return best_placement([(buckets, stages)], prices, max(room, minimum_bytes(buckets, stages)))
+
+
+def _pool(bindings: Sequence[Binding], budget: int | None) -> tuple[dict[object, int], int]:
+    """Gives tiny calls, such as a last norm, room of their own, where they stand in no other's way."""
+    needs: dict[object, int] = {}
+    for binding in bindings:
+        needs[binding.keys] = max(needs.get(binding.keys, 0), binding.program.arena_bytes)
+    largest = max(needs.values(), default=0)
+    tiny = {keys: need for keys, need in needs.items() if need < largest * _TINY_SHARE}
+    *bases, total = accumulate(tiny.values(), initial=0)
+    fits = total <= (largest / 8 if budget is None else min(largest / 8, budget - largest))
+    return (dict(zip(tiny, bases)), total) if fits else ({}, 0)
+
+
+def _as_stages(calls: Sequence[Call]) -> tuple[list[Bucket], list[Stage]]:
+    """A forward and its backward get the same bucket, so that what one leaves gathered can serve the other."""
+    reads: dict[object, int] = {}
+    bindings = [call.binding for call in calls]
+    for binding in bindings:
+        reads[binding.keys] = max(reads.get(binding.keys, 0), binding.program.weight_bytes)
+    for binding in bindings:
+        if binding.program.gradient_extent[0] < reads[binding.keys]:
+            reads[binding.keys] = max(reads[binding.keys], binding.program.arena_bytes)
+    numbers = {keys: number for number, keys in enumerate(reads)}
+    buckets, stages = [Bucket((), (), nbytes, 0) for nbytes in reads.values()], []
+    for call in calls:
+        program, number = call.binding.program, numbers[call.binding.keys]
+        start, end = program.gradient_extent
+        apart = end > buckets[number].nbytes
+        if apart:
+            buckets.append(Bucket((), (), 0, end - start))
+        used = {*program.members("gather_start"), *program.members("reduce_start")}
+        work = sum(program.layouts[index].nbytes for index in used) * (1 + program.backward)
+        reading = program.weight_bytes > 0 or 0 < end <= buckets[number].nbytes
+        exchanged = sum(each.row_bytes for each in program.instructions)
+        stages.append(
+            Stage(call.in_backward, (number,) * reading, (len(buckets) - 1,) * apart, work, exchanged=exchanged)
+        )
+    return buckets, stages
+
+
+def _default_room(buckets: Sequence[Bucket], stages: Sequence[Stage]) -> int:
+    """Two of the calls that move most of the bytes, or the largest call and the weights of one of those."""
+    needs: dict[int, tuple[int, int]] = {}
+    for stage in stages:
+        weights = sum(buckets[number].nbytes for number in stage.reads)
+        need = weights + sum(buckets[number].gradient_nbytes for number in stage.gradients), weights
+        for number in (stage.reads or stage.gradients)[:1]:
+            needs[number] = max(needs.get(number, need), need)
+    counts = Counter(needs.values())
+    usual, weights = max(counts, key=lambda need: need[0] * counts[need], default=(0, 0))
+    return min(max(2 * usual, minimum_bytes(buckets, stages) + weights), sum(need for need, _ in needs.values()))
+
+
+def _read_plan(plan: Plan) -> Iterator[tuple[int, int | None, int]]:
+    """For each stage, the offset of its weights, that of its gradients if apart, and when its gathers may start."""
+    gathers: dict[int, list[tuple[int, int]]] = {}
+    reduces: dict[int, int] = {}
+    for boundary, events in enumerate(plan.events):
+        for event in events:
+            if event.kind == "gather_start":
+                gathers.setdefault(event.bucket, []).append((boundary, event.offset))
+            elif event.kind == "reduce_start":
+                reduces[event.bucket] = event.offset
+    bases: dict[int, int] = {}
+    for now, stage in enumerate(plan.stages):
+        start = now - 1
+        for event in (event for event in plan.events[now] if event.kind == "gather_wait"):
+            start, bases[event.bucket] = gathers[event.bucket].pop(0)
+        yield sum(bases[number] for number in stage.reads), next(map(reduces.get, stage.gradients), None), start
+
+
+def _start_early(cues: Sequence[Cue], wanted: Sequence[int], barriers: Collection[int]) -> None:
+    due: list[list[Range]] = [[] for _ in cues]
+    earliest = 0
+    for position, cue in enumerate(cues):
+        earliest = position if position in barriers else max(earliest, wanted[position])
+        for part in cue.prologue:
+            clashes = (i for i in range(earliest, position) if any(map(part.overlaps, cues[i].starts)))
+            # Gathers start in the order in which they are needed.
+            if (earliest := max(clashes, default=earliest - 1) + 1) < position:
+                due[earliest].append(part)
+        if any(not part.instruction.gradients for part in cue.starts[len(cue.prologue) :]):
+            earliest = position
+    for cue, parts in zip(cues, due):
+        first = max((i + 1 for i, part in enumerate(cue.starts) if not part.instruction.gradients), default=0)
+        # They take turns with the reduces. All at once they would hold up the first, whose memory is needed sooner.
+        for number, part in enumerate(parts):
+            cue.ahead[first + number * (len(cue.starts) - first) // len(parts)].append(part)
