@@ -214,7 +214,7 @@ def offloaded_blocks(device="cpu", inductor=False, width=6):
     run = CompiledUnit.run
 
     def offloading_run(region, *args):
-        with saved_on_device() if any("head" in weight.name for weight in region.weights) else saved_to_host():
+        with saved_on_device() if any("head" in weight.name for weight in region.unit.weights) else saved_to_host():
             return run(region, *args)
 
     def step(model, rank, number):

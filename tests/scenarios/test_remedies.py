@@ -178,7 +178,7 @@ SETTING_UP = [
     ),
     Remedy(
         "before the model is sharded",
-        {"build": Parametrizing, "prepare": yafsdp.shard},
+        {"build": Parametrizing, "prepare": yafsdp.shard, "between": stepped_by(torch.optim.SGD)},
         {"build": parametrized},
     ),
     Remedy(
@@ -293,4 +293,4 @@ def follow(number, advice):
 
 def test_remedies():
     cases = (functools.partial(follow, number, remedy.advice) for number, remedy in enumerate(REMEDIES))
-    run_cases(2, *cases, setup=start_collectives_on_time, timeout=100)
+    run_cases(2, *cases, setup=start_collectives_on_time, timeout=300)

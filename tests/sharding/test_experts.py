@@ -30,7 +30,7 @@ from tests.harness import (
 )
 from yafsdp_compile import _torch
 from yafsdp_compile.passes import expert_ops
-from yafsdp_compile.passes.programs import program_of
+from yafsdp_compile.passes.programs import instruction_of, program_of
 from yafsdp_compile.testing import run_ranks
 
 needs_one_type = pytest.mark.skipif(not _torch.distributed.SUBCLASS_SEES_OPERATORS, reason="needs torch 2.13")
@@ -255,4 +255,4 @@ def test_explain_counts_tokens_on_the_link_and_fewer_weights():
     spans = [span for span in report.timeline.spans if span.lane == "tokens"]
     assert len(spans) == 2 * 5 and not any(span.lane == "tokens" for span in usual.timeline.spans)
     (exchange, *_) = report.regions[0].graphs.forward.graph.find_nodes(op="call_function", target=expert_ops.exchange)
-    assert expert_ops.ranks_of(exchange) == 4 and "tokens" in report.to_html()
+    assert instruction_of(exchange).ranks == 4 and "tokens" in report.to_html()

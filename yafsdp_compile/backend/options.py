@@ -50,9 +50,10 @@ class Options:
     inductor_config: Mapping[str, Any] = field(default_factory=dict)
 
     def settings(self, default: Hardware) -> RunOptions:
+        passes = ",".join(map(pass_name, (*self.dynamo_passes, *self.joint_passes, *self.passes)))
         summary = (
             f"transport={self.transport}, memory_budget={self.memory_budget}, "
-            f"hardware={self.hardware and self.hardware.name}, passes={','.join(map(pass_name, self.passes))}"
+            f"hardware={self.hardware and self.hardware.name}, passes={passes}"
         )
         fits = self.peak_memory is not None
         summary += f", peak_memory={self.peak_memory}, chunk_loss={self.chunk_loss}" if fits else ""

@@ -76,11 +76,13 @@ def _check(optimizer: Optimizer) -> None:
     for runtime in device_mesh.runtimes.values():
         runtime.end_epoch()
         runtime.changes.check(stepping=True)
-    for module, (_, missing) in registry.set_aside.items():
-        raise ShardingError(
-            f"A forward has replaced the parameter {min(missing)} of a {type(module).__name__} for good, as by a "
-            f"parametrization, so it would no longer train. Do that before the model is sharded."
-        )
+    for module, (shards, missing) in registry.set_aside.items():
+        stepped = {id(p) for group in optimizer.param_groups for p in group["params"]}
+        for name in sorted(name for name in missing if id(shards[name]) in stepped):
+            raise ShardingError(
+                f"A forward has replaced the parameter {name} of a {type(module).__name__} for good, as by a "
+                f"parametrization, so it would no longer train. Do that before the model is sharded."
+            )
     count = sum(len(group["params"]) for group in optimizer.param_groups)
     if _checked.get(optimizer) == count or not device_mesh.has_other_ranks():
         return
