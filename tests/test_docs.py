@@ -14,7 +14,7 @@ from torch.distributed.tensor import DTensor
 import yafsdp_compile
 from benchmarks.model_zoo import ARCHITECTURES
 from yafsdp_compile import passes, testing
-from yafsdp_compile.sharding.sharded_tensor import _OURS
+from yafsdp_compile.backend.options import OPTION_NAMES
 from yafsdp_compile.testing import run_ranks
 
 ROOT = Path(__file__).parents[1]
@@ -79,7 +79,7 @@ def test_the_models_page_lists_the_sweep():
 
 def test_the_api_page_lists_every_name_and_option():
     listed = set(re.findall(r"`(\w+)[`(]", page("api.md")))
-    assert not {*yafsdp_compile.__all__, *passes.__all__, *testing.__all__, *_OURS} - listed
+    assert not {*yafsdp_compile.__all__, *passes.__all__, *testing.__all__, *OPTION_NAMES} - listed
 
 
 @pytest.mark.parametrize("path", sorted([*ROOT.glob("*.md"), *ROOT.glob("docs/*.md")]), ids=lambda path: path.name)
