@@ -57,6 +57,10 @@ class Unit:
     def weights(self) -> tuple[Layout, ...]:
         return tuple(self.layouts[position] for position in self.sources)
 
+    def without_inputs(self) -> Unit:
+        """For whatever outlives compilation, which would otherwise keep a batch and the parameters alive."""
+        return replace(self, given=[], inputs=[])
+
     def copy(self) -> Unit:
         return replace(self, module=copy_module(self.module))
 

@@ -23,7 +23,7 @@ from tests.scenarios.test_taking_turns import TwoHeads
 from tests.scenarios.test_topologies import check, paired_step
 from yafsdp_compile import _torch
 from yafsdp_compile.backend import caching, lowering
-from yafsdp_compile.passes import default_passes, schedule
+from yafsdp_compile.passes import Graphs, default_passes, schedule
 from yafsdp_compile.testing import run_ranks
 
 pytestmark = pytest.mark.inductor
@@ -41,9 +41,10 @@ def misses(build=BUILD, step=plain_step, settings=None, **options):
     partition = mock.patch.object(_torch.inductor, "min_cut_partition", wraps=_torch.inductor.min_cut_partition)
     with partition as partitioned, mock.patch.object(lowering, "run_passes", wraps=lowering.run_passes) as planned:
         misses.model = assert_matches(build, step, prepare, decaying, rtol=0.05, atol=0.02)
-    assert partitioned.call_count == planned.call_count
+    plans = sum(isinstance(call.args[0], Graphs) for call in planned.call_args_list)
+    assert partitioned.call_count == plans
     # A rank may find what another has just stored.
-    dist.all_reduce(count := torch.tensor(planned.call_count), dist.ReduceOp.MAX)
+    dist.all_reduce(count := torch.tensor(plans), dist.ReduceOp.MAX)
     return int(count)
 
 

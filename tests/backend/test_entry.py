@@ -1,7 +1,9 @@
 """The backend as a user's process meets it."""
 
 import copy
+import gc
 import textwrap
+import weakref
 
 import pytest
 import torch
@@ -51,3 +53,16 @@ def a_budget_too_small_gives_the_minimum():
 
 def test_bad_settings():
     run_cases(2, bad_settings_leave_the_model_unchanged, a_budget_too_small_gives_the_minimum)
+
+
+def train_and_let_go():
+    for layers in (1, 3):
+        model, x = compiled(Stack(layers)), batch(0, 0)
+        model(x).sum().backward()
+        first, x = weakref.ref(x), None
+        gc.collect()
+        assert first() is None
+
+
+def test_compiled_code_does_not_keep_the_first_batch():
+    run_cases(2, train_and_let_go)

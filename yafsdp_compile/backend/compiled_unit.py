@@ -42,8 +42,7 @@ class CompiledUnit:
     """
 
     def __init__(self, unit: Unit, share: float | None, target: Target, options: Options, runtime: Runtime) -> None:
-        # Its inputs would keep a batch and the parameters alive.
-        self.unit = source = replace(unit.copy(), given=[], inputs=[])
+        self.unit = source = unit.copy().without_inputs()
         self.options, self.settings, self.runtime = options, options.settings(runtime.groups.hardware), runtime
         # The graphs before the first pass and after the last, and when each binding last ran.
         self._graphs: dict[str, Graphs] = {}

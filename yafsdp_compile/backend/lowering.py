@@ -113,7 +113,7 @@ def lower(
     """If the cache has the result, `observe` sees nothing. If it is `dry`, no code is generated."""
     backward: GraphModule | None = None
     graphs: Graphs | None = None
-    rewriter, backwards = _Rewriter(unit, target, options, share, observe), Backwards()
+    rewriter, backwards = _Rewriter(unit.without_inputs(), target, options, share, observe), Backwards()
     unused, results = unused_outputs(unit.module), set[int]()
 
     def partition(joint: GraphModule, inputs: Any, **kwargs: Any) -> tuple[GraphModule, GraphModule]:

@@ -76,11 +76,11 @@ def _check(optimizer: Optimizer) -> None:
     for runtime in device_mesh.runtimes.values():
         runtime.end_epoch()
         runtime.changes.check(stepping=True)
-    for module, (shards, missing) in registry.set_aside.items():
-        stepped = {id(p) for group in optimizer.param_groups for p in group["params"]}
-        for name in sorted(name for name in missing if id(shards[name]) in stepped):
+    for module, (_, missing) in registry.set_aside.items():
+        records = (registry.record_of(p) for group in optimizer.param_groups for p in group["params"])
+        if (mark := registry.mark_of(module)) and any(record and record.model == mark.model for record in records):
             raise ShardingError(
-                f"A forward has replaced the parameter {name} of a {type(module).__name__} for good, as by a "
+                f"A forward has replaced the parameter {min(missing)} of a {type(module).__name__} for good, as by a "
                 f"parametrization, so it would no longer train. Do that before the model is sharded."
             )
     count = sum(len(group["params"]) for group in optimizer.param_groups)
