@@ -7,6 +7,8 @@ from yafsdp_compile.passes.dynamo.cut_at_blocks import cut_at_blocks
 from yafsdp_compile.passes.dynamo.drop_plain_masks import drop_plain_masks
 from yafsdp_compile.passes.dynamo.expect_gradients import expect_gradients
 from yafsdp_compile.passes.dynamo.group_heads import group_heads
+from yafsdp_compile.passes.dynamo.replace_masks import replace_masks
+from yafsdp_compile.passes.dynamo.split_tokens import split_tokens
 from yafsdp_compile.passes.graphs import DynamoGraph, Graphs, JointGraph
 from yafsdp_compile.passes.joint.allow_recomputing import allow_recomputing
 from yafsdp_compile.passes.joint.read_parts import read_parts
@@ -17,6 +19,7 @@ from yafsdp_compile.passes.partitioned.apply_plan import apply_plan
 from yafsdp_compile.passes.partitioned.gather_casts import gather_casts
 from yafsdp_compile.passes.partitioned.localize_reads import localize_reads
 from yafsdp_compile.passes.partitioned.schedule import schedule
+from yafsdp_compile.passes.partitioned.tile_mlps import tile_mlps
 from yafsdp_compile.passes.partitioned.write_gradients_in_place import write_gradients_in_place
 from yafsdp_compile.passes.pipeline import default_passes
 from yafsdp_compile.passes.running import run_passes
@@ -42,8 +45,11 @@ __all__ = [
     "read_parts",
     "recompute_expansions",
     "recompute_weights",
+    "replace_masks",
     "run_passes",
     "save_exchanges",
     "schedule",
+    "split_tokens",
+    "tile_mlps",
     "write_gradients_in_place",
 ]

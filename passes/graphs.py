@@ -14,6 +14,7 @@ from torch.fx import GraphModule, Node
 
 from yafsdp_compile.passes.loss_ops import LossRecipe
 from yafsdp_compile.passes.pieces import Piece
+from yafsdp_compile.passes.tokens import Tokens
 from yafsdp_compile.schedule.hardware import Hardware
 from yafsdp_compile.schedule.layout import Layout
 from yafsdp_compile.schedule.mesh import MeshPlan
@@ -31,6 +32,15 @@ class Logits:
     trains: bool
 
 
+@dataclass(frozen=True)
+class Context:
+    """So many `ranks` are given the same batch. The runtime knows them by the number `group`."""
+
+    ranks: int
+    group: int = 0
+    is_most_of_model: bool = True
+
+
 @dataclass(eq=False)
 class Unit:
     """What is compiled by itself: Dynamo's whole graph, or one piece for all that are like it.
@@ -38,6 +48,7 @@ class Unit:
     It is traced within `modes()`, and called with inputs like those `given`. `layouts` go by their positions.
     `capture_weights` sets the rest. The graph then takes `inputs`: a token, an anchor, and the given ones that are
     `kept`. Weight i comes from the given one at `sources[i]`. `escapes` maps each output that views a weight to that.
+    `peak_memory` may want its MLPs `tiled`.
     """
 
     module: GraphModule
@@ -52,6 +63,7 @@ class Unit:
     trained: tuple[int, ...] = ()
     kept: tuple[int, ...] = ()
     escapes: dict[int, int] = field(default_factory=dict)
+    tiled: bool = False
 
     @property
     def weights(self) -> tuple[Layout, ...]:
@@ -69,13 +81,17 @@ class Unit:
 class DynamoGraph:
     """The first stage. If the graph is cut, it runs as `steps`, and `units` has one for the first piece of each kind.
 
-    The graph returns hidden states in the places of `logits`. `notes` tell the user what could not be done.
+    The graph returns hidden states in the places of `logits`. If it `is_split` among the ranks of its `context`, it
+    returns only this rank's tokens in the places of `parts`. `notes` tell the user what could not be done.
     """
 
     whole: Unit
     chunks_loss: bool = False
     shares_blocks: bool = True
     ends_in_break: bool = False
+    context: Context | None = None
+    is_split: bool = False
+    parts: dict[int, Tokens] = field(default_factory=dict)
     steps: list[Piece | Node] = field(default_factory=list)
     units: dict[Piece, Unit] = field(default_factory=dict)
     logits: list[Logits] = field(default_factory=list)
@@ -99,7 +115,8 @@ class DynamoGraph:
 
     def copy(self) -> DynamoGraph:
         units = {piece: unit.copy() for piece, unit in self.units.items()}
-        return replace(self, whole=self.whole.copy(), units=units, logits=[*self.logits], notes=[*self.notes])
+        lists: Any = {"logits": [*self.logits], "notes": [*self.notes], "parts": {**self.parts}}
+        return replace(self, whole=self.whole.copy(), units=units, **lists)
 
 
 @dataclass(eq=False)
@@ -130,6 +147,7 @@ class Graphs:
     `backward` is `None` for inference. Operators name a weight by its index in `weights`. The `schedule`
     pass sets `plan`. A `part` reads at most half of its model's weights, as a block does. For a `lean` one,
     `memory_budget` is only a cap. An `offloaded` one keeps its activations on the host until backward.
+    A `tiled` one runs its MLPs on some of the tokens at a time.
     """
 
     forward: GraphModule
@@ -143,6 +161,7 @@ class Graphs:
     part: bool = False
     lean: bool = False
     offloaded: bool = False
+    tiled: bool = False
 
     @property
     def modules(self) -> dict[str, GraphModule]:

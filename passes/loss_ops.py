@@ -19,7 +19,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from yafsdp_compile.passes.ops import library
+from yafsdp_compile.passes.ops import define, library
 
 _OPERANDS = "Tensor hidden, Tensor weight, Tensor? bias, Tensor target"
 _RECIPE = "float inner, float outer, int ignored, float smoothing"
@@ -39,23 +39,20 @@ class LossRecipe(NamedTuple):
         return logits.tanh() * self.outer if self.outer else logits
 
 
-def _define(schema: str, *tags: torch.Tag) -> Any:
-    return getattr(torch.ops.yafsdp, library.define(schema, tags=tags)).default
-
-
 _ANY_STRIDES = torch.Tag.flexible_layout
-head_loss = _define(f"head_loss({_OPERANDS}, {_RECIPE}, str reduction, str mode) -> Tensor")
+head_loss = define(f"head_loss({_OPERANDS}, {_RECIPE}, str reduction, str mode) -> Tensor")
 # Each row's loss, and the logarithm of its softmax's denominator.
-row_losses = _define(f"row_losses({_OPERANDS}, {_RECIPE}) -> (Tensor, Tensor)", _ANY_STRIDES)
+row_losses = define(f"row_losses({_OPERANDS}, {_RECIPE}) -> (Tensor, Tensor)", _ANY_STRIDES)
 # A gradient that is not `wanted` is empty.
-row_gradients = _define(
+row_gradients = define(
     f"row_gradients({_OPERANDS}, {_RECIPE}, Tensor upstream, Tensor norms, bool[] wanted) -> ({_GRADIENTS})",
     _ANY_STRIDES,
 )
-summed_loss = _define(f"summed_loss({_OPERANDS}, {_RECIPE}, bool[] wanted) -> (Tensor, {_GRADIENTS})", _ANY_STRIDES)
+summed_loss = define(f"summed_loss({_OPERANDS}, {_RECIPE}, bool[] wanted) -> (Tensor, {_GRADIENTS})", _ANY_STRIDES)
 # A copy of `value` that counts as a read of the head, and so does its derivative.
-reading = _define("reading(Tensor value, Tensor weight, Tensor? bias) -> Tensor", _ANY_STRIDES)
-
+reading = define("reading(Tensor value, Tensor weight, Tensor? bias) -> Tensor", _ANY_STRIDES)
+# `total + a @ b`, in at least float32.
+add_product = define("add_product(Tensor? total, Tensor a, Tensor b) -> Tensor", _ANY_STRIDES)
 
 CHUNKED = row_losses, row_gradients, summed_loss
 
@@ -112,6 +109,11 @@ def _(hidden: Tensor, weight: Tensor, *rest: Any) -> tuple[Tensor, ...]:
 @torch.library.register_fake(summed_loss, lib=library)
 def _(hidden: Tensor, weight: Tensor, *rest: Any) -> tuple[Tensor, ...]:
     return hidden.new_empty((), dtype=wide(hidden.dtype)), *empty_gradients(hidden, weight, rest[-1])
+
+
+@torch.library.register_fake(add_product, lib=library)
+def _(total: Tensor | None, a: Tensor, b: Tensor) -> Tensor:
+    return a.new_empty(a.shape[0], b.shape[1], dtype=wide(a.dtype))
 
 
 @torch.library.register_fake(reading, lib=library)

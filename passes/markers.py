@@ -1,4 +1,4 @@
-"""What stands in Dynamo's graph for a read of a parameter, until `capture_weights` replaces it."""
+"""What stands in Dynamo's graph for a read of a parameter, or around a layer of experts, until a pass replaces it."""
 
 from __future__ import annotations
 
@@ -40,6 +40,23 @@ def gather_now(shard: Tensor) -> Tensor:
 def cast_weight(parameter: Tensor, dtype: torch.dtype) -> Tensor:
     """A whole parameter in the dtype that is computed with. By this name the backend finds writes to the copy."""
     return parameter.to(dtype)
+
+
+@torch.compiler.allow_in_graph
+def any_rows(*operands: Tensor) -> tuple[Tensor, ...]:
+    """Starts code that treats rows one by one. Dynamo traces it for any number, so it can be given a rank's own."""
+    if not _torch.dynamo.dynamo_is_propagating():
+        return operands
+    rows = _torch.graphs.unknown_size(operands[0])
+    return tuple(one[:1].expand(rows, *one.shape[1:]).contiguous() for one in operands)
+
+
+@torch.compiler.allow_in_graph
+def rows_like(result: Tensor, operand: Tensor) -> Tensor:
+    """Ends that code."""
+    if not _torch.dynamo.dynamo_is_propagating():
+        return result
+    return result.sum(0).expand(operand.shape[0], *result.shape[1:]).contiguous()
 
 
 def parameter_behind(node: Any) -> Node | None:

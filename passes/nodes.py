@@ -3,10 +3,15 @@
 from __future__ import annotations
 
 import operator
+import os
+import re
 from typing import Any
 
 import torch
+import torch.nn.functional as F
 from torch.fx import Graph, GraphModule, Node
+
+from yafsdp_compile import _torch
 
 aten = torch.ops.aten
 
@@ -17,6 +22,7 @@ _UNDECLARED_VIEWS = (
     aten.unsafe_split_with_sizes.default,
 )
 CASTS = (aten._to_copy.default, torch.ops.prims.convert_element_type.default)
+_ATTENTION_DEFAULTS = {"attn_mask": None, "dropout_p": 0.0, "is_causal": False, "scale": None, "enable_gqa": False}
 _SHAPE_QUERIES = (aten.sym_size.int, aten.sym_stride.int, aten.sym_numel.default)
 
 
@@ -82,3 +88,22 @@ def called(node: Any) -> str:
 
 def calls_of(graph: Graph, target: Any) -> list[Node]:
     return graph.find_nodes(op="call_function", target=target)
+
+
+def constant(value: Any) -> Any:
+    """The number that an argument in Dynamo's graph stands for, if it is fixed when the graph is compiled."""
+    return _torch.graphs.fixed_number(example(value))
+
+
+def attention_arguments(node: Node) -> dict[str, Any]:
+    """All of them by name, if the node calls `scaled_dot_product_attention`. Else none."""
+    if node.target is not F.scaled_dot_product_attention:
+        return {}
+    return _ATTENTION_DEFAULTS | dict(zip(("query", "key", "value", *_ATTENTION_DEFAULTS), node.args)) | node.kwargs
+
+
+def users_line(node: Node) -> str:
+    """The file and line of the innermost code outside torch that made a node of Dynamo's."""
+    places = re.findall(r'File "(.*)", line (\d+)', node.stack_trace or "")
+    own = [place for place in places if not place[0].startswith(torch.__path__[0] + os.sep)]
+    return ":".join((own or places or [("an unknown line",)])[-1])

@@ -13,7 +13,7 @@ offsets are in bytes.
 from __future__ import annotations
 
 import math
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
@@ -22,10 +22,24 @@ from torch import Tensor
 library = torch.library.Library("yafsdp", "DEF")
 
 
+def define(schema: str, *tags: torch.Tag) -> Any:
+    return getattr(torch.ops.yafsdp, library.define(schema, tags=tags)).default
+
+
+def composite(signature: str) -> Callable[[Callable[..., Any]], Any]:
+    """Makes a function one node of Dynamo's graph, which becomes the operators that it calls when it is traced."""
+
+    def register(function: Callable[..., Any]) -> Any:
+        operator = define(function.__name__ + signature)
+        library.impl(function.__name__, function, "CompositeImplicitAutograd")
+        return operator
+
+    return register
+
+
 def _define(schema: str) -> Any:
     # The kernels take any strides, so Inductor need not copy an input to restride it.
-    name = library.define(schema, tags=(torch.Tag.flexible_layout,))
-    return getattr(torch.ops.yafsdp, name).default
+    return define(schema, torch.Tag.flexible_layout)
 
 
 def _define_on_arena(name: str, arguments: str) -> Any:
@@ -41,9 +55,7 @@ unshard = _define(
 )
 reduce_grad = _define("reduce_grad(Tensor token, Tensor gradient, int weight) -> Tensor")
 # The tensor at an offset in the bytes that are gathered for a weight. `read_parts` replaces it.
-part = getattr(
-    torch.ops.yafsdp, library.define("part(Tensor weight, int[] shape, ScalarType dtype, int offset) -> Tensor")
-).default
+part = define("part(Tensor weight, int[] shape, ScalarType dtype, int offset) -> Tensor")
 copy_out = _define("copy_out(Tensor weight) -> Tensor")
 
 gather_start = _define_on_arena("gather_start", "int bucket, int[] weights, int[] offsets, bool kept")

@@ -12,6 +12,8 @@ from yafsdp_compile.passes.dynamo.cut_at_blocks import cut_at_blocks
 from yafsdp_compile.passes.dynamo.drop_plain_masks import drop_plain_masks
 from yafsdp_compile.passes.dynamo.expect_gradients import expect_gradients
 from yafsdp_compile.passes.dynamo.group_heads import group_heads
+from yafsdp_compile.passes.dynamo.replace_masks import replace_masks
+from yafsdp_compile.passes.dynamo.split_tokens import split_tokens
 from yafsdp_compile.passes.graphs import Pass
 from yafsdp_compile.passes.joint.allow_recomputing import allow_recomputing
 from yafsdp_compile.passes.joint.read_parts import read_parts
@@ -22,14 +24,17 @@ from yafsdp_compile.passes.partitioned.apply_plan import apply_plan
 from yafsdp_compile.passes.partitioned.gather_casts import gather_casts
 from yafsdp_compile.passes.partitioned.localize_reads import localize_reads
 from yafsdp_compile.passes.partitioned.schedule import schedule
+from yafsdp_compile.passes.partitioned.tile_mlps import tile_mlps
 from yafsdp_compile.passes.partitioned.write_gradients_in_place import write_gradients_in_place
 
 STAGES: dict[str, tuple[Pass, ...]] = {
     # On a `DynamoGraph`, once for each graph that Dynamo traces.
     "dynamo": (
         drop_plain_masks,
+        replace_masks,
         group_heads,
         chunk_loss,
+        split_tokens,
         expect_gradients,
         cut_at_blocks,
         capture_weights,
@@ -48,9 +53,14 @@ STAGES: dict[str, tuple[Pass, ...]] = {
         localize_reads,
         schedule,
         apply_plan,
+        tile_mlps,
         write_gradients_in_place,
     ),
 }
+
+
+# The option of the backend that replaces each stage's list.
+OPTIONS = {"dynamo": "dynamo_passes", "joint": "joint_passes", "partitioned": "passes"}
 
 
 def default_passes(stage: str = "partitioned") -> list[Pass]:

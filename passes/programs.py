@@ -7,16 +7,18 @@ from typing import Any, cast
 from torch.fx import Node
 
 from yafsdp_compile import _torch
-from yafsdp_compile.passes import expert_ops, ops
+from yafsdp_compile.passes import context_ops, expert_ops, ops
 from yafsdp_compile.passes.graphs import Graphs
 from yafsdp_compile.passes.nodes import arguments
 from yafsdp_compile.schedule.program import Instruction, Program
 
-INSTRUCTIONS = (*ops.ARENA_OPS, *expert_ops.EXCHANGES)
+INSTRUCTIONS = (*ops.ARENA_OPS, *expert_ops.EXCHANGES, *context_ops.EXCHANGES)
 
 
 def instruction_of(node: Node) -> Instruction:
     given, first, *rest = arguments(node)
+    if node.target in context_ops.EXCHANGES:
+        return Instruction("exchange", ranks=first, row_bytes=rest[1], in_context=True)
     if node.target is expert_ops.route:
         return Instruction("exchange", ranks=rest[0])
     if node.target is expert_ops.exchange:

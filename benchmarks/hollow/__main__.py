@@ -13,7 +13,7 @@ import torch
 
 from benchmarks.hollow import HollowFailure, run, why_unavailable
 from benchmarks.hollow.counting import GIGABYTES_PER_SECOND, count
-from benchmarks.hollow.jobs import CONTENDERS, JOBS, Job
+from benchmarks.hollow.jobs import CONTENDERS, JOBS, LONG_JOBS, Job
 
 # Each column's heading, its key, and its decimals.
 _COUNTS = [
@@ -32,7 +32,7 @@ def main() -> None:
     done: dict[str, Any] = {}
     _print_row("Job", "Contender", [name for name, *_ in _COUNTS] + [f"{r} GB/s*" for r in GIGABYTES_PER_SECOND])
     for name in args.jobs:
-        job = JOBS[name]
+        job = (JOBS | LONG_JOBS)[name]
         job = replace(job, shape=replace(job.shape, layers=args.layers))
         job = replace(job, options=job.options | args.options, shard=job.shard | args.shard)
         rows = results[name] = {}
@@ -54,7 +54,7 @@ def main() -> None:
 def _arguments() -> argparse.Namespace:
     parser = argparse.ArgumentParser("python -m benchmarks.hollow", description=__doc__)
     add = parser.add_argument
-    add("--jobs", nargs="+", choices=JOBS, default=list(JOBS))
+    add("--jobs", nargs="+", choices=JOBS | LONG_JOBS, default=list(JOBS))
     add("--contenders", nargs="+", choices=CONTENDERS, default=CONTENDERS)
     add("--layers", type=int, default=32)
     add("--options", type=json.loads, default={}, help="more options for the backend, as JSON")

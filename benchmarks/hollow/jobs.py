@@ -55,6 +55,12 @@ JOBS = {
     "hf-param-dtype": Job("hf", tokens=4096, inputs="packed"),
     "hf-unpacked": Job("hf", tokens=4096, autocast=True),
 }
+# FSDP2 would need a mask of tokens x tokens for these, or does not fit.
+_LONG = Job("hf", tokens=32_768, options={"peak_memory": "70GiB"})
+LONG_JOBS = {
+    **{f"32k-{inputs}": replace(_LONG, inputs=inputs) for inputs in ("plain", "packed", "padded")},
+    "1m-context": replace(_LONG, mesh=(64,), tokens=2**20, inputs="packed", shard={"context_ranks": 32}),
+}
 
 
 class Training:

@@ -27,7 +27,7 @@ from yafsdp_compile.passes import loss_ops
 from yafsdp_compile.passes.graphs import DynamoGraph, Logits
 from yafsdp_compile.passes.loss_ops import LossRecipe
 from yafsdp_compile.passes.markers import full_weight
-from yafsdp_compile.passes.nodes import arguments, called, calls_of, example
+from yafsdp_compile.passes.nodes import arguments, called, calls_of, constant, example
 from yafsdp_compile.schedule.layout import Layout
 
 _CASTS = ("float", "double", "to", "type_as", "contiguous")
@@ -96,7 +96,7 @@ def set_mode(module: GraphModule, mode: str | None) -> None:
 def _find_head(given: Mapping[str, Any], weights: Mapping[Node, Layout]) -> _Head | None:
     if any(given[name] is not None for name in ("weight", "size_average", "reduce")):
         return None
-    settings = [_constant(given[name]) for name in ("ignore_index", "label_smoothing")]
+    settings = [constant(given[name]) for name in ("ignore_index", "label_smoothing")]
     if None in settings or example(given["target"]).dtype != torch.int64:
         return None
     chain: list[Node] = [given["input"]]
@@ -138,7 +138,7 @@ def _follow(head: _Head, source: Node, node: Node) -> bool:
     if after.requires_grad != before.requires_grad:
         return False
     others = [arg for arg in node.args if arg is not source]
-    factor = _constant(others[0]) if len(others) == 1 and not node.kwargs else None
+    factor = constant(others[0]) if len(others) == 1 and not node.kwargs else None
     if factor and (name in _PRODUCTS or (name in _QUOTIENTS and node.args[0] is source)):
         factor = factor if name in _PRODUCTS else 1 / factor
         key = "outer" if recipe.outer else "inner"
@@ -226,7 +226,3 @@ def _is_transposed(node: Any) -> bool:
 
 def _reads_only_shape(node: Node) -> bool:
     return called(node) in ("size", "sym_size", "numel")
-
-
-def _constant(value: Any) -> Any:
-    return _torch.graphs.fixed_number(example(value) if isinstance(value, Node) else value)

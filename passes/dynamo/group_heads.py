@@ -18,6 +18,7 @@ from torch import Tensor
 from torch.fx import Node
 
 from yafsdp_compile import _torch
+from yafsdp_compile.passes import attention_ops
 from yafsdp_compile.passes.graphs import DynamoGraph
 from yafsdp_compile.passes.nodes import called, example, nodes_of
 
@@ -29,10 +30,18 @@ def group_heads(graph: DynamoGraph) -> None:
     if any(map(_torch.graphs.chooses_attention_kernels, nodes)):
         return
     for node in nodes:
-        if node.target is F.scaled_dot_product_attention and len(node.args) == 3 and not node.kwargs.get("enable_gqa"):
-            key, value = (_unrepeated(arg, node) for arg in node.args[1:])
-            if key and value and _keeps_kernel(node, key[-1], value[-1]):
-                node.args, node.kwargs = (node.args[0], key[-1], value[-1]), {**node.kwargs, "enable_gqa": True}
+        is_ours = node.target is attention_ops.attend
+        is_torchs = node.target is F.scaled_dot_product_attention and len(node.args) == 3
+        if is_ours or (is_torchs and not node.kwargs.get("enable_gqa")):
+            key, value = (_unrepeated(arg, node) for arg in node.args[1:3])
+            if (
+                key
+                and value
+                and _are_alike(key[-1], value[-1])
+                and (is_ours or _keeps_kernel(node, key[-1], value[-1]))
+            ):
+                node.args = (node.args[0], key[-1], value[-1], *node.args[3:])
+                node.kwargs = {} if is_ours else {**node.kwargs, "enable_gqa": True}
                 for old in dict.fromkeys((*key[:-1], *value[:-1])):
                     if not old.users:
                         old.graph.erase_node(old)
@@ -67,14 +76,16 @@ def _adds_group(node: Any) -> bool:
     return called(node) == "unsqueeze" and node.args[1:] == (2,)
 
 
+def _are_alike(key: Node, value: Node) -> bool:
+    return _torch.graphs.is_surely(example(key).shape[1] == example(value).shape[1])
+
+
 def _keeps_kernel(node: Node, key: Node, value: Node) -> bool:
     values: Any = torch.fx.node.map_arg((node.args, node.kwargs), example)
     operands, options = values
     tensors = [one for one in (*operands, *options.values()) if isinstance(one, Tensor)]
     is_whole = operands[0].ndim == 4 and _torch.graphs.is_surely(operands[0].shape[1] == operands[1].shape[1])
     if not is_whole or any(map(_torch.tensors.wraps_others, tensors)):
-        return False
-    if not _torch.graphs.is_surely(example(key).shape[1] == example(value).shape[1]):
         return False
     # Under autocast, the result alone shows which dtype the kernel computes in.
     dtype = example(node).dtype

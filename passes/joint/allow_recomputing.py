@@ -11,15 +11,17 @@ from torch.fx import Node
 from torch.utils.checkpoint import CheckpointPolicy
 
 from yafsdp_compile import _torch
-from yafsdp_compile.passes import expert_ops, loss_ops, ops
+from yafsdp_compile.passes import attention_ops, context_ops, expert_ops, loss_ops, ops
 from yafsdp_compile.passes.graphs import JointGraph
 from yafsdp_compile.passes.joint.recompute_weights import READS, RECOMPUTED, forward_nodes, is_number
 from yafsdp_compile.passes.nodes import arguments, calls_of, reads_data, view_chain
 
 # Notes on nodes: the weights that backward holds whenever it reads this one, and a reader that it may run again.
 HELD, OPTIONAL = "yafsdp_held", "yafsdp_optional"
-# torch takes this operator to cost nothing. So it is saved, unless the share is about that of its output or less.
-_CPU_ATTENTION, _SHARE_OF_ATTENTION = torch.ops.aten._scaled_dot_product_flash_attention_for_cpu.default, 0.1
+# torch takes these operators to cost nothing. So they are saved, unless the share is about that of their output or less.
+_ATTENTION, _SHARE_OF_ATTENTION = (_torch.attention.cpu_forward, attention_ops.attention), 0.1
+# The ranks of a context group have one batch and one plan, so they repeat the same exchanges.
+_REPEATABLE = attention_ops.attention, context_ops.all_to_all, context_ops.own_places, context_ops.resize
 
 
 def allow_recomputing(joint: JointGraph) -> None:
@@ -42,7 +44,7 @@ def allow_recomputing(joint: JointGraph) -> None:
     heads = set[int]().union(*(reads for node, reads in readers.items() if node.target is loss_ops.reading))
     again = _read_in_backward(markers, in_forward) - heads
     for node in nodes:
-        if not _can_repeat(node) or (node.target is _CPU_ATTENTION and share > _SHARE_OF_ATTENTION):
+        if not _can_repeat(node) or (node.target in _ATTENTION and share > _SHARE_OF_ATTENTION):
             _save(node)
     free = {node for node, reads in readers.items() if reads & matrices <= again and _can_repeat(node)}
     free = {node for node in free if readers[node].isdisjoint(heads)}
@@ -115,7 +117,7 @@ def _segments(nodes: Sequence[Node], products: Sequence[Node]) -> list[Sequence[
 def _can_repeat(node: Node) -> bool:
     """Inductor's random numbers follow from seeds that are saved. An operator that we do not know may do anything."""
     target = node.target
-    if (namespace := getattr(target, "namespace", None)) is None:
+    if (namespace := getattr(target, "namespace", None)) is None or target in _REPEATABLE:
         return True
     if torch.Tag.nondeterministic_seeded not in getattr(target, "tags", ()):
         return namespace in ("aten", "prims")

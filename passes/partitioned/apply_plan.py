@@ -8,7 +8,7 @@ from itertools import accumulate
 import torch
 from torch.fx import Graph, Node
 
-from yafsdp_compile.passes import expert_ops, ops
+from yafsdp_compile.passes import context_ops, expert_ops, ops
 from yafsdp_compile.passes.graphs import Graphs
 from yafsdp_compile.passes.nodes import arguments, call, calls_of, fake_mode
 from yafsdp_compile.passes.partitioned.restride import restride
@@ -28,7 +28,7 @@ def apply_plan(graphs: Graphs) -> None:
         reduce_grad(g, 0)               write_gradients(arena, [0], [1024], [g])
                                         reduce_start(arena, 0, [0], [1024])
 
-    Between two stages, starts go as early as they can and waits as late. Tokens on their way to or from experts share
+    Between two stages, starts go as early as they can and waits as late. Tokens on their way to other ranks share
     the link, as do an embedding's rows, and compute waits for them, so no start goes just ahead of them.
     """
     if graphs.plan is None:
@@ -75,7 +75,8 @@ class _Lowering:
         return is_table and node.target is aten.embedding.default and node.args[0] is read
 
     def _is_exchange(self, node: Node) -> bool:
-        return node.target is expert_ops.exchange or any(self._is_lookup(node, arg) for arg in node.all_input_nodes)
+        moves_tokens = node.target in (expert_ops.exchange, context_ops.all_to_all)
+        return moves_tokens or any(self._is_lookup(node, arg) for arg in node.all_input_nodes)
 
     def _add_arena(self) -> None:
         reads = calls_of(self.graph, ops.unshard)

@@ -3,13 +3,14 @@
 from __future__ import annotations
 
 import bisect
+import functools
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
 
 import torch
 from torch.fx import Node
 
-from yafsdp_compile.passes import expert_ops, loss_ops, ops
+from yafsdp_compile.passes import context_ops, expert_ops, loss_ops, ops
 from yafsdp_compile.passes.graphs import Graphs
 from yafsdp_compile.passes.joint.allow_recomputing import HELD, OPTIONAL
 from yafsdp_compile.passes.nodes import CASTS, arguments, calls_of, reads_data, view_chain
@@ -99,13 +100,20 @@ def find_accesses(graphs: Graphs) -> list[Access]:
             access = Access(name == "backward", tuple(sorted(markers)), tuple(gradients), work, first, position[node])
             found.append((access, OPTIONAL in node.meta and not gradients))
         own = _hide_recomputing(found, held) if name == "backward" else [access for access, _ in found]
-        for node in calls_of(module.graph, expert_ops.exchange):
+        for node in filter(functools.partial(_is_always_exchanged, name == "backward"), module.graph.nodes):
             exchange = Access(name == "backward", first=position[node], last=position[node])
             place = bisect.bisect(own, exchange.last, key=lambda access: access.last)
             if 0 < place < len(own):
                 own.insert(place, replace(exchange, exchanged=instruction_of(node).row_bytes))
         accesses += own
     return accesses
+
+
+def _is_always_exchanged(backward: bool, node: Node) -> bool:
+    """Whether backward repeats an exchange of a context group depends on its batch, so no plan may count that."""
+    is_repeated = backward and node.meta.get("partitioner_tag") == "is_forward"
+    in_context = node.target is context_ops.all_to_all and not is_repeated
+    return in_context or node.target is expert_ops.exchange
 
 
 def _weights_read(node: Node) -> dict[int, list[Node]]:

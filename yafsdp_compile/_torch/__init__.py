@@ -1,6 +1,7 @@
 """Every private torch API that this package uses, by subject, so that a new torch breaks one folder."""
 
 from yafsdp_compile._torch import (
+    attention,
     autograd,
     caches,
     collectives,
@@ -9,12 +10,14 @@ from yafsdp_compile._torch import (
     dynamo,
     graphs,
     inductor,
+    operators,
     optimizers,
     stack,
     tensors,
 )
 
 __all__ = [
+    "attention",
     "autograd",
     "caches",
     "collectives",
@@ -23,6 +26,7 @@ __all__ = [
     "dynamo",
     "graphs",
     "inductor",
+    "operators",
     "optimizers",
     "stack",
     "tensors",

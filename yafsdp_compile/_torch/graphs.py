@@ -5,17 +5,26 @@ from __future__ import annotations
 from collections.abc import Callable, Sequence
 from typing import Any
 
+import sympy
 import torch
 import torch._dynamo
 from torch import Tensor
+from torch._dispatch.python import enable_python_dispatcher
 from torch._guards import detect_fake_mode
 from torch._subclasses.fake_tensor import FakeTensor
 from torch.fx import Graph, GraphModule, Node, Proxy
-from torch.fx.experimental.symbolic_shapes import free_unbacked_symbols, guard_float, statically_known_true
+from torch.fx.experimental.symbolic_shapes import (
+    _constrain_range_for_size,
+    compute_unbacked_bindings,
+    free_unbacked_symbols,
+    guard_float,
+    statically_known_true,
+)
 from torch.fx.node import map_arg
 from torch.fx.proxy import GraphAppendingTracer
 from torch.utils._python_dispatch import TorchDispatchMode, _disable_current_modes
 from torch.utils._pytree import tree_leaves, tree_map_only
+from torch.utils._sympy.functions import FloorDiv
 from torch.utils._sympy.interp import sympy_interp
 from torch.utils._sympy.reference import PythonReferenceAnalysis
 
@@ -114,32 +123,71 @@ def outermost_first(value: Tensor) -> list[int]:
     return sorted(range(value.ndim), key=lambda dim: -guess(value.stride(dim)))
 
 
-class SizeNodes:
-    """Computes sizes at a graph's insertion point, from the nodes that it has been told of."""
+def expression(size: Any) -> Any:
+    """A size as sympy's."""
+    return size.node.expr if isinstance(size, torch.SymInt) else sympy.sympify(size)
 
-    def __init__(self, graph: Graph) -> None:
-        self._tracer, self._known = GraphAppendingTracer(graph), dict[Any, Node]()
+
+class SizeNodes:
+    """Computes sizes at a graph's insertion point, from the nodes that it has been told of and their notes `key`."""
+
+    def __init__(self, graph: Graph, key: str = "val") -> None:
+        self._tracer, self._key, self._known = GraphAppendingTracer(graph), key, dict[Any, Node]()
 
     def note(self, node: Node) -> None:
-        if isinstance(value := node.meta.get("val"), torch.SymInt):
+        if isinstance(value := node.meta.get(self._key), torch.SymInt):
             self._known.setdefault(value.node.expr, node)
 
     def knows(self, size: Any) -> bool:
-        return isinstance(size, int) or size.node.expr.free_symbols <= self._known.keys()
+        return expression(size).free_symbols <= self._known.keys()
 
     def get(self, size: Any) -> Any:
-        if isinstance(size, int) or not (expression := size.node.expr).free_symbols:
-            return int(size)
-        if expression not in self._known:
-            symbols: Any = {symbol: Proxy(self._known[symbol], self._tracer) for symbol in expression.free_symbols}
-            self._evaluate(node := sympy_interp(PythonReferenceAnalysis, symbols, expression).node)
-            self._known[expression] = node
-        return self._known[expression]
+        if not (formula := expression(size)).free_symbols:
+            return int(formula)
+        if formula not in self._known:
+            symbols: Any = {symbol: Proxy(self._known[symbol], self._tracer) for symbol in formula.free_symbols}
+            self._evaluate(node := sympy_interp(PythonReferenceAnalysis, symbols, formula).node)
+            self._known[formula] = node
+        return self._known[formula]
 
     def _evaluate(self, node: Any) -> Any:
-        if "val" not in node.meta:
-            node.meta["val"] = node.target(*map_arg(node.args, self._evaluate))
-        return node.meta["val"]
+        if self._key not in node.meta:
+            node.meta[self._key] = node.target(*map_arg(node.args, self._evaluate))
+        return node.meta[self._key]
+
+
+def divided_up(size: Any, parts: int) -> Any:
+    """The expression that `(size + parts - 1) // parts` has."""
+    return FloorDiv(size + parts - 1, parts)
+
+
+def is_or_becomes(size: Any, formula: Any) -> bool:
+    """Whether a size equals an expression. If only the traced batch says so, a guard is added."""
+    formula = expression(formula)
+    if not isinstance(size, torch.SymInt) and not formula.free_symbols:
+        return bool(size == formula)
+    shape_env = size.node.shape_env if isinstance(size, torch.SymInt) else detect_fake_mode().shape_env  # type: ignore[union-attr]
+    return bool(shape_env.evaluate_expr(sympy.Eq(expression(size), formula)))
+
+
+def unknown_size(like: Tensor) -> Any:
+    """While Dynamo finds out what a function returns: a size of which it may assume only that it is over 1."""
+    size = like.fake_mode.shape_env.create_unbacked_symint()  # type: ignore[attr-defined]
+    _constrain_range_for_size(size, min=2)
+    return size
+
+
+def callee(node: Node, args: Any) -> Any:
+    return getattr(type(args[0]), str(node.target)) if node.op == "call_method" else node.target
+
+
+def run_fake(node: Node, args: Any, kwargs: Any, mode: Any) -> Any:
+    """Runs a node of Dynamo's on fake values. Sizes that depend on data get new symbols, which the node then binds."""
+    with mode, enable_python_dispatcher():
+        result = callee(node, args)(*args, **kwargs)
+    if "unbacked_bindings" in node.meta:
+        node.meta["unbacked_bindings"] = compute_unbacked_bindings(mode.shape_env, result)
+    return result
 
 
 def real_tensors() -> Any:

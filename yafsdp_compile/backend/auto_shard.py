@@ -10,10 +10,11 @@ import torch
 from torch import nn
 
 from yafsdp_compile import _torch
+from yafsdp_compile.backend import flash_attention
 from yafsdp_compile.errors import ShardingError
 from yafsdp_compile.names import listing
 from yafsdp_compile.passes.markers import parameter_behind
-from yafsdp_compile.runtime import experts
+from yafsdp_compile.runtime import context, experts
 from yafsdp_compile.sharding import device_mesh, registry
 from yafsdp_compile.sharding.refusals import refuse_wrappers
 from yafsdp_compile.sharding.shard import shard, unsharded_parameters
@@ -23,7 +24,7 @@ _SHARD_FIRST = "Call yafsdp_compile.shard(model) on the whole model first."
 
 def shard_if_needed() -> bool:
     """Returns whether it has sharded the compiled module that is being called."""
-    root, callers = _find_modules()
+    root, callers = find_modules()
     refuse_wrappers([*callers, *(root.modules() if root is not None else ())])
     if root is None:
         return False
@@ -39,15 +40,16 @@ def shard_if_needed() -> bool:
 
 
 @contextlib.contextmanager
-def tracing_context(model: object, has_experts: bool = False) -> Iterator[None]:
-    modules = model.modules() if isinstance(model, nn.Module) else ()
+def tracing_context(model: object, exchanges_tokens: bool = False) -> Iterator[None]:
+    modules = [*model.modules()] if isinstance(model, nn.Module) else registry.marked_modules()
     with contextlib.ExitStack() as stack:
         stack.enter_context(_torch.dynamo.watching_hooks())
         stack.enter_context(_torch.dynamo.breaking_at_grad(lambda node: parameter_behind(node) is not None))
-        if any(vars(module).get("gradient_checkpointing") is True for module in modules):
+        stack.enter_context(flash_attention.traceable(modules))
+        if isinstance(model, nn.Module) and any(vars(one).get("gradient_checkpointing") is True for one in modules):
             # transformers sets and resets a context variable in each layer, which would keep those uncompiled.
             stack.enter_context(_torch.dynamo.side_effects_in_checkpoints())
-        if has_experts or experts.teams:
+        if exchanges_tokens or experts.teams or context.contexts:
             stack.enter_context(_torch.dynamo.sizes_from_data())
         yield
 
@@ -80,7 +82,7 @@ def _refuse_composable_checkpoint() -> None:
                 )
 
 
-def _find_modules() -> tuple[nn.Module | None, list[nn.Module]]:
+def find_modules() -> tuple[nn.Module | None, list[nn.Module]]:
     """The outermost compiled module on the call stack, and the modules that are calling it."""
     callers: list[nn.Module] = []
     for frame in reversed(list(_torch.stack.frames())):

@@ -20,7 +20,12 @@ from yafsdp_compile.errors import ShardingError, no_storage_message
 from yafsdp_compile.names import listing
 from yafsdp_compile.passes.graphs import AnyGraph, Graphs, Unit
 from yafsdp_compile.passes.nodes import example
-from yafsdp_compile.runtime import kernels, loss_kernels  # noqa: F401  (importing registers them)
+from yafsdp_compile.runtime import (  # noqa: F401  (importing registers their kernels)
+    attention_by_blocks,
+    attention_by_tiles,
+    kernels,
+    loss_kernels,
+)
 from yafsdp_compile.runtime.anchor import make_anchor
 from yafsdp_compile.runtime.bindings import Bound
 from yafsdp_compile.runtime.changes import refuse_changed, versions

@@ -12,7 +12,8 @@ from torch import Tensor
 from torch.fx import GraphModule
 
 from yafsdp_compile import _torch
-from yafsdp_compile.backend.auto_shard import check_inputs, shard_if_needed, tracing_context
+from yafsdp_compile.backend import split_calls
+from yafsdp_compile.backend.auto_shard import check_inputs, find_modules, shard_if_needed, tracing_context
 from yafsdp_compile.backend.compiled_unit import CompiledUnit
 from yafsdp_compile.backend.lowering import Target, lower_plain
 from yafsdp_compile.backend.options import Options, parse_options
@@ -50,7 +51,9 @@ def yafsdp(
     compiler, returned = _Compiler(parsed), _returned_weights(module)
     records = {position: record for position, value in enumerate(inputs) if (record := _record(value))}
     device = next((record.groups.device for record in records.values()), torch.device("cpu"))
-    graph = start_graph(module, inputs, {at: record.layout for at, record in records.items()}, device, parsed)
+    context = split_calls.context_of(records.values(), find_modules()[0])
+    graph = start_graph(module, inputs, {at: record.layout for at, record in records.items()}, device, parsed, context)
+    around = split_calls.wrapper(graph, inputs) if context else lambda run, plan: run
     try:
         compiled, plan = compile_graph(graph, compiler)
     except TooLittleMemory as error:
@@ -60,7 +63,7 @@ def yafsdp(
     if not compiler.units:
         if parsed.peak_memory is not None and not device_mesh.has_other_ranks():
             warnings.warn("peak_memory has no effect in a single process, where nothing is sharded.", stacklevel=1)
-        return compiled
+        return around(compiled, plan)
     last, runtime, is_cut, logits = compiler.units[-1], compiler.units[0].runtime, bool(graph.steps), graph.logits
     last.graph_break = _torch.dry_runs.break_reason(module), _torch.dry_runs.break_place(module)
     last.notes, last.memory_plan = graph.notes, plan
@@ -74,7 +77,7 @@ def yafsdp(
             with_grad(outputs[place], args[position])
         return _with_logits(outputs, args, logits) if logits else outputs
 
-    return run
+    return around(run, plan)
 
 
 class _Compiler:
@@ -88,7 +91,7 @@ class _Compiler:
     def holdings(self, unit: Unit) -> Holdings:
         self._show("planning memory")
         _torch.dynamo.allow_fallback()
-        return live_holdings(_runtime(unit))
+        return split_calls.agreed(live_holdings(runtime := _runtime(unit)), runtime, unit.module)
 
     def compile(self, unit: Unit, share: float | None, label: str) -> Callable[..., Any]:
         if not unit.weights:

@@ -24,6 +24,7 @@ from yafsdp_compile.passes.joint.allow_recomputing import OPTIONAL
 from yafsdp_compile.passes.name_reads import watching_names
 from yafsdp_compile.passes.nodes import arguments, fake_mode
 from yafsdp_compile.passes.partitioned.drop_unused_gradients import Reach
+from yafsdp_compile.passes.partitioned.tile_mlps import can_tile
 from yafsdp_compile.passes.running import Observer, run_passes
 from yafsdp_compile.schedule.hardware import Hardware
 from yafsdp_compile.schedule.layout import ALIGNMENT
@@ -83,7 +84,7 @@ class _Rewriter:
         if backward is None:
             self._tag(pair[0], len(arguments(forward.graph.output_node())[0]), None)
         new = Graphs(*pair, unit.weights, unit.device, target.topology, target.hardware, options.memory_budget)
-        new.part, new.lean = self.is_part, options.peak_memory is not None
+        new.part, new.lean, new.tiled = self.is_part, options.peak_memory is not None, unit.tiled
         for part in new.modules.values() if options.inductor else ():
             # Inductor would do this later, and a copy that vanishes then lengthens a weight's life.
             _torch.inductor.remove_noops(part)
@@ -156,15 +157,18 @@ def lower(
     layouts = [replace(weight, name="") for weight in unit.weights]
     facts = layouts, unit.device.type, target.topology, target.hardware, options.memory_budget, rewriter.is_part
     passes = [*options.joint_passes, *options.passes]
-    key = cache_key(unit.module, passes, *facts, share, unit.is_piece, options.peak_memory is None, unused)
+    key = cache_key(unit.module, passes, *facts, share, unit.is_piece, unit.tiled, options.peak_memory is None, unused)
     cache = _torch.caches.Cache(None if dry else key, load)
     compiled = _trace(unit, options, partition, compile_graph, cache)
     return compiled if dry else backwards.around(compiled)
 
 
-def survey(unit: Unit, target: Target, options: Options, shares: Sequence[float]) -> dict[float, Graphs]:
-    """What `lower` would make of the graph for each of these shares, from one trace. The first must be the largest."""
-    found: dict[float, Graphs] = {}
+def survey(unit: Unit, target: Target, options: Options, shares: Sequence[float]) -> list[tuple[float, Graphs]]:
+    """What `lower` would make of the graph for each of these shares, from one trace. The first must be the largest.
+
+    Where that saves no MLP's wide activations, it comes again with them tiled.
+    """
+    found: list[tuple[float, Graphs]] = []
 
     def partition(joint: GraphModule, inputs: Any, **kwargs: Any) -> tuple[GraphModule, GraphModule]:
         seen = set()
@@ -173,14 +177,19 @@ def survey(unit: Unit, target: Target, options: Options, shares: Sequence[float]
             pair = rewriter.partition(copy, inputs, **kwargs)
             if (saved := frozenset(node.name for node in pair[1].graph.find_nodes(op="placeholder"))) not in seen:
                 seen.add(saved)
-                found[share] = rewriter.rewrite(*pair)
+                found.append((share, graphs := rewriter.rewrite(*pair)))
+                if can_tile(graphs):
+                    found.append((share, replace(rewriter, unit=replace(unit, tiled=True)).rewrite(*pair)))
             if not any(OPTIONAL in node.meta for node in copy.graph.nodes):
                 break
         return pair
 
     def compile_graph(original: GraphModule, inputs: Sequence[Any], **kwargs: Any) -> Boxed:
         if kwargs.get("is_inference", False):
-            found[shares[0]] = _Rewriter(unit, target, options, shares[0]).rewrite(original, None)
+            found.append((shares[0], graphs := _Rewriter(unit, target, options, shares[0]).rewrite(original, None)))
+            if can_tile(graphs):
+                tiling = _Rewriter(replace(unit, tiled=True), target, options, shares[0])
+                found.append((shares[0], tiling.rewrite(original, None)))
         return _torch.inductor.boxed(lambda args: None)
 
     _trace(unit, options, partition, compile_graph, _torch.caches.Cache(None, lambda _, code: code))

@@ -11,7 +11,7 @@ from yafsdp_compile import _torch
 from yafsdp_compile.errors import SettingError
 from yafsdp_compile.names import nearest, parse_bytes
 from yafsdp_compile.passes.graphs import Pass
-from yafsdp_compile.passes.pipeline import STAGES, default_passes
+from yafsdp_compile.passes.pipeline import OPTIONS, STAGES, default_passes
 from yafsdp_compile.passes.running import pass_name
 from yafsdp_compile.runtime.bindings import RunOptions
 from yafsdp_compile.schedule.hardware import Hardware, find_hardware
@@ -88,7 +88,7 @@ def parse_options(options: Mapping[str, Any] | None = None, mode: str | None = N
         ours["peak_memory"] = parse_bytes(ours["peak_memory"], "peak_memory")
     if ours.get("hardware") is not None and not isinstance(ours["hardware"], Hardware):
         ours["hardware"] = find_hardware(ours["hardware"])
-    for key, stage in zip(("dynamo_passes", "joint_passes", "passes"), STAGES):
+    for stage, key in OPTIONS.items():
         if key in ours and not (isinstance(ours[key], (list, tuple)) and all(map(callable, ours[key]))):
             raise ValueError(f"The option {key!r} must be a list of functions. Start from default_passes({stage!r}).")
     if theirs:

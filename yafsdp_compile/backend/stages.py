@@ -14,7 +14,8 @@ from yafsdp_compile import _torch
 from yafsdp_compile.backend.lowering import Target, survey
 from yafsdp_compile.backend.options import Options
 from yafsdp_compile.passes.dynamo import chunk_loss
-from yafsdp_compile.passes.graphs import DynamoGraph, Unit
+from yafsdp_compile.passes.dynamo.split_tokens import split_tokens
+from yafsdp_compile.passes.graphs import Context, DynamoGraph, Unit
 from yafsdp_compile.passes.pieces import Piece, Unshareable, join_pieces
 from yafsdp_compile.passes.running import run_passes
 from yafsdp_compile.passes.verify import ScheduleError
@@ -44,17 +45,25 @@ class Compiler(Protocol):
 
 
 def start_graph(
-    module: GraphModule, inputs: Sequence[Any], layouts: dict[int, Layout], device: torch.device, options: Options
+    module: GraphModule,
+    inputs: Sequence[Any],
+    layouts: dict[int, Layout],
+    device: torch.device,
+    options: Options,
+    context: Context | None,
 ) -> DynamoGraph:
     _torch.dynamo.detach_dynamo_graph(module)
     chunks_loss = options.chunk_loss and options.peak_memory is not None and bool(layouts)
     ends_in_break = bool(_torch.dry_runs.break_reason(module))
-    return DynamoGraph(Unit(module, list(inputs), layouts, device), chunks_loss, options.share_blocks, ends_in_break)
+    whole = Unit(module, list(inputs), layouts, device)
+    return DynamoGraph(whole, chunks_loss, options.share_blocks, ends_in_break, context)
 
 
 def compile_graph(graph: DynamoGraph, compiler: Compiler) -> tuple[Run, MemoryPlan | None]:
     passes, was_cut = compiler.options.dynamo_passes, [False]
     run_passes(graph, passes, lambda *_: was_cut.append(bool(graph.steps)))
+    if graph.context is not None and split_tokens not in (getattr(step, "func", step) for step in passes):
+        raise ScheduleError("context_ranks needs the pass `split_tokens`. Keep it in dynamo_passes.")
     try:
         return _compile_units(graph, compiler)
     except Unshareable as reason:
@@ -69,14 +78,15 @@ def _compile_units(graph: DynamoGraph, compiler: Compiler) -> tuple[Run, MemoryP
     if any(unit.inputs is None for unit in units):
         raise ScheduleError("The parameters are still in the graph. Keep `capture_weights` last in dynamo_passes.")
     plan = None
-    keys: list[tuple[Unit, float | None, str | None]] = [(unit, None, None) for unit in units]
+    keys: list[tuple[Unit, float | None, str | None, bool]] = [(unit, None, None, False) for unit in units]
     if compiler.options.peak_memory is not None and graph.whole.layouts:
         plan = plan_memory(graph, pieces, units, compiler)
-        keys = [(unit, one.share, one.head) for unit, one in zip(units, plan.treatments)]
+        keys = [(unit, one.share, one.head, one.tiled) for unit, one in zip(units, plan.treatments)]
     compiled = {}
     for key, count in Counter(keys).items():
-        unit, share, head = key
+        unit, share, head, tiled = key
         chunk_loss.set_mode((unit := unit.copy() if pieces else unit).module, head)
+        unit.tiled = tiled
         with unit.modes():
             compiled[key] = compiler.compile(
                 unit, share, f"one {unit.name} for {count}" * bool(unit.name and count > 1)
@@ -114,7 +124,7 @@ def _options_of(unit: Unit, target: Target, options: Options) -> Iterator[Option
         chunk_loss.set_mode((copy := unit.copy()).module, mode)
         with unit.modes():
             found = survey(copy, target, options, shares)
-        yield from (Option(share, mode, graphs) for share, graphs in found.items())
+        yield from (Option(share, mode, graphs) for share, graphs in found)
 
 
 def _is_shared(node: Node, pieces: Sequence[Piece]) -> bool:

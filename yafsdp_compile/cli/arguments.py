@@ -44,7 +44,7 @@ def _parser() -> argparse.ArgumentParser:
     add("model", help=f"a Hugging Face config.json, its folder, or one of {', '.join(PRESETS)}")
     add("--ranks", type=_count(2, 2**17), default=8, help="devices in all (default: 8)")
     add("--seq-len", type=_count(1, 2**24), default=2048, help="tokens in a sequence (default: 2048)")
-    add("--batch-size", type=_count(1, 2**16), default=1, help="sequences on each rank (default: 1)")
+    add("--batch-size", type=_count(1, 2**16), default=1, help="sequences on each rank or context group (default: 1)")
     add("--checkpoint-layers", type=_count(0, 2**16), default=0, help="layers that backward recomputes")
     dtypes = "bf16", "fp16", "fp32"
     add("--precision", "--param-dtype", choices=dtypes, default="bf16", help="of compute and gathers (default: bf16)")
@@ -61,6 +61,7 @@ def _parser() -> argparse.ArgumentParser:
     add("--replicas", type=_count(1, 2**17), default=1, help="copies of the model, for hybrid sharding")
     add("--secondary-ranks", type=_count(2, 2**17), help="gather within groups of this size in backward")
     add("--expert-ranks", type=_count(1, 2**17), help="divide each layer's experts among this many ranks")
+    add("--context-ranks", type=_count(1, 2**17), help="divide each sequence among this many. It implies --whole-graph")
     add("--whole-graph", action="store_true", help="trace every layer, as torch.compile(model) does; slower")
     add("--json", action="store_true", help="print JSON instead of text")
     add("--html", metavar="FILE", help="also write the timeline and the graphs as one page")

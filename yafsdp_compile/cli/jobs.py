@@ -37,6 +37,7 @@ class Job:
     peak_memory: int | None = None
     offload: bool = False
     expert_ranks: int | None = None
+    context_ranks: int | None = None
 
 
 def explain_job(model: Model, job: Job, hardware: Hardware) -> Report:
@@ -58,6 +59,7 @@ def explain_job(model: Model, job: Job, hardware: Hardware) -> Report:
             secondary_ranks=job.secondary_ranks,
             offload=job.offload,
             expert_ranks=job.expert_ranks,
+            context_ranks=job.context_ranks,
             **model.keywords,
         )
     mode = (

@@ -28,6 +28,7 @@ def run(arguments: argparse.Namespace) -> int:
     if (peak := arguments.peak_memory) is not None:
         peak = usable(hardware.memory_bytes) if peak == "auto" else parse_bytes(peak, "--peak-memory")
         job = replace(job, peak_memory=peak, whole_graph=True)
+    job = replace(job, whole_graph=job.whole_graph or (job.context_ranks or 1) > 1)
     _check(job, model)
     if arguments.html is not None:
         check_writable(Path(arguments.html))
@@ -73,6 +74,8 @@ def _check(job: Job, model: Model) -> None:
         raise ValueError(f"--batch-size times --seq-len counts one rank's tokens, and must be at most {_MOST_TOKENS}.")
     if job.ranks % job.replicas:
         raise ValueError(f"--replicas {job.replicas} must divide --ranks {job.ranks}.")
+    if job.ranks % (job.context_ranks or 1):
+        raise ValueError(f"--context-ranks {job.context_ranks} must divide --ranks {job.ranks}.")
     if job.secondary_ranks and (each := job.ranks // job.replicas) % job.secondary_ranks:
         raise ValueError(f"--secondary-ranks {job.secondary_ranks} must divide the {each} ranks of one replica.")
 

@@ -18,6 +18,7 @@ from torch.optim import Optimizer
 
 from yafsdp_compile.errors import ShardingError
 from yafsdp_compile.integrations import staging, states
+from yafsdp_compile.integrations.context_batches import ContextBatches
 from yafsdp_compile.integrations.preparing import Preparer, other_engine, refuse_setup
 from yafsdp_compile.integrations.versions import require_methods
 from yafsdp_compile.sharding import registry
@@ -56,6 +57,7 @@ class Accelerator(accelerate.Accelerator):
         plugin.backend = DynamoBackend.NO
         super().__init__(*args, dynamo_plugin=plugin, **kwargs)
         refuse_setup(self)
+        ContextBatches(self, self._preparer.context_ranks)
 
     def prepare_model(
         self, model: nn.Module, device_placement: bool | None = None, evaluation_mode: bool = False

@@ -50,6 +50,10 @@ class LightningStrategy(ModelParallelStrategy):
         self._data_parallel_size = self.num_nodes * self.num_processes
         super().setup_environment()
 
+    @property
+    def distributed_sampler_kwargs(self) -> dict[str, Any]:
+        return _by_groups(super().distributed_sampler_kwargs, self._settings)
+
     def setup(self, trainer: Any) -> None:
         if getattr(self.lightning_module, "_compiler_ctx", None) is not None:
             raise ShardingError("LightningStrategy compiles the model itself. Pass the Trainer the uncompiled module.")
@@ -96,6 +100,10 @@ class FabricStrategy(FabricBase):
         self._data_parallel_size = self.num_nodes * self.num_processes
         super().setup_environment()
 
+    @property
+    def distributed_sampler_kwargs(self) -> dict[str, Any]:
+        return _by_groups(super().distributed_sampler_kwargs, self._settings)
+
     def _parallelize(self, model: nn.Module, mesh: object) -> nn.Module:
         return _prepare(self._settings, model, self.root_device)
 
@@ -103,6 +111,11 @@ class FabricStrategy(FabricBase):
 class _SyncControl:
     def no_backward_sync(self, module: nn.Module, enabled: bool) -> contextlib.AbstractContextManager[None]:
         return no_sync(module) if enabled else contextlib.nullcontext()
+
+
+def _by_groups(sampling: dict[str, Any], settings: Settings) -> dict[str, Any]:
+    """The ranks of a context group get the same batches."""
+    return {name: number // settings.context_ranks() for name, number in sampling.items()}
 
 
 def _prepare(settings: Settings, model: nn.Module, device: torch.device) -> nn.Module:

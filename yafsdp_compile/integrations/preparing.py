@@ -67,6 +67,7 @@ class Preparer:
         defaults = {"mode": None if plugin.mode == "default" else plugin.mode}
         defaults |= {key: getattr(plugin, key) for key in ("fullgraph", "dynamic", "options", "disable")}
         self._settings = Settings(shard_kwargs, compile_kwargs, defaults)
+        self.context_ranks = self._settings.context_ranks
         self._regional = plugin.use_regional_compilation
         self._sharded: weakref.WeakSet[nn.Module] = weakref.WeakSet()
         self._backbones: weakref.WeakSet[nn.Module] = weakref.WeakSet()

@@ -17,6 +17,9 @@ from yafsdp_compile.backend import yafsdp
 from yafsdp_compile.backend.options import OPTION_NAMES, parse_options
 from yafsdp_compile.integrations.settings_file import read_settings
 from yafsdp_compile.names import nearest
+from yafsdp_compile.runtime.context import contexts
+from yafsdp_compile.schedule.mesh import MeshPlan
+from yafsdp_compile.sharding import registry
 from yafsdp_compile.sharding.shard import shard
 
 VARIABLE = "YAFSDP_CONFIG"
@@ -50,6 +53,16 @@ class Settings:
                 raise ValueError(f"mesh is {sizes}, which must be whole numbers whose product is the {ranks} ranks.")
             self.sharding["mesh"] = init_device_mesh(device.type, tuple(sizes)) if dist.is_initialized() else None
         return dict(self.sharding)
+
+    def context_ranks(self) -> int:
+        """Those of the settings, or else of a model that the user has sharded."""
+        ranks, marks = (
+            dist.get_world_size() if dist.is_initialized() else 1,
+            map(registry.mark_of, registry.marked_modules()),
+        )
+        if (given := self.sharding.get("context_ranks")) is not None and ranks > 1:
+            return MeshPlan.of(ranks, context_ranks=given).context_ranks
+        return max((mark.sharding.context_ranks for mark in marks if mark), default=1) if contexts else 1
 
     def compile_in_place(self, module: nn.Module) -> None:
         """The module stays the object that its trainer knows."""

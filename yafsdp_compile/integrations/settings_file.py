@@ -43,6 +43,7 @@ class _File(pydantic.BaseModel, strict=True, extra="forbid"):
     offload: bool | None = None
     placement: Annotated[Literal["rows"], pydantic.AfterValidator(lambda _: lambda parameter: Shard(0))] | None = None
     expert_ranks: Count | None = None
+    context_ranks: Count | None = None
 
     mode: str | None = None
     dynamic: bool | None = None

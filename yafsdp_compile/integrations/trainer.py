@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 import os
 from collections.abc import Mapping
 from pathlib import Path
@@ -18,6 +19,7 @@ from transformers.trainer_utils import PREFIX_CHECKPOINT_DIR, rotate_checkpoints
 from yafsdp_compile import _torch
 from yafsdp_compile.errors import ShardingError
 from yafsdp_compile.integrations import staging, states
+from yafsdp_compile.integrations.context_batches import ContextBatches, own_labels
 from yafsdp_compile.integrations.preparing import Preparer, other_engine, refuse_setup
 from yafsdp_compile.integrations.versions import require_methods
 from yafsdp_compile.sharding.contexts import unsharded
@@ -63,6 +65,10 @@ class Trainer(transformers.Trainer):
         finally:
             self.args.torch_compile_backend = backend
         refuse_setup(self.accelerator)
+        self._context_batches = ContextBatches(self.accelerator, self._preparer.context_ranks)
+        self.gather_function = functools.partial(
+            self.accelerator.gather_for_metrics, use_gather_object=self.args.eval_use_gather_object
+        )
 
     def _move_model_to_device(self, model: nn.Module, device: torch.device) -> None:
         """The whole model may not fit there. Sharding moves each rank's part."""
@@ -79,6 +85,29 @@ class Trainer(transformers.Trainer):
             self._preparer.declare_tiled_loss(self.model)
         model = self._given_model if _torch.stack.unwrap(self._given_model) is model else model
         return self._preparer.compile(model, self.accelerator.device)
+
+    # Context groups. The loss needs nothing: its sum and its count of tokens both have each batch equally often.
+
+    def get_total_train_batch_size(self, args: Any) -> int:
+        return super().get_total_train_batch_size(args) // self._preparer.context_ranks()
+
+    def _track_num_input_tokens(self, inputs: Any) -> None:
+        before = self.state.num_input_tokens_seen
+        super()._track_num_input_tokens(inputs)
+        self.state.num_input_tokens_seen = (
+            before + (self.state.num_input_tokens_seen - before) // self._preparer.context_ranks()
+        )
+
+    def training_step(self, model: nn.Module, inputs: Any, num_items_in_batch: Any = None) -> torch.Tensor:
+        """The head of TRL's `SFTTrainer` is outside the graph, and scores only labels. Each rank gets a share of those."""
+        ranks, loss = self._preparer.context_ranks(), type(self).compute_loss
+        is_sft = loss.__module__ == "trl.trainer.sft_trainer" and self.compute_loss_func is self.label_smoother is None
+        if ranks == 1 or not is_sft or num_items_in_batch is None or "shift_labels" in inputs:
+            return super().training_step(model, inputs, num_items_in_batch)
+        inputs = {**inputs, "labels": own_labels(inputs["labels"], self.accelerator.process_index, ranks)}
+        # By that attribute, TRL divides its count of tokens.
+        with self._context_batches.as_shares(), mock.patch.object(self, "_tp_size", ranks):
+            return super().training_step(model, inputs, num_items_in_batch / ranks)
 
     # Saving
 

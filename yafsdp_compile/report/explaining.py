@@ -43,6 +43,7 @@ def explain(
     offload: bool = False,
     placement: Placer | None = None,
     expert_ranks: int | None = None,
+    context_ranks: int | None = None,
     **kwargs: Any,
 ) -> Report:
     """Reports what the backend makes of `model(*args, **kwargs)`, and simulates a training step.
@@ -51,17 +52,18 @@ def explain(
     device. With no inputs, it reports the graphs that a compiled model ran in its latest step.
 
     Args:
-        args, kwargs: one rank's batch.
+        args, kwargs: one rank's batch, or with `context_ranks` one group's.
         world_size: by default that of the sharded model, else that of the process group, else 8.
         options: as for `torch.compile`.
-        param_dtype, reduce_dtype, wire_dtype, secondary_ranks, offload, placement, expert_ranks: as for `shard`.
+        param_dtype, reduce_dtype, wire_dtype, secondary_ranks, offload, placement, expert_ranks, context_ranks: as for
+            `shard`.
         replicas: the first dimension of a two-dimensional mesh.
         device: the device type to plan for. If this machine lacks it, the CPU's operators stand in.
     """
     if not isinstance(model, nn.Module):
         raise TypeError(f"explain takes an nn.Module, not {type(model).__name__}.")
     precision = Precision(param_dtype, reduce_dtype, wire_dtype)
-    settings = replicas, secondary_ranks, device, placement, expert_ranks
+    settings = replicas, secondary_ranks, device, placement, expert_ranks, context_ranks
     if args or kwargs:
         setup = find_setup(model, world_size, options, precision, *settings, offload)
         trace, holdings = trace_model(model, args, kwargs, setup), setup.holdings
@@ -99,6 +101,7 @@ def find_setup(
     device: str | torch.device | None = None,
     placement: Placer | None = None,
     expert_ranks: int | None = None,
+    context_ranks: int | None = None,
     offload: bool = False,
 ) -> Setup:
     """Checks the settings. Those left out are the ones that the model was sharded with, if it was."""
@@ -124,10 +127,11 @@ def find_setup(
         known = runtime.groups.topology
         world_size = known.world_size
         replicas, secondary_ranks = replicas or known.replicas, secondary_ranks or known.secondary_ranks
+        context_ranks = context_ranks or known.context_ranks
     elif world_size is None:
         in_group = dist.is_initialized() and dist.get_world_size() > 1
         world_size = dist.get_world_size() if in_group else _DEFAULT_WORLD_SIZE
-    topology = MeshPlan.of(world_size, 1 if replicas is None else replicas, secondary_ranks)
+    topology = MeshPlan.of(world_size, 1 if replicas is None else replicas, secondary_ranks, context_ranks)
     if world_size == 1:
         raise ValueError("A single rank shards nothing. Pass a world_size of 2 or more.")
 

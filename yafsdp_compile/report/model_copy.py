@@ -32,8 +32,9 @@ class StandIn(TorchFunctionMode):
         precision: Precision,
         weights: Mapping[int, Weight],
         on_eager_read: Callable[[Tensor], None],
+        splits: bool = False,
     ) -> None:
-        self.model, self.convert = model, convert
+        self.model, self.convert, self._splits = model, convert, splits
         self.memo: dict[int, Any] = {}
         self.weights: dict[int, Layout] = {}
         self.on_eager_read = on_eager_read
@@ -97,7 +98,9 @@ class StandIn(TorchFunctionMode):
                 vars(new)[key] = self.copy(value)
         own = _torch.tensors.own_parameters(new)
         if names := tuple(name for name, value in own.items() if id(value) in self.weights):
-            install_reads(new, dtype, {name: self._reads[id(own[name])] for name in names}, dry=True)
+            install_reads(
+                new, dtype, {name: self._reads[id(own[name])] for name in names}, dry=True, splits=self._splits
+            )
             base: Any = type(new)
             new.__class__ = _watching(base, names)
             vars(new)[_EAGER_READS] = self.on_eager_read

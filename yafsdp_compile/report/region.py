@@ -108,8 +108,8 @@ class Region:
 
     def _around(self, step: Pass | str) -> tuple[str, Any, Any]:
         stages = [self.last_stage, *self.earlier]
-        places = [(stage, place) for stage in stages for place in range(len(stage.passes))]
-        stage, place = places[find_pass([stage.passes[place] for stage, place in places], step)]
+        number, place = find_stage([stage.passes for stage in stages], step)
+        stage = stages[number]
         before, after = list(stage.history.values())[place : place + 2]
         return stage.names[place], before, after
 
@@ -124,6 +124,12 @@ def _wait_at_once(graphs: Graphs) -> None:
                 starts[start_of[node.target], node.args[1]].append(node)
             elif node.target in start_of.values():
                 starts[node.target, node.args[1]] = node
+
+
+def find_stage(stages: Sequence[Sequence[Pass]], step: Pass | str) -> tuple[int, int]:
+    """Which of these lists has a pass, and where."""
+    places = [(number, place) for number, passes in enumerate(stages) for place in range(len(passes))]
+    return places[find_pass([stages[number][place] for number, place in places], step)]
 
 
 def find_pass(passes: Sequence[Pass], step: Pass | str) -> int:

@@ -190,4 +190,5 @@ def _changes(treatment: Treatment) -> str:
         treatment.name or again
     )
     facts += [f"recomputes {', '.join(again)}"] * bool(again)
+    facts += ["runs its MLP in tiles of tokens"] * treatment.tiled
     return "; ".join(facts + ([_HEADS[treatment.head]] if treatment.head else []))

@@ -23,7 +23,7 @@ from yafsdp_compile.backend.stages import compile_graph, start_graph
 from yafsdp_compile.errors import ShardingError
 from yafsdp_compile.passes import ops
 from yafsdp_compile.passes.dynamo.capture_weights import TOKEN_HEADER
-from yafsdp_compile.passes.graphs import AnyGraph, Graphs, JointGraph, Unit
+from yafsdp_compile.passes.graphs import AnyGraph, Context, Graphs, JointGraph, Unit
 from yafsdp_compile.passes.nodes import call
 from yafsdp_compile.passes.pipeline import default_passes
 from yafsdp_compile.passes.running import run_passes
@@ -72,7 +72,11 @@ def trace_model(model: nn.Module, args: Sequence[Any], kwargs: Mapping[str, Any]
     tensors = [*model.parameters(), *_torch.tensors.tree_leaves((args, kwargs))]
     tensors = [tensor for tensor in tensors if isinstance(tensor, Tensor)]
     is_hollow = any(one.is_meta or isinstance(one, DTensor) or _torch.tensors.is_fake(one) for one in tensors)
-    if is_hollow or any(one.read is not None for one in setup.weights.values()):
+    if (
+        is_hollow
+        or setup.target.topology.context_ranks > 1
+        or any(one.read is not None for one in setup.weights.values())
+    ):
         guesses: list[str] = []
         try:
             trace = _Tracer(setup, _torch.dry_runs.fake_mode(guesses)).run(model, args, kwargs)
@@ -106,8 +110,15 @@ class _Tracer:
 
     def run(self, model: nn.Module, args: Sequence[Any], kwargs: Mapping[str, Any]) -> Trace:
         setup = self.setup
-        stand_in = StandIn(model, self.convert, setup.precision, setup.weights, self.eager_read)
-        context = tracing_context(model, any(one.layout.expert_ranks > 1 for one in setup.weights.values()))
+        stand_in = StandIn(
+            model,
+            self.convert,
+            setup.precision,
+            setup.weights,
+            self.eager_read,
+            splits := setup.target.topology.context_ranks > 1,
+        )
+        context = tracing_context(model, splits or any(one.layout.expert_ranks > 1 for one in setup.weights.values()))
         self.weights = stand_in.weights
         args, kwargs = [stand_in.copy(arg) for arg in args], {k: stand_in.copy(v) for k, v in kwargs.items()}
         if (dtype := setup.precision.param_dtype) is not None:
@@ -135,7 +146,10 @@ class _Tracer:
     def backend(self, module: GraphModule, inputs: Sequence[Any]) -> Callable[..., Any]:
         ends_at = _torch.dry_runs.break_place(module)
         layouts = {position: self.weights[id(one)] for position, one in enumerate(inputs) if id(one) in self.weights}
-        graph = start_graph(module, inputs, layouts, self.setup.device, self.options)
+        target, numel = self.setup.target, sum(one.numel * one.expert_ranks for one in layouts.values())
+        ranks = target.topology.context_ranks
+        context = Context(ranks, 0, 2 * numel > target.model_numel) if ranks > 1 else None
+        graph = start_graph(module, inputs, layouts, self.setup.device, self.options, context)
         self.first = Replay(graph.copy(), self.options.dynamo_passes, _torch.autograd.current_modes(self.setup.device))
         compiled, plan = compile_graph(graph, self)
         self.trace.add(graph.notes, plan)
@@ -145,6 +159,11 @@ class _Tracer:
             for logits in graph.logits:
                 hidden, classes = outputs[logits.place], len(args[logits.sources[0]])
                 outputs[logits.place] = hidden[..., :1].to(logits.dtype).expand(*hidden.shape[:-1], classes)
+            for place, tokens in graph.parts.items():
+                part, size = outputs[place], int(tokens.outer * tokens.length * tokens.inner)
+                outputs[place] = part.narrow(tokens.dim, 0, 1).expand(
+                    *part.shape[: tokens.dim], size, *part.shape[tokens.dim + 1 :]
+                )
             self.followers.setdefault(ends_at, []).append(len(self.trace.regions))
             return outputs
 

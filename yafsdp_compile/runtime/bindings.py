@@ -39,7 +39,7 @@ class Bound(Binding):
         steps = [(each.kind, each.offsets, [names[index] for index in each.weights]) for each in program.collectives]
         dtypes = [program.layouts[index].gradient_dtype for index in program.members("reduce_start")]
         dtypes += [program.layouts[index].dtype for index in program.members("gather_start")]
-        return digest((steps, dtypes, program.backward, program.exchanges, self.summary))
+        return digest((steps, dtypes, program.backward, program.routes, self.summary))
 
     @cached_property
     def reduced(self) -> list[tuple[int, Record]]:

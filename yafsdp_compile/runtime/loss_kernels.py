@@ -13,9 +13,9 @@ from yafsdp_compile.passes.loss_ops import LossRecipe, wide
 
 
 def _kernel(function: Callable[..., Any]) -> Callable[..., Any]:
-    def without_autocast(first: Tensor, *rest: Any) -> Any:
-        with torch.autocast(first.device.type, enabled=False):
-            return function(first, *rest)
+    def without_autocast(*args: Any) -> Any:
+        with torch.autocast(args[1].device.type, enabled=False):
+            return function(*args)
 
     loss_ops.library.impl(function.__name__, without_autocast, "CompositeExplicitAutograd")
     return function
@@ -117,6 +117,13 @@ def summed_loss(hidden: Tensor, weight: Tensor, bias: Tensor | None, target: Ten
             for_bias += gradient.sum(0, dtype=total.dtype)
         del chunk, gradient
     return total, for_hidden, for_weight.to(hidden.dtype), for_bias.to(hidden.dtype)
+
+
+@_kernel
+def add_product(total: Tensor | None, a: Tensor, b: Tensor) -> Tensor:
+    result = a.new_zeros(len(a), b.shape[1], dtype=wide(a.dtype)) if total is None else total.clone()
+    _add_product(result, a, b)
+    return result
 
 
 @_kernel

@@ -72,16 +72,26 @@ def from_each(group: dist.ProcessGroup, value: object) -> list[Any]:
     return values
 
 
+def from_neighbour(group: dist.ProcessGroup, value: int, ranks: int) -> int:
+    """The value of the rank before this one, in a ring of so many neighbours."""
+    first = (rank := group.rank()) - rank % ranks
+    return _swap(group, [value], first + (rank + 1) % ranks, first + (rank - 1) % ranks)[0]
+
+
+def _swap(group: dist.ProcessGroup, values: list[int], receiver: int, sender: int) -> list[int]:
+    mine = torch.tensor(values, device="cpu")
+    theirs = torch.empty_like(mine)
+    receiving = group.recv([theirs], sender, 0)
+    group.send([mine], receiver, 0).wait()
+    receiving.wait()
+    return theirs.tolist()
+
+
 def _maximum(group: dist.ProcessGroup, values: list[int]) -> list[int]:
     """An all-reduce in log2(ranks) exchanges on the calling thread, where gloo's ring takes two per rank."""
     rank, size, distance = group.rank(), group.size(), 1
     while distance < size:
-        mine = torch.tensor(values, device="cpu")
-        theirs = torch.empty_like(mine)
-        receiving = group.recv([theirs], (rank - distance) % size, 0)
-        group.send([mine], (rank + distance) % size, 0).wait()
-        receiving.wait()
-        values = list(map(max, values, theirs.tolist()))
+        values = list(map(max, values, _swap(group, values, (rank + distance) % size, (rank - distance) % size)))
         distance *= 2
     return values
 

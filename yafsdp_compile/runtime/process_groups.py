@@ -32,14 +32,14 @@ _sides: dict[tuple[object, ...], dist.ProcessGroup] = {}
 
 
 class Groups:
-    """`shard` splits a weight, `replica` joins equal shards, `secondary` regathers in backward.
+    """`shard` splits a weight, `replica` joins equal shards, `secondary` regathers in backward, `context` shares a batch.
 
     `side` spans the whole mesh and always runs on CPU, so ranks can compare notes without the device.
     `hardware` is the profile that all ranks plan for unless the user names one. The capacities are the least memory
     that any rank had on its device, and on its host, when the groups were made.
     """
 
-    def __init__(self, mesh: DeviceMesh, secondary_ranks: int | None) -> None:
+    def __init__(self, mesh: DeviceMesh, secondary_ranks: int | None, context_ranks: int = 1) -> None:
         self.mesh = mesh
         self.device = torch.device(mesh.device_type)
         if self.device.type != "cpu":
@@ -54,6 +54,10 @@ class Groups:
         if any(row != sorted(row) for row in rows):
             # A process group sorts its ranks and a checkpoint does not, so they would disagree on who holds what.
             raise ShardingError(f"The ranks that share a weight must be in increasing order, but the mesh has {rows}.")
+        if context_ranks > 1 and mesh.mesh.flatten().tolist() != [*range(dist.get_world_size())]:
+            raise ShardingError(
+                "context_ranks needs a mesh of all ranks in order, and so cannot join tensor parallelism."
+            )
         if self.backend == "gloo" and self.device.type != "cpu":
             raise ShardingError(
                 f"The model is on {self.device}, but its process group is gloo's, which can gather only CPU "
@@ -63,7 +67,10 @@ class Groups:
         for group in mesh.get_all_groups():
             _torch.distributed.adopt_job_timeout(group, self.device)
         self._timeout = timeout = _torch.distributed.group_timeout(self.shard, self.device)
-        plan, members = MeshPlan.of(mesh.size(), len(rows), secondary_ranks), sorted(itertools.chain(*rows))
+        plan, members = (
+            MeshPlan.of(mesh.size(), len(rows), secondary_ranks, context_ranks),
+            sorted(itertools.chain(*rows)),
+        )
         intent = {"about to run": "shard()", "layout": f"{plan} {digest(rows):x}"}
         # Ranks must plan alike, so all take the oldest of their GPUs, and the fullest of their hosts.
         own_host, own = _ranks_on_this_host(self.device), default_hardware(self.device)
@@ -72,7 +79,7 @@ class Groups:
         votes += -device_capacity(self.device, own, own_host), -host_capacity(own, own_host)
         try:
             self.side = _side_group(members, timeout)
-            remedy = "Pass shard() the same mesh and secondary_ranks on every rank."
+            remedy = "Pass shard() the same mesh, secondary_ranks and context_ranks on every rank."
             profile, per_host, fewest, unordered, *least = agree(self.side, digest(intent), intent.copy, remedy, votes)
         except RuntimeError as error:
             if isinstance(error, ShardingError):
@@ -95,6 +102,7 @@ class Groups:
         self.streams = Streams(self.device, queues=self.backend != "gloo", concurrent=not unordered)
         self._connect(self.shard)
         self.secondary = None if plan.secondary_ranks is None else self._own_group("secondary")
+        self.context: Any = None if context_ranks == 1 else self._own_group("context")
 
     def free_bytes(self) -> int:
         """What this rank could allocate now."""

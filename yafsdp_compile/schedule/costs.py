@@ -29,7 +29,7 @@ class Costs:
         return Costs(self.hardware, self.topology.for_experts(ranks))
 
     def exchange(self, ranks: int) -> Price:
-        """For each byte of the tokens that a rank has for the experts of so many neighbours."""
+        """For each byte of the tokens that a rank has for so many neighbours."""
         return self._collective(ranks, direct=True)
 
     def gather(self, secondary: bool = False) -> Price:
@@ -64,11 +64,12 @@ class Costs:
         gather, layouts = self.gather(), list(layouts)
         largest = max(layouts, key=lambda layout: layout.numel, default=None)
         prices = Prices(gather, self.gather(secondary=True), self.reduce(largest) if largest else gather)
-        if (experts := next((layout for layout in layouts if layout.expert_ranks > 1), None)) is None:
+        experts = max((layout.expert_ranks for layout in layouts), default=1)
+        if largest is None or (ranks := max(experts, self.topology.context_ranks)) == 1:
             return prices
-        rate = self.hardware.half_flops if experts.dtype.itemsize <= 2 else self.hardware.float32_flops
-        tokens = gather.per_byte * experts.dtype.itemsize * rate / 2
-        return replace(prices, exchange=self.exchange(experts.expert_ranks), rows=_EXPERTS_PER_TOKEN * tokens)
+        rate = self.hardware.half_flops if largest.dtype.itemsize <= 2 else self.hardware.float32_flops
+        tokens = gather.per_byte * largest.dtype.itemsize * rate / 2
+        return replace(prices, exchange=self.exchange(ranks), rows=tokens * (_EXPERTS_PER_TOKEN if experts > 1 else 1))
 
     def cheapest(self, layout: Layout) -> Layout:
         """The layout whose reduce is quickest in a bucket of the usual size, so alike for all weights of a dtype."""

@@ -55,7 +55,7 @@ class Effects(Protocol[G]):
         """Exchanges rows of a table with the other ranks. Without `indices`, this rank wants none."""
 
     def exchange(self, tokens: Any) -> None:
-        """Sends tokens to or from other ranks' experts, and waits for that."""
+        """Sends tokens to or from other ranks, and waits for that."""
 
     def reduce(self, part: Range, call: Call, void: bool) -> ReduceHandle:
         """A `void` reduce sends zeros."""

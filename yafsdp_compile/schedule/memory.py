@@ -17,7 +17,8 @@ from yafsdp_compile.schedule.layout import Layout
 class Treatment:
     """Of one piece. It saves `saved` bytes where it could have saved `usual`, and `recomputed` names the operators.
 
-    `share` is torch's budget for activations, and `head` the mode of its loss, if it has one.
+    `share` is torch's budget for activations, and `head` the mode of its loss, if it has one. Its MLPs may be
+    `tiled` along the tokens.
     """
 
     name: str
@@ -28,6 +29,7 @@ class Treatment:
     saved: int
     usual: int
     recomputed: tuple[str, ...]
+    tiled: bool = False
 
 
 @dataclass(frozen=True, eq=False)

@@ -1,4 +1,4 @@
-"""Which ranks shard, replicate, hold experts and share a host."""
+"""Which ranks shard, replicate, hold experts, split a sequence and share a host."""
 
 from __future__ import annotations
 
@@ -15,6 +15,7 @@ class MeshPlan:
     With `secondary_ranks`, backward gathers within groups of that many ranks. `host_ranks` of a weight's ranks
     share each host, if it spans several evenly. Collectives within and between hosts may be `concurrent`.
     In the plan of experts, `expert_ranks` neighbours hold different ones, so a weight's ranks lie that far apart.
+    Each `context_ranks` neighbours divide the tokens of one batch.
     """
 
     shard_ranks: int
@@ -23,10 +24,14 @@ class MeshPlan:
     host_ranks: int | None = None
     concurrent: bool = True
     expert_ranks: int = 1
+    context_ranks: int = 1
 
     @classmethod
-    def of(cls, world_size: int, replicas: int = 1, secondary_ranks: int | None = None) -> MeshPlan:
-        for name, count in {"world_size": world_size, "replicas": replicas, "secondary_ranks": secondary_ranks}.items():
+    def of(
+        cls, world_size: int, replicas: int = 1, secondary_ranks: int | None = None, context_ranks: int | None = None
+    ) -> MeshPlan:
+        counts = {"world_size": world_size, "replicas": replicas, "secondary_ranks": secondary_ranks}
+        for name, count in {**counts, "context_ranks": context_ranks}.items():
             if count is not None and (type(count) is not int or count < 1):
                 raise SettingError(f"{name} must be a positive whole number, not {count!r}.")
         ranks, rest = divmod(world_size, replicas)
@@ -37,7 +42,10 @@ class MeshPlan:
                 f"secondary_ranks={secondary_ranks} does not divide the {ranks} ranks that a weight is sharded over. "
                 f"Pass the number of ranks on one host."
             )
-        return cls(ranks, replicas, None if secondary_ranks == ranks else secondary_ranks)
+        if world_size % (context_ranks or 1):
+            raise SettingError(f"context_ranks={context_ranks} does not divide the {world_size} ranks.")
+        secondary_ranks = None if secondary_ranks == ranks else secondary_ranks
+        return cls(ranks, replicas, secondary_ranks, context_ranks=context_ranks or 1)
 
     @property
     def world_size(self) -> int:
@@ -54,9 +62,10 @@ class MeshPlan:
             return self
         return MeshPlan(self.shard_ranks // ranks, self.replicas, concurrent=self.concurrent, expert_ranks=ranks)
 
-    def groups(self, kind: Literal["secondary", "host", "across hosts"]) -> list[list[int]]:
+    def groups(self, kind: Literal["secondary", "context", "host", "across hosts"]) -> list[list[int]]:
         """The members of each such group, by their places in the mesh."""
-        size = (self.secondary_ranks if kind == "secondary" else self.host_ranks) or self.shard_ranks
+        sizes = {"secondary": self.secondary_ranks, "context": self.context_ranks}
+        size = sizes.get(kind, self.host_ranks) or self.shard_ranks
         if kind != "across hosts":
             return [[*range(first, first + size)] for first in range(0, self.world_size, size)]
         rows = range(0, self.world_size, self.shard_ranks)

@@ -18,7 +18,8 @@ Kind = Literal[
 class Instruction:
     """`weights` index the program's layouts, and lie at `offsets` in the arena. A wait has only its bucket.
 
-    An exchange takes tokens to or from the experts of so many `ranks`, in rows of `row_bytes`.
+    An exchange takes tokens to or from so many `ranks`, in rows of `row_bytes`: to their experts, or to their heads of
+    attention if it is `in_context`.
     """
 
     kind: Kind
@@ -27,6 +28,7 @@ class Instruction:
     offsets: tuple[int, ...] = ()
     ranks: int = 1
     row_bytes: int = 0
+    in_context: bool = False
 
     @property
     def writes(self) -> bool:
@@ -60,10 +62,15 @@ class Program:
         return tuple(each for each in self.instructions if not each.writes and each.kind != "exchange")
 
     @cached_property
-    def exchanges(self) -> tuple[int, ...]:
-        """For each exchange of tokens, how many starts come before it."""
+    def exchanges(self) -> bool:
+        return any(each.kind == "exchange" for each in self.instructions)
+
+    @cached_property
+    def routes(self) -> tuple[int, ...]:
+        """For each exchange with experts, how many starts come before it. A context group may repeat its own."""
         counts = accumulate(each.kind.endswith("start") for each in self.instructions)
-        return tuple(int(count) for each, count in zip(self.instructions, counts) if each.kind == "exchange")
+        steps = zip(self.instructions, counts)
+        return tuple(int(count) for each, count in steps if each.kind == "exchange" and not each.in_context)
 
     @cached_property
     def lookups(self) -> tuple[tuple[int, int], ...]:

@@ -18,6 +18,7 @@ from torch.distributed.tensor import DTensor
 
 from yafsdp_compile import _torch
 from yafsdp_compile.errors import ShardingError
+from yafsdp_compile.runtime.context import ContextGroup
 from yafsdp_compile.runtime.process_groups import ORDERED_LAUNCHES, Groups
 from yafsdp_compile.runtime.runtime import Runtime
 from yafsdp_compile.schedule.mesh import MeshPlan
@@ -155,14 +156,16 @@ def _choose_device(kind: str, parameters: Sequence[Tensor], ranks: Collection[in
     module.set_device(index)
 
 
-def runtime_for(mesh: DeviceMesh, secondary_ranks: int | None) -> Runtime:
+def runtime_for(mesh: DeviceMesh, secondary_ranks: int | None, context_ranks: int | None = None) -> Runtime:
     """Models on the same groups share a runtime, and with it the arena."""
-    secondary_ranks = MeshPlan.of(mesh.size(), mesh.size() // mesh.shape[-1], secondary_ranks).secondary_ranks
-    key = (*mesh.get_all_groups(), mesh.device_type, secondary_ranks)
+    plan = MeshPlan.of(mesh.size(), mesh.size() // mesh.shape[-1], secondary_ranks, context_ranks)
+    key = (*mesh.get_all_groups(), mesh.device_type, plan)
     if key not in runtimes:
         runtimes[key] = Runtime(
-            Groups(mesh, secondary_ranks),
+            Groups(mesh, plan.secondary_ranks, plan.context_ranks),
             lambda names: registry.find(runtimes[key], names),
             lambda model: registry.find_encoded(runtimes[key], model),
         )
+        if plan.context_ranks > 1:
+            ContextGroup(runtimes[key])
     return runtimes[key]

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import inspect
-from collections.abc import Callable, Collection
+from collections.abc import Callable, Collection, Mapping
 from dataclasses import dataclass
 from typing import Any
 
@@ -15,6 +15,7 @@ from yafsdp_compile import _torch
 from yafsdp_compile.errors import ShardingError
 from yafsdp_compile.names import listing
 from yafsdp_compile.passes import expert_ops
+from yafsdp_compile.passes.markers import any_rows, rows_like
 
 _CONTRACT = (
     "A layer of experts is a module with an attribute num_experts, parameters of its own whose first dimension is that "
@@ -65,6 +66,26 @@ def _is_layer(module: nn.Module) -> bool:
     own, count = [*module.parameters(recurse=False)], vars(module).get("num_experts")
     is_stack = len(own) == len([*module.parameters()]) and all(one.ndim > 1 and len(one) == count for one in own)
     return bool(own) and is_stack and len(inspect.signature(module.forward).parameters) == 3
+
+
+def takes_any_rows(module: nn.Module, reads: Mapping[str, object]) -> bool:
+    """Whether it is known to treat tokens one by one, which no rule could prove of a layer that sorts them."""
+    is_known = type(module).__module__.startswith("transformers.") and _is_layer(module)
+    return is_known or any(isinstance(read, Experts) for read in reads.values())
+
+
+def on_any_rows(inner: Callable[..., Tensor]) -> Callable[..., Tensor]:
+    signature = inspect.signature(inner)
+    keywords = tuple(signature.parameters)[1:]
+
+    def forward(layer: nn.Module, *args: Tensor, **kwargs: Tensor) -> Tensor:
+        args = (*args, *[kwargs[keyword] for keyword in keywords[len(args) :]])
+        if not torch.compiler.is_dynamo_compiling():
+            return inner(layer, *args)
+        return rows_like(inner(layer, *any_rows(*args)), args[0])
+
+    forward.__signature__ = signature  # type: ignore[attr-defined]
+    return forward
 
 
 def methods(base: Any, name: str, share: Experts, dry: bool) -> dict[str, Any]:

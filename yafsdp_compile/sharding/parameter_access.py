@@ -110,17 +110,20 @@ def install_reads(
     reads: Mapping[str, Read],
     dry: bool = False,
     device: torch.device | None = None,
+    splits: bool = False,
 ) -> None:
     """Gives `module` a subclass with a property for each parameter in `reads`.
 
     With `dry`, Dynamo traces plain parameters as if they were shards, which needs no process group. Offloaded
-    shards need the `device` that is computed on.
+    shards need the `device` that is computed on. If the model `splits` its tokens, a layer of experts is readied.
     """
     base = vars(type(module)).get("_yafsdp_base", type(module))
     reads = {**vars(type(module)).get("_yafsdp_reads", {}), **reads}
     # Dynamo guards on a DTensor's local shape alone, which weights of 7 and 8 rows share on some ranks.
     shapes = tuple(getattr(_torch.tensors.own_parameters(module).get(name), "shape", None) for name in reads)
-    module.__class__ = _subclass(base, dtype, tuple(reads.items()), dry, device, shapes)
+    module.__class__ = _subclass(
+        base, dtype, tuple(reads.items()), dry, device, shapes, splits and experts.takes_any_rows(module, reads)
+    )
 
 
 def split_of(module: nn.Module, name: str) -> TensorParallel | None:
@@ -135,11 +138,14 @@ def _subclass(
     dry: bool,
     device: torch.device | None,
     shapes: tuple[object, ...],
+    takes_any_rows: bool,
 ) -> Any:
     namespace: dict[str, Any] = {name: _parameter_property(name, dtype, read, dry, device) for name, read in reads}
     for name, read in reads:
         if isinstance(read, (Experts, Encoding)):
             namespace |= read.methods(base) if isinstance(read, Encoding) else experts.methods(base, name, read, dry)
+    if takes_any_rows:
+        namespace["forward"] = experts.on_any_rows(namespace.get("forward", base.forward))
     identity = {"__module__": base.__module__, "__qualname__": base.__qualname__, "__doc__": base.__doc__}
     extras = {"_yafsdp_base": base, "_yafsdp_reads": dict(reads), **overrides(base)}
     return type(base)(base.__name__, with_layer(base), {**namespace, **identity, **extras})

@@ -46,6 +46,10 @@ class Sharding:
         """Where full weights are, if that is not where their shards are."""
         return self.runtime.groups.device if self.offload and self.runtime else None
 
+    @property
+    def context_ranks(self) -> int:
+        return self.runtime.groups.topology.context_ranks if self.runtime else 1
+
     def __deepcopy__(self, memo: object) -> Sharding:
         return self
 

@@ -52,6 +52,7 @@ def shard(
     offload: bool = False,
     placement: Placer | None = None,
     expert_ranks: int | None = None,
+    context_ranks: int | None = None,
 ) -> Model:
     """Replaces each parameter with this rank's shard of rank 0's value, in place, and returns `model`.
 
@@ -81,6 +82,8 @@ def shard(
             contiguous.
         expert_ranks: each this many neighbouring ranks divide a layer's experts between them, and send each other
             tokens in place of weights. The ranks that hold the same experts shard them.
+        context_ranks: each this many neighbouring ranks are given the same batch, and compiled code divides its
+            tokens among them. That divides the activations too, and costs exchanges around each attention.
     """
     if not isinstance(model, nn.Module):
         raise TypeError(f"shard takes an nn.Module, not {type(model).__name__}.")
@@ -99,15 +102,14 @@ def shard(
     _refuse_late_replication(root, replicated)
 
     earlier = registry.mark_of(root)
-    is_bare = mesh is None and secondary_ranks is None and precision == Precision()
+    is_bare = mesh is None and secondary_ranks is None and context_ranks is None and precision == Precision()
     if earlier is not None and is_bare and offload <= earlier.sharding.offload:
         sharding = earlier.sharding
         mesh = sharding.runtime.groups.mesh if sharding.runtime else None
     else:
         mesh = device_mesh.find_mesh(mesh, list(fresh.values()), offload)
-        sharding = Sharding(
-            None if mesh is None else device_mesh.runtime_for(mesh, secondary_ranks), precision, offload
-        )
+        runtime = None if mesh is None else device_mesh.runtime_for(mesh, secondary_ranks, context_ranks)
+        sharding = Sharding(runtime, precision, offload)
         if earlier is not None and earlier.sharding != sharding:
             raise ShardingError("The model is already sharded with other settings. Pass them all in one call.")
 
@@ -280,7 +282,9 @@ def _mark(
         registry.set_mark(module, replace(mark, whole=mark.whole | whole, replicated=mark.replicated | copies))
         reads = {name: splits.get(id(value)) for name, value in own.items() if id(value) in splits or name in copies}
         if reads or (sharding.runtime is not None and (saves_itself(type(module)) or generates(type(module)))):
-            install_reads(module, mark.sharding.precision.param_dtype, reads, device=mark.sharding.compute_device)
+            own_sharding = mark.sharding
+            dtype, device = own_sharding.precision.param_dtype, own_sharding.compute_device
+            install_reads(module, dtype, reads, device=device, splits=own_sharding.context_ranks > 1)
 
 
 def _replace_parameters(

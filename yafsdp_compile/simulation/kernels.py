@@ -13,13 +13,24 @@ from dataclasses import dataclass, field, replace
 import torch
 from torch.fx import Graph, Node
 
-from yafsdp_compile.passes import loss_ops, ops
+from yafsdp_compile.passes import context_ops, loss_ops, ops
 from yafsdp_compile.passes.graphs import Graphs
 from yafsdp_compile.passes.nodes import reads_data, view_chain
 from yafsdp_compile.passes.programs import instruction_of
+from yafsdp_compile.schedule.costs import Costs
 from yafsdp_compile.schedule.hardware import Hardware
+from yafsdp_compile.schedule.mesh import MeshPlan
 from yafsdp_compile.schedule.planning.activations import Variant
-from yafsdp_compile.simulation.sizes import at_ceiling, chunked_costs, flops, is_attention, nbytes, shape_of, tensors_of
+from yafsdp_compile.simulation.sizes import (
+    at_ceiling,
+    chunked_costs,
+    exchanged_bytes,
+    flops,
+    is_attention,
+    nbytes,
+    shape_of,
+    tensors_of,
+)
 
 aten = torch.ops.aten
 
@@ -157,7 +168,15 @@ def find_kernels(graph: Graph, backward: bool) -> Kernels:
 def node_seconds(node: Node, hardware: Hardware) -> float:
     """If it were a kernel by itself."""
     kernel = _measure([node], {node: {arg: nbytes(arg) for arg in node.all_input_nodes}})
-    return kernel.seconds(hardware, nbytes(node))
+    return kernel.seconds(hardware, nbytes(node)) + _link_seconds(node, hardware)
+
+
+def _link_seconds(node: Node, hardware: Hardware) -> float:
+    """A plan may repeat the exchanges of a context group, so they count as compute does."""
+    if node.target not in context_ops.EXCHANGES:
+        return 0.0
+    ranks = instruction_of(node).ranks
+    return Costs(hardware, MeshPlan(ranks)).exchange(ranks).seconds(exchanged_bytes(node))
 
 
 def _name(node: Node) -> str:
@@ -257,7 +276,7 @@ def _measure(group: list[Node], loads: dict[Node, dict[Node, int]]) -> Kernel:
         operands = [
             tensor for arg in first.all_input_nodes if not arg.meta.get("yafsdp_arena") for tensor in tensors_of(arg)
         ]
-        kernel.half = operands[0].dtype.itemsize <= 2
+        kernel.half = operands[-(first.target is loss_ops.add_product)].dtype.itemsize <= 2
     return kernel
 
 
@@ -274,20 +293,21 @@ class Footprint:
     held: int
     top: int
     tangent_bytes: int
+    tiled: bool = False
 
     @classmethod
     def of(cls, graphs: Graphs) -> Footprint:
         forward = find_kernels(graphs.forward.graph, False)
         seconds = _seconds(forward, graphs.hardware)
         if graphs.backward is None:
-            return cls(seconds, 0.0, 0, round(forward.input_bytes + _ALLOWANCE * _height(forward)), 0)
+            return cls(seconds, 0.0, 0, round(forward.input_bytes + _ALLOWANCE * _height(forward)), 0, graphs.tiled)
         backward, held = find_kernels(graphs.backward.graph, True), forward.output_bytes
         growth = max(_height(forward) - held, backward.tangent_bytes + _height(backward))
         top = held + growth + (_ALLOWANCE - 1) * max(growth, held)
-        return cls(seconds, _seconds(backward, graphs.hardware), held, round(top), backward.tangent_bytes)
+        return cls(seconds, _seconds(backward, graphs.hardware), held, round(top), backward.tangent_bytes, graphs.tiled)
 
     def variant(self) -> Variant:
-        return Variant(self.forward_seconds + self.backward_seconds, self.held, self.top)
+        return Variant(self.forward_seconds + self.backward_seconds, self.held, self.top, tiled=self.tiled)
 
     def offloaded(self, hardware: Hardware) -> Variant:
         """The copies hide behind a neighbour's compute, which is taken to last as long as this piece's."""
@@ -299,7 +319,7 @@ class Footprint:
 
 def _seconds(kernels: Kernels, hardware: Hardware) -> float:
     computing = (one for one in kernels.kernels if one.node.target in ops.GRADIENT_WRITES or one.moved)
-    return sum(kernel.seconds(hardware) for kernel in computing)
+    return sum(kernel.seconds(hardware) + _link_seconds(kernel.node, hardware) for kernel in computing)
 
 
 def _height(kernels: Kernels) -> int:

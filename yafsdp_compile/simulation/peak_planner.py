@@ -214,7 +214,7 @@ class _Fitter:
         piece, option, variant = self.pieces[position], self.options[position][pick], self.variants[position][pick]
         names = sizes.repeated_operators(option.graphs)
         saved = Footprint.of(option.graphs).held if option.offloaded else variant.held
-        facts = option.offloaded, saved, self.variants[position][0].held, names
+        facts = option.offloaded, saved, self.variants[position][0].held, names, option.graphs.tiled
         return Treatment(piece.name, piece.first_weight, option.share, option.mode, *facts)
 
     def _refusal(self, least: _Candidate) -> TooLittleMemory:

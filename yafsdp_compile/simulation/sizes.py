@@ -14,11 +14,12 @@ from torch.fx.node import map_aggregate, map_arg
 from torch.utils.flop_counter import flop_registry
 
 from yafsdp_compile import _torch
-from yafsdp_compile.passes import expert_ops, loss_ops, ops
+from yafsdp_compile.passes import attention_ops, context_ops, expert_ops, loss_ops, ops
 from yafsdp_compile.passes.graphs import Graphs
 
 # For a size that depends on the data and has no upper bound.
 _UNKNOWN_SIZE = 1024
+_OUR_ATTENTION = attention_ops.attention, attention_ops.attention_backward
 _ceilings: dict[Any, int] = {}
 
 
@@ -65,6 +66,11 @@ def nbytes(node: Node) -> int:
     return sum(map(tensor_bytes, tensors_of(node)))
 
 
+def exchanged_bytes(node: Node) -> int:
+    """Of all ranks' parts, as a collective is priced."""
+    return nbytes(node if node.target is context_ops.all_gather else node.all_input_nodes[0])
+
+
 def tensor_bytes(tensor: Tensor) -> int:
     """Elements that an `expand` repeats count once."""
     strides = tensor.stride() if tensor.layout == torch.strided else (1,) * tensor.ndim
@@ -100,20 +106,27 @@ def chunked_costs(node: Node) -> tuple[float, int, int]:
 
 
 def is_attention(node: Node) -> bool:
-    return getattr(node.target, "__name__", "").startswith("_scaled_dot_product")
+    return node.target in _OUR_ATTENTION or getattr(node.target, "__name__", "").startswith("_scaled_dot_product")
 
 
 def flops(node: Node) -> float:
     """The multiplies and adds of a matrix product, a convolution or attention. Other nodes have none."""
     packet = getattr(node.target, "overloadpacket", None)
     is_grouped = getattr(packet, "__name__", "") == "_grouped_mm"
-    if not (packet in flop_registry or node.target is ops.write_matmul or is_attention(node) or is_grouped):
+    if not (
+        packet in flop_registry
+        or node.target in (ops.write_matmul, loss_ops.add_product)
+        or is_attention(node)
+        or is_grouped
+    ):
         return 0
     values = map_arg((node.args, node.kwargs, node), lambda arg: arg.meta.get("val"))
     concrete: Any = map_aggregate(values, _concrete)
     args, kwargs, result = concrete
     if node.target is ops.write_matmul:
         return flop_registry[torch.ops.aten.mm](*args[3:5])
+    if node.target is loss_ops.add_product:
+        return flop_registry[torch.ops.aten.mm](*args[1:])
     if is_attention(node):
         return _attention_flops(node, args, kwargs)
     if is_grouped:
@@ -134,7 +147,9 @@ def _attention_flops(node: Node, args: Any, kwargs: Any) -> float:
     names = [argument.name for argument in _torch.tensors.schema(node.target).arguments]
     given = {**dict(zip(names, args)), **kwargs}
     query, key, value = given["query"], given["key"], given["value"]
-    scores = math.prod(query.shape[:-1]) * key.shape[-2] * (0.5 if given.get("is_causal") else 1)
+    # Boundaries are not known ahead, so a row counts as one causal document.
+    keys = key.shape[1] / 2 if node.target in _OUR_ATTENTION else key.shape[-2] / (2 if given.get("is_causal") else 1)
+    scores = math.prod(query.shape[:-1]) * keys
     # Backward computes the scores again, and then two products for each one in forward.
     with_keys, with_values = (3, 2) if "backward" in str(node.target) else (1, 1)
     return 2 * scores * (with_keys * query.shape[-1] + with_values * value.shape[-1])

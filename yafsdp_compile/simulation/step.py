@@ -176,7 +176,7 @@ class _Simulation:
                 self._compute(kernel, executor.write(instruction.weights, instruction.offsets) if instruction else None)
             elif instruction.kind == "exchange":
                 self._compute(kernel, None)
-                executor.run(instruction, (sizes.nbytes(kernel.node.all_input_nodes[0]), instruction.ranks))
+                executor.run(instruction, (sizes.exchanged_bytes(kernel.node), instruction.ranks))
             else:
                 effects.close_span()
                 self._hold(kernel.allocated)

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import itertools
 from collections.abc import Mapping
 from dataclasses import replace
 from typing import Any
@@ -11,10 +10,10 @@ import torch
 from torch import nn
 
 from yafsdp_compile.passes.graphs import AnyGraph, Graphs, Pass
-from yafsdp_compile.passes.pipeline import default_passes
+from yafsdp_compile.passes.pipeline import OPTIONS, default_passes
 from yafsdp_compile.report.explaining import find_setup
 from yafsdp_compile.report.graph_text import full_text, outline
-from yafsdp_compile.report.region import find_pass
+from yafsdp_compile.report.region import find_stage
 from yafsdp_compile.report.tracing import trace_model
 from yafsdp_compile.runtime.param_records import Precision
 
@@ -28,6 +27,7 @@ def trace(
     options: Mapping[str, Any] | None = None,
     param_dtype: torch.dtype | None = None,
     reduce_dtype: torch.dtype | None = None,
+    context_ranks: int | None = None,
     **kwargs: Any,
 ) -> Any:
     """The graphs of `model(*args, **kwargs)` as the pass `before` receives them.
@@ -39,19 +39,16 @@ def trace(
     Args:
         before: a pass of any stage, or its name. Those ahead of it run.
         options: as for `torch.compile`. `{"inductor": False}` is quicker, and leaves operators undecomposed.
-        param_dtype, reduce_dtype: as for `shard`.
+        param_dtype, reduce_dtype, context_ranks: as for `shard`.
     """
     if not isinstance(model, nn.Module):
         raise TypeError(f"trace takes an nn.Module, not {type(model).__name__}.")
-    setup = find_setup(model, world_size, options, Precision(param_dtype, reduce_dtype))
-    wanted = setup.options
-    stages = wanted.passes, wanted.dynamo_passes, wanted.joint_passes
-    places = [(number, place) for number, passes in enumerate(stages) for place in range(len(passes))]
-    number, place = (0, 0) if before is None else places[find_pass([*itertools.chain(*stages)], before)]
+    setup = find_setup(model, world_size, options, Precision(param_dtype, reduce_dtype), context_ranks=context_ranks)
+    wanted, names = setup.options, ("partitioned", "dynamo", "joint")
+    stages = [getattr(wanted, OPTIONS[name]) for name in names]
+    number, place = (0, 0) if before is None else find_stage(stages, before)
     # Tracing runs a whole pipeline, and the one under test need not be complete or correct.
-    usual: Any = {
-        ("passes", "dynamo_passes", "joint_passes")[number]: default_passes(("partitioned", "dynamo", "joint")[number])
-    }
+    usual: Any = {OPTIONS[names[number]]: default_passes(names[number])}
     setup = replace(setup, options=replace(wanted, **{"passes": default_passes(), **usual}, memory_budget=None))
     found = trace_model(model, args, kwargs, setup)
     regions = [region for region in found.regions if region.graphs.weights]

@@ -29,7 +29,7 @@ _REMEDY = (
     "parameters at the same points: between calls, or after the same calls. Evaluate or generate on some ranks "
     "only inside `with yafsdp_compile.unsharded(model):`. Before going on, zero the gradients."
 )
-_WITH_EXPERTS = " With expert_ranks, every rank must call each layer of experts."
+_WITH_TOKENS = " With expert_ranks or context_ranks, every rank must call each layer that exchanges tokens."
 OTHERS_LOST_WRITE = "Another rank's model wrote to a gathered weight. See its log."
 _CURRENT, _STALE, _LOST_WRITE = range(3)
 
@@ -257,7 +257,7 @@ class Coordinator:
         remedy: str = _REMEDY,
     ) -> list[int]:
         groups = self.groups
-        remedy += _WITH_EXPERTS * (self.contracts.is_wary and remedy is _REMEDY)
+        remedy += _WITH_TOKENS * (self.contracts.is_wary and remedy is _REMEDY)
         if not groups.streams.queues and (groups.replica or groups.topology.host_ranks):
             # On gloo a reduce starts its next collective when it is waited for, and another rank may need that.
             self.executor.finish_reduces()

@@ -2,7 +2,7 @@
 
 Every piece starts with its fastest variant. Then a ladder of moves frees memory, the cheapest for each byte first.
 Within a kind of piece it takes the earliest first, because those hold their memory longest. So a kind has at most
-two variants in use, and each variant in use is compiled once.
+two variants in use, and each variant in use is compiled once. A second ladder has the tiled variants.
 """
 
 from __future__ import annotations
@@ -16,13 +16,14 @@ from dataclasses import dataclass
 class Variant:
     """A piece keeps `held` bytes from its forward to its backward, and takes up to `top` while it runs.
 
-    `moving` are the bytes that it sends to the host in place of holding them.
+    `moving` are the bytes that it sends to the host in place of holding them. One that is `tiled` lowers only its top.
     """
 
     seconds: float
     held: int
     top: int
     moving: int = 0
+    tiled: bool = False
 
 
 # The variants of each piece, in the order of forward. Pieces of one kind have equal lists.
@@ -44,7 +45,8 @@ def choices(pieces: Pieces, repeats: float = 1) -> list[Choice]:
     The pieces may be one part in `repeats` of the step, and the other parts are then taken to hold as much.
     """
     found = []
-    for picks in _ladder(pieces[:-1]):
+    tilings = {False, any(variant.tiled for variants in pieces for variant in variants)}
+    for picks in itertools.chain(*(_ladder(pieces[:-1], tiled) for tiled in sorted(tilings))):
         chosen = [variants[pick] for variants, pick in zip(pieces, picks)]
         *_, held = heights = [0, *itertools.accumulate(variant.held for variant in chosen)]
         peak = max((height + variant.top for height, variant in zip(heights, chosen)), default=0)
@@ -62,8 +64,8 @@ def choices(pieces: Pieces, repeats: float = 1) -> list[Choice]:
     return front
 
 
-def _ladder(pieces: Pieces) -> Iterator[list[int]]:
-    hulls = {variants: _hull(variants) for variants in set(map(tuple, pieces))}
+def _ladder(pieces: Pieces, tiled: bool) -> Iterator[list[int]]:
+    hulls = {variants: _hull(variants, tiled) for variants in set(map(tuple, pieces))}
     picks, moves = [], []
     for position, variants in enumerate(pieces):
         hull = hulls[tuple(variants)]
@@ -76,10 +78,11 @@ def _ladder(pieces: Pieces) -> Iterator[list[int]]:
         yield picks
 
 
-def _hull(variants: Sequence[Variant]) -> list[int]:
+def _hull(variants: Sequence[Variant], tiled: bool) -> list[int]:
     """The variants that are best at some price of memory, from the fastest on."""
-    hull = [min(range(len(variants)), key=lambda index: (variants[index].seconds, variants[index].held))]
-    while leaner := [index for index, one in enumerate(variants) if one.held < variants[hull[-1]].held]:
+    usable = [index for index, one in enumerate(variants) if one.tiled == tiled] or range(len(variants))
+    hull = [min(usable, key=lambda index: (variants[index].seconds, variants[index].held))]
+    while leaner := [index for index in usable if variants[index].held < variants[hull[-1]].held]:
         hull.append(min(leaner, key=lambda index: (_price(variants[hull[-1]], variants[index]), variants[index].held)))
     return hull
 

@@ -1,0 +1,187 @@
+"""The operators with which the ranks of a context group share a sequence. The runtime gives the kernels.
+
+Each of the `ranks` holds a run of ceil(tokens / ranks) places. Those past the end repeat a real token, so that they
+compute something finite, and they reach no result. `group` tells the runtime which ranks are meant.
+
+Every derivative here is the plain adjoint. All ranks compute the same loss, so a rank's tokens get `ranks` times their
+gradient, and the mean over all ranks that each weight's reduce takes is the gradient of one process.
+"""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+from yafsdp_compile import _torch
+from yafsdp_compile.passes import attention_ops
+from yafsdp_compile.passes.ops import composite, define, library
+
+_GROUP = "int ranks, int group"
+# `span` is `Tokens.span`.
+_PART = f"Tensor x, int dim, SymInt[] span, {_GROUP}"
+
+# The first dimension counts ranks, except in the result of a reduce and the operand of a gather. For the planner, an
+# exchange says how many bytes it has for each token.
+all_to_all, all_gather, reduce_scatter = EXCHANGES = tuple(
+    define(f"{name}(Tensor x, {_GROUP}, int token_bytes) -> Tensor")
+    for name in ("all_to_all", "all_gather", "reduce_scatter")
+)
+# Adds `len(places)` for each earlier rank. So no graph holds a rank's number, and all share Inductor's cache.
+own_places = define("own_places(Tensor places, int group) -> Tensor")
+# Cuts a dimension, or fills it with zeros or with `repeats` of its last element, whose gradient must be zero.
+resize = define("resize(Tensor x, int dim, SymInt size, bool repeats) -> Tensor")
+
+torch.library.register_fake(all_to_all, lambda x, *_: x.new_empty(x.shape), lib=library)
+torch.library.register_fake(all_gather, lambda x, ranks, *_: x.new_empty(ranks, *x.shape), lib=library)
+torch.library.register_fake(reduce_scatter, lambda x, *_: x.new_empty(x.shape[1:]), lib=library)
+torch.library.register_fake(own_places, lambda places, _: torch.empty_like(places), lib=library)
+
+
+@torch.library.register_fake(resize, lib=library)
+def _(x: Tensor, dim: int, size: int, repeats: bool) -> Tensor:
+    return x.new_empty(*x.shape[:dim], size, *x.shape[dim + 1 :])
+
+
+def _register_adjoint(operator: Any, adjoint: Any, settings: Any = lambda x, *rest: rest) -> None:
+    def remember(ctx: Any, inputs: tuple[Any, ...], output: Tensor) -> None:
+        ctx.settings = settings(*inputs)
+
+    def differentiate(ctx: Any, gradient: Tensor) -> tuple[Tensor | None, ...]:
+        return adjoint(gradient.contiguous(), *ctx.settings), None, None, None
+
+    torch.library.register_autograd(operator, differentiate, setup_context=remember, lib=library)
+
+
+_register_adjoint(all_to_all, all_to_all)
+_register_adjoint(all_gather, reduce_scatter)
+_register_adjoint(resize, resize, lambda x, dim, *_: (dim, x.shape[dim], False))
+
+
+def _resized(x: Tensor, dim: int, size: int) -> Tensor:
+    """torch's own slices and pads would compile again when the tokens begin or cease to divide."""
+    return x if _torch.graphs.is_surely(x.shape[dim] == size) else resize(x, dim, size, True)
+
+
+def _places(span: Sequence[int], ranks: int, group: int, device: torch.device) -> Tensor:
+    """Where this rank's tokens lie in the whole tensor. Some may be outside it."""
+    *_, start, _, total = span
+    return own_places(torch.arange((total + ranks - 1) // ranks, device=device), group) - start
+
+
+@composite(f"({_PART}) -> Tensor")
+def own_tokens(x: Tensor, dim: int, span: Sequence[int], ranks: int, group: int) -> Tensor:
+    """This rank's part of a tensor that all hold."""
+    outer, inner, _, length, _ = span
+    places = _places(span, ranks, group, x.device).clamp(0, length - 1)
+    return x.unflatten(dim, (outer, length, inner)).index_select(dim + 1, places).flatten(dim, dim + 2)
+
+
+@composite(f"({_PART}, Scalar fill) -> Tensor")
+def only_real(x: Tensor, dim: int, span: Sequence[int], ranks: int, group: int, fill: Any) -> Tensor:
+    """A part with `fill` in the places that are not in the whole tensor."""
+    outer, inner, _, length, _ = span
+    places = _places(span, ranks, group, x.device)
+    is_outside = ((places < 0) | (places >= length))[:, None].expand(outer, -1, inner)
+    return x.masked_fill(is_outside.reshape(-1, *[1] * (x.ndim - dim - 1)), fill)
+
+
+@composite(f"({_PART}) -> Tensor")
+def all_tokens(x: Tensor, dim: int, span: Sequence[int], ranks: int, group: int) -> Tensor:
+    """The whole tensor, from each rank's part."""
+    outer, inner, start, length, _ = span
+    parts = all_gather(x.contiguous(), ranks, group, 0).unflatten(dim + 1, (outer, -1, inner))
+    whole = _resized(parts.movedim(0, dim + 1).flatten(dim + 1, dim + 2), dim + 1, start + length)
+    return whole.narrow(dim + 1, start, length).flatten(dim, dim + 2).contiguous()
+
+
+@composite(f"(Tensor x, {_GROUP}) -> Tensor")
+def sum_over_ranks(x: Tensor, ranks: int, group: int) -> Tensor:
+    """Each adds in the same order, so all get the same bits."""
+    return all_gather(x.contiguous(), ranks, group, 0).sum(0, dtype=x.dtype)
+
+
+@composite(f"(Tensor x, {_GROUP}) -> Tensor")
+def first_ranks(x: Tensor, ranks: int, group: int) -> Tensor:
+    return all_gather(x.contiguous(), ranks, group, 0)[0].clone()
+
+
+# A copy of a tensor that all hold. Its gradient becomes that of one process, on each rank.
+shared = define(f"shared(Tensor x, {_GROUP}, int token_bytes) -> Tensor")
+torch.library.register_fake(shared, lambda x, *_: torch.empty_like(x), lib=library)
+_register_adjoint(
+    shared,
+    lambda x, *rest: (
+        all_gather(reduce_scatter(_in_parts(x / rest[0], rest[0]), *rest), *rest).flatten()[: x.numel()].view(x.shape)
+    ),
+)
+
+
+def _in_parts(x: Tensor, ranks: int) -> Tensor:
+    size = (x.numel() + ranks - 1) // ranks
+    return resize(x.flatten(), 0, size * ranks, False).view(ranks, size)
+
+
+@composite(
+    "(Tensor query, Tensor key, Tensor value, Tensor? ranges, Tensor? keep, Tensor? mask, float dropout, "
+    f"bool is_causal, float? scale, ScalarType dtype, SymInt queries, SymInt keys, {_GROUP}) -> Tensor"
+)
+def attend_across(query: Tensor, key: Tensor, value: Tensor, *rest: Any) -> Tensor:
+    """Attention over all `queries` and `keys`, of which the operands are this rank's. The mask is whole.
+
+    Ranks exchange tokens for heads, as in DeepSpeed's Ulysses. If they cannot all have heads of their own, those that
+    have the same heads each take a part of every rank's queries, so that a causal mask leaves them equal work.
+    """
+    ranges, keep, mask, dropout, is_causal, scale, dtype, queries, keys, ranks, group = rest
+    heads, key_heads, own = int(query.shape[1]), int(key.shape[1]), query.shape[2]
+    parts = ranks // (teams := math.gcd(ranks, heads))
+    each, run = heads // teams, (own + parts - 1) // parts
+
+    def exchange(x: Tensor) -> Tensor:
+        """Of the shape [ranks, rows, tokens, heads, width]."""
+        return all_to_all(x.contiguous(), ranks, group, ranks * int(x.shape[3]) * int(x.shape[4]) * x.itemsize)
+
+    def for_all_tokens(x: Tensor) -> Tensor:
+        x = x.to(dtype).transpose(1, 2).unsqueeze(3)
+        x = x.expand(-1, -1, -1, heads // key_heads // math.gcd(heads // key_heads, each), -1).flatten(2, 3)
+        x = x.unflatten(2, (teams, -1)).movedim(2, 0).expand(parts, *[-1] * 5).flatten(0, 1)
+        return _resized(exchange(x).movedim(0, 1).flatten(1, 2), 1, keys).transpose(1, 2)
+
+    x = _resized(query.to(dtype).transpose(1, 2), 1, parts * run).unflatten(2, (teams, each)).unflatten(1, (parts, run))
+    x = exchange(x.permute(1, 3, 0, 2, 4, 5).flatten(0, 1)).movedim(0, 1).flatten(1, 2)
+    query, key, value = (
+        (x if parts > 1 else _resized(x, 1, queries)).transpose(1, 2),
+        *map(for_all_tokens, (key, value)),
+    )
+
+    mask = None if mask is None else mask[(None,) * (4 - mask.ndim)]
+    if mask is not None and mask.shape[1] != 1:
+        mask = mask.index_select(1, own_places(torch.arange(each, device=mask.device), group) % heads)
+    if parts > 1:
+        part = own_places(torch.arange(1, device=query.device), group) // teams
+        within = (part * run + torch.arange(run, device=query.device)).clamp(max=own - 1)
+        places = (torch.arange(ranks, device=query.device)[:, None] * own + within).flatten().clamp(max=queries - 1)
+        if mask is not None and mask.shape[2] != 1:
+            mask = mask.index_select(2, places)
+        if is_causal and (dropout or attention_ops.why_unsupported(query, value, dtype)):
+            mask = torch.arange(keys, device=query.device) <= places[:, None]
+        elif is_causal:
+            ranges = attention_ops.key_ranges(query, queries, keys, None, 0, None)
+        ranges, is_causal = None if ranges is None else ranges.index_select(2, places), False
+
+    if ranges is not None:
+        x = attention_ops.attend(query, key, value, ranges, keep, scale, dtype)
+    else:
+        if mask is not None and key.shape[1] != each:
+            # The kernels that take a mask take no grouped heads.
+            key, value = (one.repeat_interleave(each // one.shape[1], 1) for one in (key, value))
+        grouped = bool(key.shape[1] != each)
+        x = F.scaled_dot_product_attention(query, key, value, mask, dropout, is_causal, scale=scale, enable_gqa=grouped)
+
+    x = exchange(_resized(x.transpose(1, 2), 1, ranks * run).unflatten(1, (ranks, run)).movedim(1, 0))
+    x = x.unflatten(0, (parts, teams)).permute(2, 0, 3, 1, 4, 5).flatten(3, 4).flatten(1, 2)
+    return _resized(x, 1, own).contiguous().transpose(1, 2)

@@ -1,0 +1,141 @@
+"""Edits Dynamo's graph and the bodies of its checkpoints as if they were one graph."""
+
+from __future__ import annotations
+
+import contextlib
+import operator
+from collections.abc import Iterable, Iterator
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.fx import Graph, GraphModule, Node, map_arg
+
+from yafsdp_compile import _torch
+from yafsdp_compile.passes.nodes import arguments, example
+
+# What tells where a node came from, and so which block it belongs to.
+_ORIGIN = ("nn_module_stack", "stack_trace", "source_fn_stack", "custom")
+
+
+class Editor:
+    """New nodes get their example values. `nodes` are the old ones in the order in which they run."""
+
+    def __init__(self, module: GraphModule) -> None:
+        self.module, self._calls = module, dict[Graph, Node]()
+        self.nodes = list(self._walk(module))
+        self._sizes = _torch.graphs.SizeNodes(module.graph, "example_value")
+        for node in module.graph.find_nodes(op="placeholder"):
+            self._sizes.note(node)
+        self._start = next(node for node in module.graph.nodes if node.op != "placeholder")
+
+    def in_their_modes(self) -> Iterator[Node]:
+        """Gives each node while autocast and the mode of gradients are as they will be when it runs."""
+        with contextlib.ExitStack() as stack, torch.set_grad_enabled(torch.is_grad_enabled()):
+            contexts: dict[Node, contextlib.ExitStack] = {}
+            for node in self.nodes:
+                if node.target is _torch.graphs.enter_autocast:
+                    contexts[node] = stack.enter_context(contextlib.ExitStack())
+                    contexts[node].enter_context(torch.autocast(*arguments(node)))
+                elif node.target is _torch.graphs.exit_autocast and node.all_input_nodes[0] in contexts:
+                    contexts[node.all_input_nodes[0]].close()
+                elif node.target is _torch.autograd.set_grad_enabled:
+                    torch.set_grad_enabled(bool(node.args[0]))
+                yield node
+
+    def outermost(self, node: Node) -> Node:
+        """For an input of a checkpoint's body, what the checkpoint is given."""
+        if node.op != "placeholder" or node.graph not in self._calls:
+            return node
+        given = arguments(self._calls[node.graph])[1 + node.graph.find_nodes(op="placeholder").index(node)]
+        return self.outermost(given) if isinstance(given, Node) else node
+
+    def source(self, node: Node) -> Node:
+        """The node that computes this one, on whichever side of a checkpoint."""
+        node = self.outermost(node)
+        call = arguments(node)[0] if node.target is operator.getitem else None
+        if isinstance(call, Node) and _torch.graphs.is_checkpoint(call):
+            inner = self.results(call)[arguments(node)[1]]
+            return self.source(inner) if isinstance(inner, Node) else node
+        return node
+
+    def results(self, call: Node) -> Any:
+        return arguments(_body(call).graph.output_node())[0]
+
+    def within(self, graph: Graph, node: Node) -> Node:
+        """What stands in a graph for a node of one that surrounds it."""
+        if node.graph is graph:
+            return node
+        call, inputs = self._calls[graph], graph.find_nodes(op="placeholder")
+        if (outer := self.within(call.graph, node)) in call.args[1:]:
+            return inputs[call.args.index(outer) - 1]
+        with graph.inserting_before(next(one for one in graph.nodes if one.op != "placeholder")):
+            inner = graph.placeholder(f"{node.name}_given")
+        inner.target, inner.meta["example_value"], call.args = inner.name, example(node), (*call.args, outer)
+        return inner
+
+    def size(self, size: Any) -> Any:
+        """A number, or a node that computes it from the graph's symbols. It takes sympy's expressions too."""
+        with self.module.graph.inserting_before(self._start):
+            return self._sizes.get(size)
+
+    def add(self, place: Node, target: Any, /, *args: Any, **kwargs: Any) -> Node:
+        """Adds a call just before `place`. A string names a method."""
+        return self._add(place, place, target, args, kwargs)
+
+    def add_after(self, place: Node, target: Any, *args: Any) -> Node:
+        """It follows those among its arguments that were added there too."""
+        following = place.next
+        if place.op == "placeholder":
+            following = self._start if place.graph is self.module.graph else following
+        while following.op == "placeholder" or following in args:
+            following = following.next
+        return self._add(following, place, target, args, {})
+
+    def evaluate(self, node: Node) -> Any:
+        """Runs a node on its inputs' example values, and makes the result its own."""
+        values = map_arg((node.args, node.kwargs), example)
+        node.meta["example_value"] = value = _torch.graphs.run_fake(node, *values, self.mode)
+        return value
+
+    @property
+    def mode(self) -> Any:
+        return next(one.fake_mode for one in map(example, self.nodes) if hasattr(one, "fake_mode"))
+
+    def finish(self, spent: Iterable[Node] = ()) -> None:
+        """Erases what nothing uses any more of the `spent` nodes, and of the inputs of checkpoints."""
+        spent = set(spent)
+        for node in reversed(list(self._walk(self.module))):
+            if node.users:
+                continue
+            if node.op == "placeholder" and node.graph in self._calls and isinstance(example(node), Tensor):
+                call, place = self._calls[node.graph], 1 + node.graph.find_nodes(op="placeholder").index(node)
+                call.args = call.args[:place] + call.args[place + 1 :]
+                node.graph.erase_node(node)
+            elif node in spent and node.op.startswith("call"):
+                node.graph.erase_node(node)
+        for module in (self.module, *map(_body, self._calls.values())):
+            module.recompile()
+
+    def _add(self, following: Node, origin: Node, target: Any, args: Any, kwargs: Any) -> Node:
+        graph = following.graph
+        args, kwargs = map_arg((args, kwargs), lambda arg: self.within(graph, arg))
+        with graph.inserting_before(following):
+            node = graph.create_node(
+                "call_method" if isinstance(target, str) else "call_function", target, args, kwargs
+            )
+        if origin.op != "placeholder":
+            node.meta.update({key: origin.meta[key] for key in _ORIGIN if key in origin.meta})
+        self.evaluate(node)
+        return node
+
+    def _walk(self, module: GraphModule) -> Iterator[Node]:
+        for node in module.graph.nodes:
+            if _torch.graphs.is_checkpoint(node):
+                self._calls[_body(node).graph] = node
+                yield from self._walk(_body(node))
+            yield node
+
+
+def _body(call: Node) -> GraphModule:
+    return getattr(call.graph.owning_module, arguments(call)[0].target)

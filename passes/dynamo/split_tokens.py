@@ -1,0 +1,499 @@
+"""Divides the tokens among the ranks of a context group, which are all given the same batch.
+
+    x = embedding(ids)                          x = embedding(own_tokens(ids))
+    y = attention(f(x), g(x), h(x))     ->      y = attend_across(f(x), g(x), h(x))
+    loss = cross_entropy(head(y), t)            loss = sum_over_ranks(losses(head(y), own_tokens(t))) / count(t)
+
+Attention shows which dimension holds the tokens. What leads up to it is divided as far back as that can be proved
+right, and all that follows it must be. The graph's inputs and results stay those of one process, so no code around it
+can tell the difference.
+"""
+
+from __future__ import annotations
+
+import operator
+import warnings
+from collections.abc import Sequence
+from dataclasses import replace
+from typing import Any
+
+import sympy
+import torch
+from torch import Tensor, nn
+from torch.distributed.tensor import DTensor
+from torch.fx import Node, map_arg
+
+from yafsdp_compile import _torch
+from yafsdp_compile.errors import ShardingError
+from yafsdp_compile.passes import attention_ops, context_ops, loss_ops
+from yafsdp_compile.passes.dynamo.editing import Editor
+from yafsdp_compile.passes.dynamo.token_rules import Recording, record, tensors_in
+from yafsdp_compile.passes.dynamo.unreduced_losses import unreduce_losses
+from yafsdp_compile.passes.graphs import Context, DynamoGraph
+from yafsdp_compile.passes.markers import any_rows, full_weight, rows_like
+from yafsdp_compile.passes.nodes import arguments, attention_arguments, called, constant, example, users_line
+from yafsdp_compile.passes.tokens import Tokens, are_equal
+
+# A tensor with so few numbers for each token is cheap to gather, and any operator may then take it.
+_NARROW = 4
+_RESHAPES, _EXPANDS = ("view", "reshape", "view_as", "reshape_as", "unflatten"), ("expand", "expand_as", "broadcast_to")
+_SIZES = (int, torch.SymInt, torch.Size)
+_LEAVE_OUT = "Leave context_ranks out, or move that step out of the compiled code, which then gets all tokens."
+
+# For each tensor of a node's value. `None` stands for one that every rank holds whole.
+Labels = list[Tokens | None]
+
+
+def split_tokens(graph: DynamoGraph) -> None:
+    if graph.context is None or graph.context.ranks == 1:
+        return
+    editor = Editor(graph.module)
+    if attentions := [node for node in editor.nodes if _is_attention(node)]:
+        _share_inputs(editor, graph.context)
+        unreduce_losses(editor)
+    else:
+        _report_no_attention(graph, editor)
+    if attentions or any(node.target is any_rows for node in editor.nodes):
+        _Splitter(graph, Editor(graph.module), attentions).run()
+
+
+def _is_attention(node: Node) -> bool:
+    is_any = node.target is attention_ops.attend or bool(attention_arguments(node))
+    return is_any and not _torch.graphs.is_surely(example(node).shape[-2] == 1)
+
+
+def _share_inputs(editor: Editor, context: Context) -> None:
+    """Parameters need none of this, since their gradients are averaged."""
+    for node in editor.module.graph.find_nodes(op="placeholder") if torch.is_grad_enabled() else ():
+        value, users = example(node), [user for user in node.users if user.op != "output"]
+        is_activation = (
+            isinstance(value, Tensor) and value.requires_grad and not isinstance(value, (nn.Parameter, DTensor))
+        )
+        if is_activation and users and not _torch.graphs.maybe_written(node):
+            shared = editor.add_after(node, context_ops.shared, node, context.ranks, context.group, 0)
+            for user in users:
+                user.replace_input_with(node, shared)
+
+
+def _report_no_attention(graph: DynamoGraph, editor: Editor) -> None:
+    for node in editor.nodes:
+        shape = getattr(example(node), "shape", ())
+        if _name(node) in ("softmax", "flex_attention") and (not shape or (len(shape) == 4 and are_equal(*shape[2:]))):
+            remedy = 'Call scaled_dot_product_attention. In transformers, that is attn_implementation="sdpa".'
+            raise _refusal(node, "it is attention of another kind than torch's", remedy)
+    if graph.context and graph.context.is_most_of_model:
+        graph.notes.append(note := "context_ranks finds no attention in this graph, so each rank computes all of it.")
+        warnings.warn(note, stacklevel=1)
+
+
+def _name(node: Node) -> str:
+    return str(getattr(node.target, "__name__", node.target)).partition(".")[0]
+
+
+def _refusal(node: Node, reason: str, remedy: str = _LEAVE_OUT) -> ShardingError:
+    return ShardingError(
+        f"context_ranks cannot divide the tokens at {_name(node)} ({users_line(node)}): {reason}. {remedy}"
+    )
+
+
+class _Splitter:
+    """`labels` are those of the nodes that have been rewritten, and `wholes` the values from before."""
+
+    def __init__(self, graph: DynamoGraph, editor: Editor, attentions: Sequence[Node]) -> None:
+        assert graph.context is not None
+        self.graph, self.editor, self.attentions, self.mode = graph, editor, attentions, editor.mode
+        self.ranks, self.group = graph.context.ranks, (graph.context.ranks, graph.context.group)
+        self.wholes = {node: example(node) for node in editor.nodes}
+        self.labels: dict[Node, Labels] = {}
+        # The nodes inside a layer of experts, which computes on whatever rows it is given.
+        self.local: set[Node] = set()
+        self.spent: set[Node] = set()
+        self._parts: dict[tuple[Node, Tokens], Node] = {}
+        self._without_grad: set[Node] = set()
+        self._tokens = max((_hint(example(one)[:, 0, :, 0]) for one in attentions if example(one).ndim == 4), default=1)
+
+    def run(self) -> None:
+        editor, known = self.editor, dict[object, Recording | None]()
+        self.records = {node: self._record(node, known) for node in editor.in_their_modes()}
+        wanted = self._lead_up_to_attention()
+        for node in editor.in_their_modes():
+            self._without_grad.update([] if torch.is_grad_enabled() else [node])
+            if node in self.spent:
+                continue
+            if node.op == "output" and node.graph is editor.module.graph:
+                self._return(node)
+            elif node.op == "placeholder" or _torch.graphs.is_checkpoint(node) or editor.source(node) is not node:
+                self._pass_on(node)
+            elif node.op != "output":
+                self._rewrite(node, wanted.get(node))
+        editor.finish(self.spent)
+
+    # Finding the tokens
+
+    def _inputs(self, node: Node) -> list[Node]:
+        return [arg for arg in node.all_input_nodes if isinstance(example(arg), Tensor)]
+
+    def _record(self, node: Node, known: dict[object, Recording | None]) -> Recording | None:
+        is_opaque = getattr(node.target, "namespace", "aten") != "aten" or node.target in (
+            full_weight,
+            any_rows,
+            rows_like,
+        )
+        if not node.op.startswith("call") or is_opaque or _is_attention(node):
+            return None
+        inputs, values = self._inputs(node), map_arg((node.args, node.kwargs), example)
+        if len(tensors_in(values)) != sum(
+            arg in inputs for arg in _torch.tensors.tree_leaves((node.args, node.kwargs))
+        ):
+            return None
+        if not tensors_in(example(node)) and (example(node) is not None or not inputs):
+            return None
+
+        def run(*fresh: Tensor) -> Any:
+            given = dict(zip(inputs, fresh))
+            args, kwargs = map_arg((node.args, node.kwargs), lambda arg: given.get(arg, example(arg)))
+            return _torch.graphs.callee(node, args)(*args, **kwargs)
+
+        def describe(arg: Node) -> object:
+            value = example(arg)
+            return (inputs.index(arg), value.shape, value.stride(), value.dtype) if arg in inputs else value
+
+        casts = [torch.is_autocast_enabled(kind) and torch.get_autocast_dtype(kind) for kind in ("cpu", "cuda")]
+        if (key := (node.target, repr((map_arg((node.args, node.kwargs), describe), casts)))) not in known:
+            known[key] = record(run, list(map(example, inputs)), self.mode)
+        return known[key]
+
+    def _lead_up_to_attention(self) -> dict[Node, dict[int, Tokens]]:
+        """The tokens in the results of the nodes that attention's operands are computed from, token by token."""
+        editor, later, wanted = self.editor, set[Node](self.attentions), dict[Node, dict[int, Tokens]]()
+        for node in editor.nodes:
+            if later.intersection(map(editor.source, node.all_input_nodes)):
+                later.add(node)
+
+        def want(node: Node, tokens: Tokens) -> None:
+            value, node, place = example(node), editor.source(node), 0
+            # A copy of a tensor that is changed in place would miss the change, and integers are cheap.
+            if (
+                node in later
+                or _torch.graphs.maybe_written(node)
+                or not (value.is_floating_point() or value.is_complex())
+            ):
+                return
+            if node.target is operator.getitem and isinstance(example(node.args[0]), (tuple, list)):
+                node, place = arguments(node)
+            wanted.setdefault(node, {}).setdefault(place, tokens)
+
+        for node in reversed(editor.nodes):
+            if node in self.attentions:
+                for operand in self._operands(node):
+                    want(operand, Tokens.whole(2, example(operand).shape[2]))
+            elif node in wanted:
+                inputs, proof = self._inputs(node), self.records[node]
+                found = proof and proof.follow({len(inputs) + place: one for place, one in wanted[node].items()})
+                if not found or not any(found[: len(inputs)]):
+                    del wanted[node]
+                for arg, tokens in zip(inputs, found or ()):
+                    if tokens is not None:
+                        want(arg, tokens)
+        return wanted
+
+    def _operands(self, node: Node) -> list[Node]:
+        given = attention_arguments(node)
+        operands = [given[name] for name in ("query", "key", "value")] if given else list(arguments(node)[:3])
+        if any(example(one).ndim != 4 for one in operands):
+            raise _refusal(node, "its operands do not have four dimensions", "Pass [batch, heads, tokens, width].")
+        return operands
+
+    def _tokens_of(self, node: Node) -> Tokens | None:
+        return self.labels.get(self.editor.source(node), [None])[0]
+
+    def _whole(self, node: Node) -> Any:
+        return self.wholes.get(self.editor.source(node), example(node))
+
+    # Rewriting
+
+    def _pass_on(self, node: Node) -> None:
+        """A checkpoint, or one of its inputs or results."""
+        if _torch.graphs.is_checkpoint(node):
+            if any(
+                isinstance(one, Node) and one.meta.get("example_value") is not self.wholes.get(one)
+                for one in self.editor.results(node)
+            ):
+                node.meta["example_value"] = tuple(map(example, self.editor.results(node)))
+        elif (source := self.editor.source(node)) is not node and example(source) is not self.wholes.get(source):
+            node.meta["example_value"] = example(source)
+
+    def _rewrite(self, node: Node, wanted: dict[int, Tokens] | None) -> None:
+        sources = list(map(self.editor.source, node.all_input_nodes))
+        if node.target in (any_rows, rows_like) or self.local.intersection(sources):
+            self._in_experts(node)
+        elif node in self.attentions:
+            self._attention(node)
+        elif not wanted and not self.labels.keys() & sources:
+            self._agree_on_draws(node)
+        elif isinstance(self.wholes[node], _SIZES):
+            self._keep_size(node)
+        elif node.target is operator.getitem and isinstance(example(node.args[0]), (tuple, list)):
+            self.editor.evaluate(node)
+            self._label(node, [self.labels[sources[0]][arguments(node)[1]]] if type(node.args[1]) is int else [])
+        elif not any(rule(node) for rule in (self._index, self._head, self._reduction)):
+            self._one_by_one(node, wanted or {})
+
+    def _label(self, node: Node, labels: Labels) -> None:
+        """Makes sure that the node has come out in the shapes that its labels promise."""
+        wholes, parts = tensors_in(self.wholes[node]), tensors_in(example(node))
+        shapes = [one.own_shape(whole.shape, self.ranks) if one else whole.shape for one, whole in zip(labels, wholes)]
+        is_right = len(labels) == len(wholes) == len(parts) and all(
+            len(shape) == part.ndim and all(map(_torch.graphs.is_or_becomes, part.shape, shape))
+            for shape, part in zip(shapes, parts)
+        )
+        if not is_right:
+            raise _refusal(node, "it is given the number of tokens")
+        if any(labels):
+            self.labels[node] = labels
+
+    def _replace(self, old: Node, new: Node, labels: Labels) -> None:
+        old.replace_all_uses_with(new)
+        self.wholes[new] = self.wholes[old]
+        self.spent.add(old)
+        self._label(new, labels)
+
+    def _one_by_one(self, node: Node, wanted: dict[int, Tokens]) -> None:
+        inputs, proof = self._inputs(node), self.records[node]
+        given = {place: tokens for place, arg in enumerate(inputs) if (tokens := self._tokens_of(arg))}
+        is_known = proof is not None and len(inputs) == len(proof.inputs)
+        seeds = given | {len(inputs) + place: one for place, one in wanted.items()}
+        found = (proof.follow(seeds) or proof.follow(given)) if proof and is_known else None
+        written = proof.written if proof and is_known else frozenset()
+        if found is None or any(found[place] and place not in given for place in written):
+            return self._on_all_tokens(node, [inputs[place] for place in given], [inputs[place] for place in written])
+        for place, arg in enumerate(inputs):
+            if (tokens := found[place]) and place not in given:
+                node.replace_input_with(arg, self._part(arg, tokens, node))
+        labels = found[len(inputs) :]
+        if (name := called(node)) in (*_RESHAPES, *_EXPANDS):
+            whole = self.wholes[node].shape
+            sizes = [*map(self.editor.size, labels[0].own_shape(whole, self.ranks) if labels[0] else whole)]
+            is_cast = self.wholes[node].dtype != example(node.args[0]).dtype
+            if not is_cast:
+                new = self.editor.add(node, "reshape" if name in _RESHAPES else "expand", node.args[0], sizes)
+                return self._replace(node, new, labels)
+        try:
+            self.editor.evaluate(node)
+        except (RuntimeError, IndexError) as error:
+            raise _refusal(node, "it is given the number of tokens") from error
+        self._label(node, labels)
+        return None if any(labels) else self._agree_on_draws(node)
+
+    def _on_all_tokens(self, node: Node, parts: Sequence[Node], written: Sequence[Node]) -> None:
+        is_unknown = self.records[node] is None
+        if is_unknown or not all(self._is_narrow(self._whole(one)) for one in parts):
+            raise _refusal(
+                node, "the backend cannot look inside it" if is_unknown else "it is not known to treat them one by one"
+            )
+        if set(written).intersection(parts):
+            raise _refusal(node, "it writes to some tokens from others", "Compute a new tensor.")
+        for part in parts:
+            node.replace_input_with(part, self._gathered(part, node))
+        self._agree_on_draws(node)
+
+    def _is_narrow(self, value: Tensor) -> bool:
+        return not (value.is_floating_point() or value.is_complex()) or _hint(value) <= _NARROW * self._tokens
+
+    def _agree_on_draws(self, node: Node) -> None:
+        """Ranks may have different seeds. What is drawn for each token needs no agreement."""
+        value, proof = self.wholes[node], self.records[node]
+        if not (self.attentions and proof and proof.is_random and isinstance(value, Tensor)):
+            return
+        if _hint(value) <= _NARROW * self._tokens:
+            users, first = list(node.users), self.editor.add_after(node, context_ops.first_ranks, node, *self.group)
+            if proof.written:
+                self.editor.add_after(node, "copy_", node, first)
+            for user in () if proof.written else users:
+                user.replace_input_with(node, first)
+
+    def _keep_size(self, node: Node) -> None:
+        """The model goes on seeing the size of all tokens."""
+        if _name(node) not in ("size", "sym_size", "numel", "sym_numel", "getattr", "getitem", "len", "dim"):
+            raise _refusal(node, "it reads a value or a stride")
+
+        def size(one: Any) -> Any:
+            found = self.editor.size(one)
+            return self.editor.within(node.graph, found) if isinstance(found, Node) else found
+
+        for user in list(node.users) if isinstance(value := self.wholes[node], torch.Size) else ():
+            if user.target is operator.getitem:
+                self._keep_size(user)
+                user.args = ()
+        new = tuple(map(size, value)) if isinstance(value, torch.Size) else size(value)
+        for user in list(node.users):
+            user.args, user.kwargs = map_arg((user.args, user.kwargs), lambda arg: new if arg is node else arg)
+        self.spent.add(node)
+
+    def _span(self, tokens: Tokens) -> tuple[Any, ...]:
+        return tokens.dim, [*map(self.editor.size, tokens.span)], *self.group
+
+    def _part(self, node: Node, tokens: Tokens, user: Node) -> Node:
+        """This rank's part of a tensor that all hold. If it can, it is made once, outside the blocks that read it."""
+        editor, outer = self.editor, self.editor.outermost(node)
+        trains = example(node).requires_grad
+        if _torch.graphs.maybe_written(outer) or (
+            trains and (outer in self._without_grad or not torch.is_grad_enabled())
+        ):
+            return editor.add(user, context_ops.own_tokens, node, *self._span(tokens))
+        if (outer, tokens) not in self._parts:
+            self._parts[outer, tokens] = editor.add_after(outer, context_ops.own_tokens, outer, *self._span(tokens))
+        return editor.within(user.graph, self._parts[outer, tokens])
+
+    def _gathered(self, node: Node, user: Node) -> Node:
+        tokens = self._tokens_of(node)
+        return self.editor.add(user, context_ops.all_tokens, node, *self._span(tokens)) if tokens else node
+
+    def _as_part(self, node: Node, tokens: Tokens, user: Node) -> Node:
+        if (own := self._tokens_of(node)) is not None and own != tokens:
+            raise _refusal(user, "its operands hold different tokens, or hold them in another dimension")
+        return node if own else self._part(node, tokens, user)
+
+    def _attention(self, node: Node) -> None:
+        operands, given = self._operands(node), attention_arguments(node)
+        lengths = [Tokens.whole(2, self._whole(one).shape[2]) for one in operands]
+        parts = [self._as_part(one, tokens, node) for one, tokens in zip(operands, lengths)]
+        masks = [None, None, given["attn_mask"]] if given else [*node.args[3:5], None]
+        if any(one and self._tokens_of(one) and example(one).is_floating_point() for one in masks):
+            raise _refusal(node, "its bias is computed from the tokens")
+        query, key, value = map(self._whole, operands)
+        is_grouped = are_equal(key.shape[1], value.shape[1]) and all(
+            are_equal(query.shape[0], x.shape[0]) for x in (key, value)
+        )
+        scale, dropout = (given["scale"], given["dropout_p"]) if given else (node.args[5], 0.0)
+        if not is_grouped or constant(dropout) is None or (scale is not None and constant(scale) is None):
+            raise _refusal(node, "its operands are broadcast, or its scale is computed")
+        settings = float(constant(dropout)), bool(example(given.get("is_causal"))), scale and float(constant(scale))
+        sizes = (self.editor.size(one.total) for one in lengths[:2])
+        masks = [one and self._gathered(one, node) for one in masks]
+        new = self.editor.add(
+            node, context_ops.attend_across, *parts, *masks, *settings, example(node).dtype, *sizes, *self.group
+        )
+        self._replace(node, new, [lengths[0]])
+
+    def _index(self, node: Node) -> bool:
+        """A slice of the tokens stays where it is, with more places that do not count. One token goes to all ranks."""
+        if node.target is not operator.getitem or not (tokens := self._tokens_of(source := arguments(node)[0])):
+            return False
+        index = list(node.args[1]) if isinstance(node.args[1], tuple) else [node.args[1]]
+        if not all(part is None or part is ... or type(example(part)) in (slice, int, torch.SymInt) for part in index):
+            return False
+        rest = [slice(None)] * (example(source).ndim - sum(part is not None and part is not ... for part in index))
+        place = next((place for place, part in enumerate(index) if part is ...), len(index))
+        index[place : place + 1] = rest
+        place = [place for place, part in enumerate(index) if part is not None][tokens.dim]
+        part, index[place] = index[place], slice(None)
+        dim = sum(one is None or isinstance(one, slice) for one in index[:place])
+        is_slice = isinstance(part, slice)
+        size = self.wholes[node].shape[dim] if is_slice else 1
+        if is_slice and are_equal(size, self._whole(source).shape[tokens.dim]):
+            new = tokens.at(dim)
+        else:
+            first = _torch.graphs.expression(example((part.start or 0) if is_slice else part))
+            if is_slice and part.stop is None:
+                first = tokens.length - _torch.graphs.expression(size)
+            elif first.is_negative and not is_slice:
+                first += tokens.length
+            elif not first.is_nonnegative:
+                return False
+            if not tokens.is_alone or (is_slice and part.step not in (None, 1)) or are_equal(size, 0):
+                return False
+            length = _torch.graphs.expression(size)
+            new = replace(tokens, dim=dim, start=sympy.expand(tokens.start + first), length=length)
+        result = self.editor.add(node, operator.getitem, source, tuple(index))
+        if new.length != 1:
+            self._replace(node, result, [new])
+        elif _torch.tensors.was_written(self.wholes[node]):
+            raise _refusal(node, "one token is taken from a tensor that is changed in place", "Compute a new tensor.")
+        else:
+            self._replace(node, self._sum(node, result, new, [dim], is_slice), [None])
+        return True
+
+    def _sum(self, node: Node, part: Node, tokens: Tokens, dims: Sequence[int], keeps: bool, count: Any = 1) -> Node:
+        add, dtype = self.editor.add, self.wholes[node].dtype
+        real = add(node, context_ops.only_real, part, *self._span(tokens), 0)
+        own = add(
+            node, "sum", real, list(dims), keeps, dtype=loss_ops.wide(dtype) if dtype.is_floating_point else dtype
+        )
+        total = add(node, context_ops.sum_over_ranks, own, *self.group)
+        return add(node, "to", total if count == 1 else add(node, "div", total, self.editor.size(count)), dtype)
+
+    def _reduction(self, node: Node) -> bool:
+        if called(node) not in ("sum", "mean") or not node.args or not (tokens := self._tokens_of(arguments(node)[0])):
+            return False
+        given, shape = (
+            dict(zip(("input", "dim", "keepdim"), node.args)) | node.kwargs,
+            self._whole(arguments(node)[0]).shape,
+        )
+        named: Any = given.get("dim", given.get("axis"))
+        dims = [dim % len(shape) for dim in _torch.tensors.tree_leaves(named) if dim is not None] or range(len(shape))
+        if tokens.dim not in dims or "out" in given:
+            return False
+        count = sympy.Mul(*(_torch.graphs.expression(shape[dim]) for dim in dims)) if called(node) == "mean" else 1
+        keeps = example(node).ndim == len(shape)
+        self._replace(node, self._sum(node, arguments(node)[0], tokens, dims, keeps, count), [None])
+        return True
+
+    def _head(self, node: Node) -> bool:
+        if node.target is not loss_ops.head_loss:
+            return False
+        rows, weight, bias, target, *recipe, reduction, mode = arguments(node)
+        if not (tokens := self._tokens_of(rows)) or tokens.dim:
+            return False
+        add, ignored = self.editor.add, loss_ops.LossRecipe(*recipe).ignored
+        target = add(node, context_ops.only_real, self._as_part(target, tokens, node), *self._span(tokens), ignored)
+        own = add(node, loss_ops.head_loss, rows, weight, bias, target, *recipe, reduction, mode)
+        if reduction == "none":
+            self._replace(node, own, [tokens])
+        else:
+            self._replace(node, add(node, context_ops.sum_over_ranks, own, *self.group), [None])
+        return True
+
+    def _in_experts(self, node: Node) -> None:
+        editor = self.editor
+        if node.target is any_rows:
+            operands = list(arguments(node))
+            if tokens := next(filter(None, map(self._tokens_of, operands)), None):
+                if tokens.dim:
+                    raise _refusal(node, "a layer of experts is given them in another dimension than the first")
+                operands = [self._as_part(one, tokens, node) for one in operands]
+            for user in list(node.users):
+                self.local.add(copy := editor.add(user, torch.ops.aten.alias.default, operands[arguments(user)[1]]))
+                user.replace_all_uses_with(copy)
+                self.spent.add(user)
+            self.spent.add(node)
+            self.local.add(node)
+        elif node.target is rows_like:
+            rows, like = arguments(node)
+            if editor.source(rows) in self.local:
+                self._replace(node, editor.add(node, torch.ops.aten.alias.default, rows), [self._tokens_of(like)])
+        else:
+            editor.evaluate(node)
+            self.local.add(node)
+
+    def _return(self, output: Node) -> None:
+        """Beside a loss, results such as logits are gathered only if someone reads them."""
+        results = list(arguments(output)[0])
+        has_loss = any(one.ndim == 0 and one.is_floating_point() for one in tensors_in(list(map(example, results))))
+        for place, node in enumerate(results):
+            if isinstance(node, Node) and self.editor.source(node) in self.local and self.labels:
+                raise _refusal(
+                    node, "the graph breaks inside a layer of experts", 'Use experts_implementation="grouped_mm".'
+                )
+            if isinstance(node, Node) and (tokens := self._tokens_of(node)):
+                if has_loss and not self.graph.ends_in_break:
+                    self.graph.parts[place] = tokens
+                else:
+                    with torch.enable_grad():
+                        results[place] = self._gathered(node, output)
+        output.args = (tuple(results),)
+        self.graph.is_split = bool(self.attentions)
+
+
+def _hint(value: Tensor) -> int:
+    return _torch.dry_runs.size_hint(value.numel())

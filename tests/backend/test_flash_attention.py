@@ -1,0 +1,92 @@
+"""transformers' models with `flash_attention_2` compile whole, and give what their own code gives.
+
+flash-attn has no build for CPUs. Plain attention on one sequence at a time stands in for its two functions.
+"""
+
+import itertools
+
+import pytest
+import torch
+import torch.nn.functional as F
+
+import yafsdp_compile
+from tests.harness import assert_matches, compiled, run_cases
+from tests.scenarios.test_long_context import batch, build
+
+pytestmark = pytest.mark.extras
+flash = pytest.importorskip("transformers.modeling_flash_attention_utils")
+
+
+def one_length(q, k, v, dropout_p=0.0, softmax_scale=None, causal=False, window_size=(-1, -1)):
+    mask = torch.ones(q.shape[1], q.shape[1], dtype=torch.bool)
+    mask = mask.tril() if causal else mask
+    mask = mask if window_size[0] < 0 else mask.triu(-window_size[0]).tril(window_size[1])
+    operands = (one.transpose(1, 2) for one in (q, k, v))
+    return F.scaled_dot_product_attention(*operands, mask, scale=softmax_scale, enable_gqa=True).transpose(1, 2)
+
+
+def any_lengths(
+    q,
+    k,
+    v,
+    cu_seqlens_q,
+    cu_seqlens_k,
+    max_seqlen_q,
+    max_seqlen_k,
+    dropout_p=0.0,
+    softmax_scale=None,
+    causal=False,
+    window_size=(-1, -1),
+):
+    spans = [slice(a, b) for a, b in itertools.pairwise(cu_seqlens_q.tolist()) if b > a]
+    return torch.cat(
+        [one_length(q[None, s], k[None, s], v[None, s], 0.0, softmax_scale, causal, window_size)[0] for s in spans]
+    )
+
+
+def with_flash(kind, layers):
+    flash._lazy_imports = lambda *args, **kwargs: (one_length, any_lengths, None, flash._pad_input, flash._unpad_input)
+    model = build(kind, num_hidden_layers=layers)
+    model.config._attn_implementation_internal = "flash_attention_2"
+    return model
+
+
+def inputs(form, seed):
+    given = batch(
+        seed, 13, form if form in ("left", "right") else "packed", rows=2 if form in ("left", "lengths") else 1
+    )
+    if form == "lengths":
+        edges = F.pad((given["position_ids"].flatten() == 0).nonzero()[:, 0], (0, 8), value=26)[:8].int()
+        given |= {"cu_seq_lens_q": edges, "cu_seq_lens_k": edges, "max_length_q": 13, "max_length_k": 13}
+    if form == "full mask":
+        given["attention_mask"] = torch.ones(1, 13, dtype=torch.int64)
+    if form == "left":
+        given["attention_mask"][:, -3] = 0
+    return given
+
+
+def matches(form, kind="mistral", layers=1, ranks=1):
+    def step(model, rank, number):
+        loss = model(**inputs(form, rank // ranks + 10 * number)).loss
+        loss.backward()
+        return loss
+
+    def prepare(model):
+        return compiled(yafsdp_compile.shard(model, context_ranks=ranks), fullgraph=True)
+
+    return yafsdp_compile.explain(assert_matches(lambda: with_flash(kind, layers), step, prepare, steps=2))
+
+
+def each_form():
+    for form in ("packed", "left", "lengths", "full mask"):
+        torch.compiler.reset()
+        matches(form)
+
+
+def blocks_are_shared_and_tokens_divided():
+    report = matches("lengths", "llama", layers=3, ranks=2)
+    assert len(report.regions) == 5 and len({region.graphs.forward for region in report.regions}) == 3
+
+
+def test_it_matches_their_code():
+    run_cases(2, each_form, blocks_are_shared_and_tokens_divided)

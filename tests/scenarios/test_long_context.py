@@ -1,0 +1,143 @@
+"""Ranks that divide a sequence get the loss and the gradients of one process."""
+
+import functools
+
+import pytest
+import torch
+from torch.distributed.device_mesh import init_device_mesh
+
+import yafsdp_compile
+from tests.harness import assert_matches, compiled, run_cases
+
+pytestmark = pytest.mark.extras
+
+SIZES = {"vocab_size": 50, "hidden_size": 32, "num_hidden_layers": 1, "num_attention_heads": 4, "pad_token_id": 0}
+DENSE = {"intermediate_size": 48, "num_key_value_heads": 2, "head_dim": 8}
+EXPERTS = {**DENSE, "num_experts_per_tok": 2, "output_router_logits": True, "router_aux_loss_coef": 0.5}
+KINDS = {
+    "llama": DENSE,
+    "mistral": {**DENSE, "sliding_window": 5, "num_key_value_heads": 1},
+    "qwen3": {**DENSE, "num_attention_heads": 6, "num_key_value_heads": 3},
+    "gemma3_text": {
+        **DENSE,
+        "num_hidden_layers": 2,
+        "layer_types": ["sliding_attention", "full_attention"],
+        "sliding_window": 4,
+        "num_attention_heads": 2,
+    },
+    "gpt2": {"attn_pdrop": 0.0, "embd_pdrop": 0.0, "resid_pdrop": 0.0, "n_positions": 64},
+    "phi3": {"intermediate_size": 48, "num_key_value_heads": 2},
+    "gpt_neox": {"intermediate_size": 48},
+    "mixtral": {**EXPERTS, "num_local_experts": 4},
+    "qwen3_moe": {**EXPERTS, "num_experts": 4, "moe_intermediate_size": 16},
+}
+
+
+def build(kind, **changes):
+    import transformers
+
+    config = transformers.AutoConfig.for_model(kind, **{**SIZES, "use_cache": False, **KINDS[kind], **changes})
+    return transformers.AutoModelForCausalLM.from_config(config)
+
+
+def batch(seed, length, form, rows=2):
+    generator = torch.Generator().manual_seed(seed)
+    ids, places = torch.randint(1, 50, (rows, length), generator=generator), torch.arange(length)
+    edge = torch.randint(1, length - 1, (rows, 1), generator=generator)
+    more = {
+        "plain": {},
+        "packed": {"position_ids": torch.where(places < edge, places, (places - edge) % 7)},
+        "left": {"attention_mask": (places >= edge).long()},
+        "right": {"attention_mask": (places <= edge).long()},
+    }[form]
+    return {"input_ids": ids, "labels": ids.masked_fill(ids < 12, -100), **more}
+
+
+def matches(kind, form="packed", ranks=2, lengths=(13, 13), rows=2, change=lambda model: model, micro=1, **settings):
+    """`settings` are for the model's `config`, for `shard`, and for compiling."""
+
+    def step(model, rank, number):
+        for part in range(micro):
+            loss = model(**batch(rank // ranks + 10 * number + 100 * part, lengths[number], form, rows)).loss
+            loss.backward()
+        return loss
+
+    def prepare(model):
+        mesh = init_device_mesh("cpu", shape) if (shape := settings.get("mesh")) else None
+        yafsdp_compile.shard(model, mesh=mesh, context_ranks=ranks, **settings.get("shard", {}))
+        return compiled(model, settings.get("inductor", False), settings.get("options", {}))
+
+    model = assert_matches(lambda: change(build(kind, **settings.get("config", {}))), step, prepare, steps=len(lengths))
+    regions = (report := yafsdp_compile.explain(model)).regions
+    assert any("all_to_all" in region.graphs.forward.code for region in regions) == (ranks > 1), report
+    assert not any("attn_mask" in region.graphs.forward.code for region in regions)
+    return model
+
+
+def case(*args, **kwargs):
+    return functools.partial(matches, *args, **kwargs)
+
+
+def checkpointed(model):
+    model.gradient_checkpointing_enable({"use_reentrant": False})
+    return model.train()
+
+
+def with_lora(model):
+    import peft
+
+    return peft.get_peft_model(model, peft.LoraConfig(r=2, target_modules="all-linear", init_lora_weights=False))
+
+
+@pytest.mark.parametrize("form", ["plain", "packed", "left", "right"])
+def test_each_kind_of_batch(form):
+    run_cases(2, case("llama", form))
+
+
+@pytest.mark.parametrize("kind", [kind for kind in KINDS if kind != "llama"])
+def test_architectures_on_two_ranks(kind):
+    run_cases(2, case(kind, "right" if kind in ("mixtral", "phi3") else "packed"))
+
+
+@pytest.mark.parametrize(
+    ("kind", "form"),
+    [("llama", "packed"), ("mistral", "left"), ("qwen3", "plain"), ("gemma3_text", "packed"), ("gpt2", "right")],
+)
+def test_architectures_on_four_ranks(kind, form):
+    """They have fewer key heads than ranks, query heads that do not divide, and fewer of those than ranks."""
+    run_cases(4, case(kind, form, 4))
+
+
+def test_lengths_that_change():
+    run_cases(2, case("llama", lengths=(12, 13, 16, 9), config={"num_hidden_layers": 3}))
+
+
+def test_a_cache_of_keys():
+    run_cases(2, case("mistral", "right", config={"use_cache": True}))
+
+
+@pytest.mark.parametrize(
+    "settings",
+    [
+        pytest.param(
+            {"change": checkpointed, "config": {"num_hidden_layers": 3}, "lengths": (12, 13)}, id="checkpointing"
+        ),
+        pytest.param({"change": with_lora, "config": {"num_hidden_layers": 2}}, id="lora"),
+        pytest.param({"options": {"peak_memory": "1GiB"}, "micro": 2}, id="peak_memory"),
+    ],
+)
+def test_with_other_features(settings):
+    run_cases(2, case("llama", **settings))
+
+
+def test_two_groups_on_a_hybrid_mesh():
+    run_cases(4, case("llama", mesh=(2, 2), micro=2), case("llama", ranks=4, mesh=(2, 2)))
+
+
+def test_with_experts_on_their_own_ranks():
+    run_cases(2, case("qwen3_moe", shard={"expert_ranks": 2}))
+
+
+@pytest.mark.inductor
+def test_through_inductor():
+    run_cases(2, case("llama", inductor=True, lengths=(12, 13, 16), config={"num_hidden_layers": 3}), timeout=400)

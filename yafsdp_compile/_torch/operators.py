@@ -1,0 +1,66 @@
+"""Watches which ATen operators a function calls."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch._dispatch.python import enable_python_dispatcher
+from torch._subclasses.fake_tensor import FakeTensor
+from torch.fx.experimental.symbolic_shapes import free_unbacked_symbols
+from torch.utils._python_dispatch import TorchDispatchMode
+from torch.utils._pytree import tree_leaves
+
+
+@dataclass(frozen=True, eq=False)
+class Operation:
+    """`arguments` are all of them, by name."""
+
+    operator: Any
+    arguments: dict[str, Any]
+    operands: list[Tensor]
+    results: list[Tensor]
+
+    @property
+    def name(self) -> str:
+        """That of ATen's operator which returns a new tensor, or nothing for another library's."""
+        name = self.operator.overloadpacket.__name__ if self.operator.namespace == "aten" else ""
+        return name if name.endswith("__") else name.removesuffix("_")
+
+
+class _Watching(TorchDispatchMode):
+    def __init__(self) -> None:
+        super().__init__()
+        self.operations: list[Operation] = []
+
+    def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        result, known = func(*args, **kwargs or {}), func._schema.arguments
+        given = {one.name: one.default_value for one in known} | dict(zip((one.name for one in known), args))
+        given |= kwargs or {}
+        operands, results = ([one for one in tree_leaves(x) if isinstance(one, Tensor)] for x in (given, result))
+        if results:
+            self.operations.append(Operation(func, given, operands, results))
+        elif func.namespace not in ("aten", "prim") or func._schema.is_mutable:
+            raise NotImplementedError
+        return result
+
+
+def watch(
+    function: Callable[..., Any], like: Sequence[Tensor], mode: Any
+) -> tuple[list[Tensor], list[Operation], Any] | None:
+    """Calls it on new fake tensors. Returns those, its operations and its result, or nothing if that fails."""
+    if any(type(one) is not FakeTensor or one.layout != torch.strided or free_unbacked_symbols(one) for one in like):
+        return None
+    unbacked = mode.shape_env.ignore_fresh_unbacked_symbols()
+    # In inference mode, composite operators would not be taken apart.
+    with mode, unbacked, enable_python_dispatcher(), torch.inference_mode(False), torch.no_grad():
+        fresh = [torch.empty_strided(one.shape, one.stride(), dtype=one.dtype, device=one.device) for one in like]
+        try:
+            with _Watching() as watching:
+                result = function(*fresh)
+        except Exception:
+            return None
+    return fresh, watching.operations, result
