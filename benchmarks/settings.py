@@ -7,7 +7,7 @@ import re
 from dataclasses import dataclass
 
 WORKLOADS = ("reference", "hf-llama", "deep-narrow", "hf-deep-narrow", "long", "hf-long", "lora", "microbatches")
-WORKLOADS += ("moe",)
+WORKLOADS += ("hf-packed", "moe")
 WORKLOADS += ("llama-1b", "tiny")
 # With the head and the loss compiled too, and with no, selective or full checkpointing.
 CHECKPOINTING = ("fsdp2-none", "fsdp2-selective", "fsdp2-full")

@@ -33,6 +33,8 @@ class Workload:
     hugging_face: bool = False
     lora: bool = False
     experts: int = 0
+    # The mean length of the documents in a packed row.
+    document: int = 0
 
     def build(self, owner: str) -> nn.Module:
         """The same weights every time, in a model whose compiled code only `owner` uses."""
@@ -58,8 +60,19 @@ class Workload:
 
     def loss(self, model: nn.Module, tokens: Tensor) -> Tensor:
         if self.hugging_face:
-            return model(input_ids=tokens, labels=tokens).loss
+            return model(input_ids=tokens, labels=tokens, **self._packing(tokens)).loss
         return model(tokens, tokens.roll(-1, dims=1))
+
+    def _packing(self, tokens: Tensor) -> dict[str, Tensor]:
+        """The batch's first token draws its boundaries, so they change from step to step."""
+        if not self.document:
+            return {}
+        generator = torch.Generator().manual_seed(int(tokens[0, 0]))
+        lengths = torch.randint(
+            self.document // 2, 3 * self.document // 2, (2 * self.tokens // self.document,), generator=generator
+        )
+        positions = torch.cat([torch.arange(length) for length in lengths.tolist()])
+        return {"position_ids": positions[None, : self.tokens].to(tokens.device)}
 
     def _hugging_face(self) -> nn.Module:
         from transformers import AutoConfig, AutoModelForCausalLM
@@ -101,6 +114,9 @@ _WORKLOADS = {
     # Activations and logits dominate.
     "long": Workload(LlamaShape(width=256, heads=4, mlp=704, vocabulary=16384), tokens=2048),
     "hf-long": Workload(LlamaShape(width=256, heads=4, mlp=704, vocabulary=16384), tokens=2048, hugging_face=True),
+    "hf-packed": Workload(
+        LlamaShape(width=256, layers=4, heads=4, mlp=704), tokens=8192, hugging_face=True, document=512
+    ),
     "moe": Workload(LlamaShape(width=256, layers=4, heads=4, mlp=512), hugging_face=True, experts=8),
     "lora": Workload(LlamaShape(), lora=True),
     "microbatches": Workload(LlamaShape(), microbatches=4),

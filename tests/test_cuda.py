@@ -26,8 +26,10 @@ from tests.harness import (
     new_mesh,
     whole,
 )
+from tests.passes.partitioned.test_tile_mlps import want_tiles
 from tests.runtime.test_accumulation import every_write_accumulates, small_terms_are_not_lost_in_bfloat16
 from tests.runtime.test_activation_offload import offloaded_blocks
+from tests.runtime.test_attention_kernels import boundaries, operands, with_gradients, with_the_mask
 from tests.runtime.test_transport import averages_do_not_overflow, narrow_sums_are_as_accurate_as_wide_ones
 from tests.sharding.test_experts import divided, moe
 from tests.sharding.test_offload import (
@@ -39,6 +41,7 @@ from tests.sharding.test_placements import cut
 from tests.test_optim import muon_is_exact
 from yafsdp_compile import ShardingError, _torch, no_sync, shard, unsharded
 from yafsdp_compile.llama import Llama, LlamaShape
+from yafsdp_compile.passes import attention_ops, default_passes
 from yafsdp_compile.runtime.activation_offload import saved_to_host
 from yafsdp_compile.runtime.transport import Transport
 from yafsdp_compile.testing import run_ranks
@@ -358,6 +361,45 @@ def other_cuts_and_divided_experts(device):
 @pytest.mark.parametrize(("device", "ranks"), [gpus(2), gpus(4), pytest.param("cpu", 2, marks=pytest.mark.slow)])
 def test_layouts(device, ranks):
     run([other_cuts_and_divided_experts], device, ranks)
+
+
+def boundaries_give_what_masks_do(device):
+    """On a GPU these are flex attention's kernels, first for one length and then for any."""
+    for dtype, tolerance in ((torch.float32, 2e-3), (torch.bfloat16, 8e-2)):
+        for length, padding in ((512, "holes"), (700, "left"), (333, "right")):
+            *described, mask = boundaries(length, length, 0.01, 290, 0, padding, device=device)
+            inputs = operands(length, 64, 64, device=device, dtype=dtype)
+            found = with_gradients(attention_ops.attend(*inputs, *described, None, dtype), inputs)
+            torch.testing.assert_close(list(found), with_the_mask(inputs, mask), rtol=tolerance, atol=tolerance)
+
+
+@pytest.mark.parametrize(("device", "ranks"), [gpus(1), cpus(1)])
+def test_attention_without_a_mask(device, ranks):
+    run([boundaries_give_what_masks_do], device, ranks)
+
+
+def a_divided_sequence(device):
+    """With two heads, four ranks divide the queries too. The MLPs are tiled."""
+    shape = LlamaShape(width=32, layers=3, heads=2, mlp=96, vocabulary=64, kv_heads=1, checkpointed_layers=3)
+
+    def step(model, rank, number):
+        tokens = torch.randint(64, (1, 301), generator=torch.Generator().manual_seed(number)).to(device)
+        (loss := model(tokens, tokens)).backward()
+        return loss
+
+    def prepare(model):
+        shard(model, context_ranks=dist.get_world_size())
+        return compiled(model, options={"passes": [want_tiles, *default_passes()]})
+
+    model = matches(device, lambda: Llama(shape), step, prepare=prepare, rtol=2e-3, atol=2e-4)
+    with pytest.raises(ShardingError, match="different values"):
+        step(model, 0, dist.get_rank())
+        torch.optim.SGD(model.parameters()).step()
+
+
+@pytest.mark.parametrize(("device", "ranks"), [gpus(2), gpus(4), cpus(2)])
+def test_context_ranks(device, ranks):
+    run([a_divided_sequence], device, ranks)
 
 
 def follows_the_models_device(device):

@@ -19,9 +19,9 @@ def drop_plain_masks(graph: DynamoGraph) -> None:
     formulas = Formulas(editor := Editor(graph.module))
     for node in editor.nodes:
         given = attention_arguments(node)
-        if isinstance(mask := given.get("attn_mask"), Node) and given["is_causal"] is False:
-            if (found := formulas.boundaries(mask)) in (Boundaries(), Boundaries(after=0)):
-                node.args = tuple(given.pop(name) for name in ("query", "key", "value"))
-                node.kwargs = {**given, "attn_mask": None, "is_causal": found != Boundaries()}
+        has_mask = isinstance(given.get("attn_mask"), Node) and given["is_causal"] is False
+        if has_mask and (found := formulas.boundaries(given["attn_mask"])) in (Boundaries(), Boundaries(after=0)):
+            node.args = tuple(given.pop(name) for name in ("query", "key", "value"))
+            node.kwargs = {**given, "attn_mask": None, "is_causal": found != Boundaries()}
     if formulas.known:
         editor.finish(formulas.known)

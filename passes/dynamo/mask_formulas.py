@@ -106,7 +106,7 @@ class Formulas:
         return node if example(node.args[0]).dtype == torch.bool and example(node).dtype == torch.int64 else None
 
     def _steps(self, documents: Node | None, shape: tuple[Any, ...]) -> dict[Any, Any]:
-        """If documents end where positions do not rise by one, then within each a position is its index, but for a base."""
+        """If documents end where positions do not rise by one, a position within one is its index plus a base."""
         flags: Any = documents and arguments(documents)[0]
         if not flags or called(flags) != "ne" or flags.args[1:] != (1,) or not _is_difference(steps := flags.args[0]):
             return {}

@@ -154,7 +154,7 @@ class _Splitter:
             args, kwargs = map_arg((node.args, node.kwargs), lambda arg: given.get(arg, example(arg)))
             return _torch.graphs.callee(node, args)(*args, **kwargs)
 
-        def describe(arg: Node) -> object:
+        def describe(arg: Node) -> Any:
             value = example(arg)
             return (inputs.index(arg), value.shape, value.stride(), value.dtype) if arg in inputs else value
 
@@ -358,7 +358,7 @@ class _Splitter:
         operands, given = self._operands(node), attention_arguments(node)
         lengths = [Tokens.whole(2, self._whole(one).shape[2]) for one in operands]
         parts = [self._as_part(one, tokens, node) for one, tokens in zip(operands, lengths)]
-        masks = [None, None, given["attn_mask"]] if given else [*node.args[3:5], None]
+        masks: list[Any] = [None, None, given["attn_mask"]] if given else [*node.args[3:5], None]
         if any(one and self._tokens_of(one) and example(one).is_floating_point() for one in masks):
             raise _refusal(node, "its bias is computed from the tokens")
         query, key, value = map(self._whole, operands)
@@ -380,7 +380,7 @@ class _Splitter:
         """A slice of the tokens stays where it is, with more places that do not count. One token goes to all ranks."""
         if node.target is not operator.getitem or not (tokens := self._tokens_of(source := arguments(node)[0])):
             return False
-        index = list(node.args[1]) if isinstance(node.args[1], tuple) else [node.args[1]]
+        index: list[Any] = list(node.args[1]) if isinstance(node.args[1], tuple) else [node.args[1]]
         if not all(part is None or part is ... or type(example(part)) in (slice, int, torch.SymInt) for part in index):
             return False
         rest = [slice(None)] * (example(source).ndim - sum(part is not None and part is not ... for part in index))

@@ -18,7 +18,7 @@ from yafsdp_compile.passes.nodes import arguments, calls_of, reads_data, view_ch
 
 # Notes on nodes: the weights that backward holds whenever it reads this one, and a reader that it may run again.
 HELD, OPTIONAL = "yafsdp_held", "yafsdp_optional"
-# torch takes these operators to cost nothing. So they are saved, unless the share is about that of their output or less.
+# torch takes these to cost nothing. So they are saved, unless the share is about that of their output or less.
 _ATTENTION, _SHARE_OF_ATTENTION = (_torch.attention.cpu_forward, attention_ops.attention), 0.1
 # The ranks of a context group have one batch and one plan, so they repeat the same exchanges.
 _REPEATABLE = attention_ops.attention, context_ops.all_to_all, context_ops.own_places, context_ops.resize

@@ -9,6 +9,7 @@ plan and moves no collective, so ranks that choose apart still gather alike.
 
 from __future__ import annotations
 
+import itertools
 import operator
 from collections.abc import Sequence
 from typing import Any
@@ -150,7 +151,7 @@ def _tile(graph: Graph, members: Sequence[Node]) -> None:
     with graph.inserting_before(place):
         edges = [sizes.get(rows // TILES * tile) for tile in range(TILES)] + [sizes.get(rows)]
         results: dict[Node, list[Node]] = {node: [] for node in exits}
-        for start, end in zip(edges, edges[1:]):
+        for start, end in itertools.pairwise(edges):
             _one_tile(graph, members, results, start, end)
         for node, parts in results.items():
             if _sums_tokens(node):

@@ -68,3 +68,12 @@ def test_a_plain_batch_reaches_the_flash_kernel_with_grouped_heads():
     pytest.importorskip("transformers")
     heads = SHAPE.heads, SHAPE.kv_heads, SHAPE.kv_heads
     assert run(attention, small(model="hf", autocast=True)) == {("aten::_scaled_dot_product_flash_attention", *heads)}
+
+
+@pytest.mark.extras
+@pytest.mark.parametrize("changes", [{"inputs": "padded"}, {"inputs": "packed", "shard": {"context_ranks": 4}}])
+def test_a_masked_batch_runs_no_masked_kernel_and_the_host_never_waits(changes):
+    pytest.importorskip("transformers")
+    figures, log = run(count, small(model="hf", tokens=2048, **changes), "yafsdp", 1)
+    assert figures["host_waits"] == 0 and figures["attention"].keys() == {"flex"}
+    assert log.collectives

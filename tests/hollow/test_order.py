@@ -63,6 +63,14 @@ def test_inductors_code_for_the_users_job_has_no_race():
     assert run(races_from_the_start, small(True, model="hf", inputs="packed", autocast=True)) == []
 
 
+@pytest.mark.extras
+@pytest.mark.parametrize("changes", [{}, {"mesh": (2, 8), "tokens": 250}], ids=["flat", "hybrid"])
+def test_a_divided_sequence_has_no_race(changes):
+    pytest.importorskip("transformers")
+    job = small(model="hf", inputs="packed", shard={"context_ranks": 16 if changes else 4}, **changes)
+    assert run(races_from_the_start, job) == []
+
+
 def races_of_divided_experts():
     model = compiled(shard(moe(3, count=8, used=8)().cuda(), expert_ranks=4))
     optimizer, x = torch.optim.AdamW(model.parameters()), torch.ones(16, WIDTH).cuda()

@@ -143,3 +143,17 @@ def _fabric_on_two(folder):
 def test_fabric_follows_ddp_and_resumes_on_other_ranks(tmp_path):
     expected, _ = run_ranks(_fabric_on_two, 2, tmp_path / "state")
     torch.testing.assert_close(run_ranks(_fabric, 3, True, range(2, 4), tmp_path / "state", True)[0], expected)
+
+
+def batches_of_a_context_group():
+    fabric = lightning.Fabric(strategy=FabricStrategy({"context_ranks": 2}), **machine())
+    fabric.launch()
+    trainer = lightning.Trainer(strategy=LightningStrategy({"context_ranks": 2}), logger=False, **machine())
+    trainer.strategy.connect(Task())
+    trainer.strategy.setup_environment()
+    assert trainer.distributed_sampler_kwargs == fabric.strategy.distributed_sampler_kwargs
+    return torch.cat([*fabric.setup_dataloaders(DataLoader(range(4)))]).tolist()
+
+
+def test_the_ranks_of_a_context_group_get_the_same_batches():
+    assert run_ranks(batches_of_a_context_group, 4) == [[0, 2], [0, 2], [1, 3], [1, 3]]

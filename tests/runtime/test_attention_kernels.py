@@ -37,7 +37,7 @@ def with_gradients(result, inputs):
     return result, *torch.autograd.grad(result.sin().sum(), inputs)
 
 
-def expected(inputs, mask):
+def with_the_mask(inputs, mask):
     wide = [one.detach().double().requires_grad_() for one in inputs]
     found = with_gradients(F.scaled_dot_product_attention(*wide, mask, enable_gqa=True), wide)
     return [one.to(inputs[0].dtype) for one in found]
@@ -59,7 +59,7 @@ def test_the_cpu_gives_what_the_mask_does(value_width, **kind):
     *described, mask = boundaries(**kind)
     inputs = operands(kind["length"], value_width=value_width)
     found = with_gradients(attention_ops.attend(*inputs, *described, None, torch.float32), inputs)
-    torch.testing.assert_close(list(found), expected(inputs, mask), rtol=1e-3, atol=1e-4)
+    torch.testing.assert_close(list(found), with_the_mask(inputs, mask), rtol=1e-3, atol=1e-4)
 
 
 def test_the_cpu_skips_the_work_between_documents():
@@ -88,6 +88,8 @@ def test_blocks_cover_the_mask_and_full_ones_hide_nothing(**kind):
         for one in (ours, theirs)
     )
     assert torch.equal(full, their_full)
+    assert torch.equal(chosen(ours.q_num_blocks, ours.q_indices), part.mT)
+    assert torch.equal(chosen(ours.full_q_num_blocks, ours.full_q_indices), full.mT)
     assert not (their_part & ~part).any() and not (part & full).any()
     assert keep is not None or torch.equal(part, their_part)
 
@@ -106,4 +108,4 @@ def test_flex_attention_is_called_rightly(padding):
         given = [*(one.transpose(1, 2).contiguous() for one in inputs), *described, 0.25]
         result, norms = forward(*given)
         found = [one.transpose(1, 2) for one in (result, *backward(*given, result, norms, result.cos()))]
-        torch.testing.assert_close(found, expected(inputs, mask), rtol=1e-3, atol=1e-4)
+        torch.testing.assert_close(found, with_the_mask(inputs, mask), rtol=1e-3, atol=1e-4)

@@ -4,11 +4,13 @@ from __future__ import annotations
 
 import math
 from collections.abc import Callable
+from concurrent.futures import ThreadPoolExecutor
 from typing import Any
 
 import torch
 import torch._dynamo
 from torch import Tensor
+from torch.utils._python_dispatch import _disable_current_modes
 
 cpu_forward = torch.ops.aten._scaled_dot_product_flash_attention_for_cpu.default
 cpu_backward = torch.ops.aten._scaled_dot_product_flash_attention_for_cpu_backward.default
@@ -40,6 +42,21 @@ def flex_backward(
 
 
 def compiled_kernel(function: Callable[..., Any], backend: str = "inductor") -> Callable[..., Any]:
-    """Its numbers stay constants, and it never falls back to running eagerly."""
+    """To be called inside an operator. Its numbers stay constants, and it never falls back to running eagerly."""
     settings = torch._dynamo.config.patch(specialize_int=True, specialize_float=True, recompile_limit=_MOST_VARIANTS)
-    return settings(torch.compile(function, backend=backend, fullgraph=True))
+    compiled = settings(torch.compile(function, backend=backend, fullgraph=True))
+    # An operator runs with keys of the dispatcher turned off that tracing needs. A new thread has the usual ones.
+    with ThreadPoolExecutor(1) as pool:
+        sets = torch._C._dispatch_tls_local_include_set, torch._C._dispatch_tls_local_exclude_set
+        usual = [pool.submit(one).result() for one in sets]
+
+    def kernel(*args: Any) -> Any:
+        with (
+            _disable_current_modes(),
+            torch.inference_mode(False),
+            torch._C._ForceDispatchKeyGuard(*usual),
+            torch.no_grad(),
+        ):
+            return compiled(*(one.detach() if isinstance(one, Tensor) else one for one in args))
+
+    return kernel

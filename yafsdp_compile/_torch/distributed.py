@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import math
 import os
 import sys
 import threading
@@ -180,8 +179,3 @@ def unlisted_gloo_group(name: str, ranks: list[int], timeout: timedelta) -> dist
     finally:
         os.environ.pop(_LAZY) if before is None else os.environ.update({_LAZY: before})
     return group
-
-
-def mesh_without_groups(**sizes: int) -> DeviceMesh:
-    places = torch.arange(math.prod(sizes.values()), device="cpu").view(*sizes.values())
-    return DeviceMesh("cpu", places, mesh_dim_names=tuple(sizes), _init_backend=False)

@@ -166,8 +166,8 @@ def is_or_becomes(size: Any, formula: Any) -> bool:
     formula = expression(formula)
     if not isinstance(size, torch.SymInt) and not formula.free_symbols:
         return bool(size == formula)
-    shape_env = size.node.shape_env if isinstance(size, torch.SymInt) else detect_fake_mode().shape_env  # type: ignore[union-attr]
-    return bool(shape_env.evaluate_expr(sympy.Eq(expression(size), formula)))
+    owner: Any = size.node if isinstance(size, torch.SymInt) else detect_fake_mode()
+    return bool(owner.shape_env.evaluate_expr(sympy.Eq(expression(size), formula)))
 
 
 def unknown_size(like: Tensor) -> Any:

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import contextlib
 from collections.abc import Callable, Iterator
+from types import SimpleNamespace
 from typing import Any
 
 import torch
@@ -15,6 +16,16 @@ from yafsdp_compile import _torch
 from yafsdp_compile.integrations.versions import require_methods
 
 require_methods(Accelerator, ["_prepare_device_mesh", "prepare_data_loader", "gather_for_metrics"])
+
+
+class _Sizes:
+    """All that Accelerate reads of a mesh as it prepares a loader. A real one would make process groups."""
+
+    def __init__(self, **sizes: int) -> None:
+        self.mesh_dim_names, self._sizes = tuple(sizes), sizes
+
+    def __getitem__(self, name: str) -> Any:
+        return SimpleNamespace(size=lambda: self._sizes[name])
 
 
 class ContextBatches:
@@ -35,13 +46,12 @@ class ContextBatches:
             self._are_shares = False
 
     def _mesh(self) -> Any:
-        """Accelerate asks for it as it prepares a loader, and reads only its sizes."""
         if (ranks := self._ranks()) == 1:
             return self._usual_mesh()
         config = self._accelerator.dataloader_config
         # It would hand each rank another slice of an iterable dataset.
         config.dispatch_batches = bool(config.dispatch_batches)
-        return _torch.distributed.mesh_without_groups(dp_shard=self._accelerator.num_processes // ranks, cp=ranks)
+        return _Sizes(dp_shard=self._accelerator.num_processes // ranks, cp=ranks)
 
     def _gather_for_metrics(self, input_data: Any, use_gather_object: bool = False) -> Any:
         accelerator = self._accelerator

@@ -99,7 +99,7 @@ class Trainer(transformers.Trainer):
         )
 
     def training_step(self, model: nn.Module, inputs: Any, num_items_in_batch: Any = None) -> torch.Tensor:
-        """The head of TRL's `SFTTrainer` is outside the graph, and scores only labels. Each rank gets a share of those."""
+        """The head of TRL's `SFTTrainer` is outside the graph. It scores only labels, so each rank gets a share."""
         ranks, loss = self._preparer.context_ranks(), type(self).compute_loss
         is_sft = loss.__module__ == "trl.trainer.sft_trainer" and self.compute_loss_func is self.label_smoother is None
         if ranks == 1 or not is_sft or num_items_in_batch is None or "shift_labels" in inputs:

@@ -40,27 +40,31 @@ def block_mask(ranges: Tensor, keep: Tensor | None, rows: int, keys: int, size: 
     full = (firsts.amax(2, True) <= starts) & (lasts.amin(2, True) >= ends) & (query_starts + size <= queries)[:, None]
     if kept is not None:
         some, full = some & kept[:, key_places].any(2)[:, None], full & kept[:, key_places].all(2)[:, None]
-    tables = *_listed(some & ~full), *_listed(full)
-    return BlockMask.from_kv_blocks(*tables, BLOCK_SIZE=size, mask_mod=is_seen, seq_lengths=(queries, keys))
+    partial = some & ~full
+    tables = *_listed(partial), *_listed(full), *_listed(partial.mT), *_listed(full.mT)
+    return BlockMask((queries, keys), *tables, BLOCK_SIZE=(size, size), mask_mod=is_seen)
 
 
 def _listed(chosen: Tensor) -> tuple[Tensor, Tensor]:
-    """For each block of queries, how many blocks of keys are chosen, and their numbers ahead of the others."""
+    """For each row of blocks, how many are chosen, and their numbers ahead of the others."""
     flags = chosen[:, None].int()
     return flags.sum(-1, dtype=torch.int32), flags.argsort(dim=-1, descending=True, stable=True).int().contiguous()
 
 
 def forward(query: Tensor, key: Tensor, value: Tensor, ranges: Tensor, keep: Any, scale: float, size: int) -> Any:
     blocks = block_mask(ranges, keep, query.shape[0], key.shape[1], size)
+    query, key, value = (one.transpose(1, 2) for one in (query, key, value))
     result, rest = flex_attention(
-        *(one.transpose(1, 2) for one in (query, key, value)),
+        query,
+        key,
+        value,
         block_mask=blocks,
         scale=scale,
         enable_gqa=True,
         kernel_options=_torch.attention.FLEX_OPTIONS,
         return_aux=AuxRequest(lse=True),
     )
-    return result.transpose(1, 2).contiguous(), rest.lse.contiguous()
+    return result.transpose(1, 2).contiguous(), rest.lse.contiguous()  # type: ignore[union-attr]
 
 
 def backward(query: Tensor, key: Tensor, value: Tensor, ranges: Tensor, keep: Any, *rest: Any) -> Any:
@@ -76,8 +80,7 @@ def as_kernel(function: Callable[..., Any], backend: str = "inductor") -> Callab
 
     def kernel(*args: Any) -> Any:
         size = max(_LEAST_BLOCK, 1 << ((args[1].shape[1] - 1) // _MOST_BLOCKS).bit_length())
-        with torch.no_grad(), torch.autocast(args[0].device.type, enabled=False):
-            return compiled()(*(one.detach() if isinstance(one, Tensor) else one for one in args), size)
+        return compiled()(*args, size)
 
     return kernel
 

@@ -51,7 +51,7 @@ class ContextGroup:
         return self.group.get_group_store().compare_set(f"yafsdp/context/{digest(key):x}", "", own).decode()
 
     def check_batch(self, batch: Sequence[Any], plan: object) -> None:
-        """Raises on all ranks unless those of each group have the same. A GPU's values are compared by the next step."""
+        """Raises on all ranks unless those of each group have the same. For values on a GPU, before the update."""
         tensors = [one for one in batch if isinstance(one, Tensor)]
         shapes, on_host = [(*one.shape, one.dtype) for one in tensors], [one for one in tensors if one.is_cpu]
         own = str(shapes), digest([int(_checksum(one)) for one in on_host]), digest(plan)
@@ -74,7 +74,7 @@ class ContextGroup:
             return self._message(pair, f"batches of different shapes: {shapes} and {other_shapes}")
         if values != other_values:
             return self._message(pair, "batches with different values")
-        return f"Ranks of {pair} have planned their memory differently. Pass all the same peak_memory, and the same marks on sizes."
+        return f"Ranks of {pair} have planned their memory differently. Give all the same options and dynamic sizes."
 
     def _message(self, who: str, what: str) -> str:
         return (

@@ -32,9 +32,9 @@ _sides: dict[tuple[object, ...], dist.ProcessGroup] = {}
 
 
 class Groups:
-    """`shard` splits a weight, `replica` joins equal shards, `secondary` regathers in backward, `context` shares a batch.
+    """`shard` splits a weight, `replica` joins equal shards, `secondary` regathers in backward.
 
-    `side` spans the whole mesh and always runs on CPU, so ranks can compare notes without the device.
+    `context` shares a batch. `side` spans the mesh and runs on CPU, so ranks can compare notes without the device.
     `hardware` is the profile that all ranks plan for unless the user names one. The capacities are the least memory
     that any rank had on its device, and on its host, when the groups were made.
     """

@@ -41,7 +41,7 @@ class Contracts:
         self._key: object = None
         self._position = 0
         self._barriers: set[int] = set()
-        self._trusted = False
+        self._is_steady = False
         # Whether ranks have wanted different things in this epoch.
         self.parted = False
         # Whether they meet before every call, however often it has been the same.
@@ -66,7 +66,7 @@ class Contracts:
             self.known[self._key] = Contract(seen, frozenset(self._barriers), breaches, max(2 * breaches, 1))
         self._key, self.current = key, self.known.get(key)
         self.seen, self._position, self._barriers, self.parted = [], 0, set(), False
-        self._trusted = self.current is not None and not self.current.probation and not self.is_wary
+        self._is_steady = self.current is not None and not self.current.probation
         if self.current is not None and self.current.step is None:
             self.current.step = self._plan(self.current.calls, self.current.barriers)
 
@@ -81,7 +81,7 @@ class Contracts:
     def forget(self) -> None:
         self.known.clear()
         self.current = None
-        self._trusted = False
+        self._is_steady = False
 
     def distrust(self) -> None:
         """Says that this epoch has collectives that a rank could not play out."""
@@ -92,7 +92,7 @@ class Contracts:
         if (old := self.current) is not None and not old.probation:
             self.current = replace(old, breaches=old.breaches + 1, probation=2 * old.breaches + 1)
             self.known[self._key] = self.current
-        self._position, self._trusted, self.parted = position, False, True
+        self._position, self._is_steady, self.parted = position, False, True
         if not same_past:
             self.seen, self._barriers = [], set()
             self.distrust()
@@ -101,6 +101,10 @@ class Contracts:
     def place(self) -> tuple[int, int]:
         """How many calls this epoch has had, and where in the contract the next is expected."""
         return len(self.seen), self._position
+
+    @property
+    def _trusted(self) -> bool:
+        return self._is_steady and not self.is_wary
 
     @property
     def ends_unchecked(self) -> bool:
@@ -125,7 +129,7 @@ class Contracts:
     @property
     def may_wait(self) -> bool:
         """Whether this meeting is worth a wait for the device, to learn at once whether weights have changed."""
-        return not self._trusted or (self.current is not None and self._position in self.current.barriers)
+        return not self._is_steady or (self.current is not None and self._position in self.current.barriers)
 
     def cue_without_meeting(self, call: Call) -> Cue | None:
         step, position = self.step, self._position
