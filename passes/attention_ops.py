@@ -42,9 +42,8 @@ def key_ranges(
 ) -> Tensor:
     """Each query sees so many keys `before` and `after` its own place, in its document. Those must not decrease."""
     places = torch.arange(queries, device=like.device)[None]
-    first = torch.zeros_like(places) if before is None else (places - before).clamp(min=0)
-    last = torch.zeros_like(places) + (keys - 1)
-    last = last if after is None else torch.minimum(last, places + after)
+    first = (places - (queries if before is None else before)).clamp(min=0)
+    last = (places + (keys if after is None else after)).clamp(max=keys - 1)
     if documents is not None:
         documents = documents.contiguous()
         first = torch.maximum(first, torch.searchsorted(documents, documents))

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import functools
 import operator
 from collections.abc import Iterable, Iterator
 from typing import Any
@@ -98,7 +99,7 @@ class Editor:
         node.meta["example_value"] = value = _torch.graphs.run_fake(node, *values, self.mode)
         return value
 
-    @property
+    @functools.cached_property
     def mode(self) -> Any:
         return next(one.fake_mode for one in map(example, self.nodes) if hasattr(one, "fake_mode"))
 

@@ -24,21 +24,28 @@ from torch.distributed.tensor import DTensor
 from torch.fx import Node, map_arg
 
 from yafsdp_compile import _torch
-from yafsdp_compile.errors import ShardingError
-from yafsdp_compile.passes import attention_ops, context_ops, loss_ops
+from yafsdp_compile.passes import context_ops, loss_ops
 from yafsdp_compile.passes.dynamo.editing import Editor
-from yafsdp_compile.passes.dynamo.token_rules import Recording, record, tensors_in
+from yafsdp_compile.passes.dynamo.find_tokens import (
+    is_attention,
+    lead_up_to,
+    name_of,
+    operands_of,
+    record_nodes,
+    refusal,
+    tensor_inputs,
+)
+from yafsdp_compile.passes.dynamo.token_rules import tensors_in
 from yafsdp_compile.passes.dynamo.unreduced_losses import unreduce_losses
 from yafsdp_compile.passes.graphs import Context, DynamoGraph
-from yafsdp_compile.passes.markers import any_rows, full_weight, rows_like
-from yafsdp_compile.passes.nodes import arguments, attention_arguments, called, constant, example, users_line
+from yafsdp_compile.passes.markers import any_rows, rows_like
+from yafsdp_compile.passes.nodes import arguments, attention_arguments, called, constant, example
 from yafsdp_compile.passes.tokens import Tokens, are_equal
 
 # A tensor with so few numbers for each token is cheap to gather, and any operator may then take it.
 _NARROW = 4
 _RESHAPES, _EXPANDS = ("view", "reshape", "view_as", "reshape_as", "unflatten"), ("expand", "expand_as", "broadcast_to")
 _SIZES = (int, torch.SymInt, torch.Size)
-_LEAVE_OUT = "Leave context_ranks out, or move that step out of the compiled code, which then gets all tokens."
 
 # For each tensor of a node's value. `None` stands for one that every rank holds whole.
 Labels = list[Tokens | None]
@@ -48,18 +55,13 @@ def split_tokens(graph: DynamoGraph) -> None:
     if graph.context is None or graph.context.ranks == 1:
         return
     editor = Editor(graph.module)
-    if attentions := [node for node in editor.nodes if _is_attention(node)]:
+    if attentions := [node for node in editor.nodes if is_attention(node)]:
         _share_inputs(editor, graph.context)
         unreduce_losses(editor)
     else:
         _report_no_attention(graph, editor)
     if attentions or any(node.target is any_rows for node in editor.nodes):
         _Splitter(graph, Editor(graph.module), attentions).run()
-
-
-def _is_attention(node: Node) -> bool:
-    is_any = node.target is attention_ops.attend or bool(attention_arguments(node))
-    return is_any and not _torch.graphs.is_surely(example(node).shape[-2] == 1)
 
 
 def _share_inputs(editor: Editor, context: Context) -> None:
@@ -78,22 +80,14 @@ def _share_inputs(editor: Editor, context: Context) -> None:
 def _report_no_attention(graph: DynamoGraph, editor: Editor) -> None:
     for node in editor.nodes:
         shape = getattr(example(node), "shape", ())
-        if _name(node) in ("softmax", "flex_attention") and (not shape or (len(shape) == 4 and are_equal(*shape[2:]))):
+        if name_of(node) in ("softmax", "flex_attention") and (
+            not shape or (len(shape) == 4 and are_equal(*shape[2:]))
+        ):
             remedy = 'Call scaled_dot_product_attention. In transformers, that is attn_implementation="sdpa".'
-            raise _refusal(node, "it is attention of another kind than torch's", remedy)
+            raise refusal(node, "it is attention of another kind than torch's", remedy)
     if graph.context and graph.context.is_most_of_model:
         graph.notes.append(note := "context_ranks finds no attention in this graph, so each rank computes all of it.")
         warnings.warn(note, stacklevel=1)
-
-
-def _name(node: Node) -> str:
-    return str(getattr(node.target, "__name__", node.target)).partition(".")[0]
-
-
-def _refusal(node: Node, reason: str, remedy: str = _LEAVE_OUT) -> ShardingError:
-    return ShardingError(
-        f"context_ranks cannot divide the tokens at {_name(node)} ({users_line(node)}): {reason}. {remedy}"
-    )
 
 
 class _Splitter:
@@ -101,7 +95,7 @@ class _Splitter:
 
     def __init__(self, graph: DynamoGraph, editor: Editor, attentions: Sequence[Node]) -> None:
         assert graph.context is not None
-        self.graph, self.editor, self.attentions, self.mode = graph, editor, attentions, editor.mode
+        self.graph, self.editor, self.attentions = graph, editor, attentions
         self.ranks, self.group = graph.context.ranks, (graph.context.ranks, graph.context.group)
         self.wholes = {node: example(node) for node in editor.nodes}
         self.labels: dict[Node, Labels] = {}
@@ -113,9 +107,8 @@ class _Splitter:
         self._tokens = max((_hint(example(one)[:, 0, :, 0]) for one in attentions if example(one).ndim == 4), default=1)
 
     def run(self) -> None:
-        editor, known = self.editor, dict[object, Recording | None]()
-        self.records = {node: self._record(node, known) for node in editor.in_their_modes()}
-        wanted = self._lead_up_to_attention()
+        editor, self.records = self.editor, record_nodes(self.editor)
+        wanted = lead_up_to(self.attentions, editor, self.records)
         for node in editor.in_their_modes():
             self._without_grad.update([] if torch.is_grad_enabled() else [node])
             if node in self.spent:
@@ -128,89 +121,11 @@ class _Splitter:
                 self._rewrite(node, wanted.get(node))
         editor.finish(self.spent)
 
-    # Finding the tokens
-
-    def _inputs(self, node: Node) -> list[Node]:
-        return [arg for arg in node.all_input_nodes if isinstance(example(arg), Tensor)]
-
-    def _record(self, node: Node, known: dict[object, Recording | None]) -> Recording | None:
-        is_opaque = getattr(node.target, "namespace", "aten") != "aten" or node.target in (
-            full_weight,
-            any_rows,
-            rows_like,
-        )
-        if not node.op.startswith("call") or is_opaque or _is_attention(node):
-            return None
-        inputs, values = self._inputs(node), map_arg((node.args, node.kwargs), example)
-        if len(tensors_in(values)) != sum(
-            arg in inputs for arg in _torch.tensors.tree_leaves((node.args, node.kwargs))
-        ):
-            return None
-        if not tensors_in(example(node)) and (example(node) is not None or not inputs):
-            return None
-
-        def run(*fresh: Tensor) -> Any:
-            given = dict(zip(inputs, fresh))
-            args, kwargs = map_arg((node.args, node.kwargs), lambda arg: given.get(arg, example(arg)))
-            return _torch.graphs.callee(node, args)(*args, **kwargs)
-
-        def describe(arg: Node) -> Any:
-            value = example(arg)
-            return (inputs.index(arg), value.shape, value.stride(), value.dtype) if arg in inputs else value
-
-        casts = [torch.is_autocast_enabled(kind) and torch.get_autocast_dtype(kind) for kind in ("cpu", "cuda")]
-        if (key := (node.target, repr((map_arg((node.args, node.kwargs), describe), casts)))) not in known:
-            known[key] = record(run, list(map(example, inputs)), self.mode)
-        return known[key]
-
-    def _lead_up_to_attention(self) -> dict[Node, dict[int, Tokens]]:
-        """The tokens in the results of the nodes that attention's operands are computed from, token by token."""
-        editor, later, wanted = self.editor, set[Node](self.attentions), dict[Node, dict[int, Tokens]]()
-        for node in editor.nodes:
-            if later.intersection(map(editor.source, node.all_input_nodes)):
-                later.add(node)
-
-        def want(node: Node, tokens: Tokens) -> None:
-            value, node, place = example(node), editor.source(node), 0
-            # A copy of a tensor that is changed in place would miss the change, and integers are cheap.
-            if (
-                node in later
-                or _torch.graphs.maybe_written(node)
-                or not (value.is_floating_point() or value.is_complex())
-            ):
-                return
-            if node.target is operator.getitem and isinstance(example(node.args[0]), (tuple, list)):
-                node, place = arguments(node)
-            wanted.setdefault(node, {}).setdefault(place, tokens)
-
-        for node in reversed(editor.nodes):
-            if node in self.attentions:
-                for operand in self._operands(node):
-                    want(operand, Tokens.whole(2, example(operand).shape[2]))
-            elif node in wanted:
-                inputs, proof = self._inputs(node), self.records[node]
-                found = proof and proof.follow({len(inputs) + place: one for place, one in wanted[node].items()})
-                if not found or not any(found[: len(inputs)]):
-                    del wanted[node]
-                for arg, tokens in zip(inputs, found or ()):
-                    if tokens is not None:
-                        want(arg, tokens)
-        return wanted
-
-    def _operands(self, node: Node) -> list[Node]:
-        given = attention_arguments(node)
-        operands = [given[name] for name in ("query", "key", "value")] if given else list(arguments(node)[:3])
-        if any(example(one).ndim != 4 for one in operands):
-            raise _refusal(node, "its operands do not have four dimensions", "Pass [batch, heads, tokens, width].")
-        return operands
-
     def _tokens_of(self, node: Node) -> Tokens | None:
         return self.labels.get(self.editor.source(node), [None])[0]
 
     def _whole(self, node: Node) -> Any:
         return self.wholes.get(self.editor.source(node), example(node))
-
-    # Rewriting
 
     def _pass_on(self, node: Node) -> None:
         """A checkpoint, or one of its inputs or results."""
@@ -248,7 +163,7 @@ class _Splitter:
             for shape, part in zip(shapes, parts)
         )
         if not is_right:
-            raise _refusal(node, "it is given the number of tokens")
+            raise refusal(node, "it is given the number of tokens")
         if any(labels):
             self.labels[node] = labels
 
@@ -259,7 +174,7 @@ class _Splitter:
         self._label(new, labels)
 
     def _one_by_one(self, node: Node, wanted: dict[int, Tokens]) -> None:
-        inputs, proof = self._inputs(node), self.records[node]
+        inputs, proof = tensor_inputs(node), self.records[node]
         given = {place: tokens for place, arg in enumerate(inputs) if (tokens := self._tokens_of(arg))}
         is_known = proof is not None and len(inputs) == len(proof.inputs)
         seeds = given | {len(inputs) + place: one for place, one in wanted.items()}
@@ -276,23 +191,25 @@ class _Splitter:
             sizes = [*map(self.editor.size, labels[0].own_shape(whole, self.ranks) if labels[0] else whole)]
             is_cast = self.wholes[node].dtype != example(node.args[0]).dtype
             if not is_cast:
-                new = self.editor.add(node, "reshape" if name in _RESHAPES else "expand", node.args[0], sizes)
+                # A part may have other strides than the whole, but a write must still reach its base.
+                reshape = "view" if _torch.tensors.was_written(self.wholes[node]) and "view" in name else "reshape"
+                new = self.editor.add(node, reshape if name in _RESHAPES else "expand", node.args[0], sizes)
                 return self._replace(node, new, labels)
         try:
             self.editor.evaluate(node)
         except (RuntimeError, IndexError) as error:
-            raise _refusal(node, "it is given the number of tokens") from error
+            raise refusal(node, "it is given the number of tokens") from error
         self._label(node, labels)
         return None if any(labels) else self._agree_on_draws(node)
 
     def _on_all_tokens(self, node: Node, parts: Sequence[Node], written: Sequence[Node]) -> None:
         is_unknown = self.records[node] is None
         if is_unknown or not all(self._is_narrow(self._whole(one)) for one in parts):
-            raise _refusal(
+            raise refusal(
                 node, "the backend cannot look inside it" if is_unknown else "it is not known to treat them one by one"
             )
         if set(written).intersection(parts):
-            raise _refusal(node, "it writes to some tokens from others", "Compute a new tensor.")
+            raise refusal(node, "it writes to some tokens from others", "Compute a new tensor.")
         for part in parts:
             node.replace_input_with(part, self._gathered(part, node))
         self._agree_on_draws(node)
@@ -314,8 +231,8 @@ class _Splitter:
 
     def _keep_size(self, node: Node) -> None:
         """The model goes on seeing the size of all tokens."""
-        if _name(node) not in ("size", "sym_size", "numel", "sym_numel", "getattr", "getitem", "len", "dim"):
-            raise _refusal(node, "it reads a value or a stride")
+        if name_of(node) not in ("size", "sym_size", "numel", "sym_numel", "getattr", "getitem", "len", "dim"):
+            raise refusal(node, "it reads a value or a stride")
 
         def size(one: Any) -> Any:
             found = self.editor.size(one)
@@ -351,23 +268,23 @@ class _Splitter:
 
     def _as_part(self, node: Node, tokens: Tokens, user: Node) -> Node:
         if (own := self._tokens_of(node)) is not None and own != tokens:
-            raise _refusal(user, "its operands hold different tokens, or hold them in another dimension")
+            raise refusal(user, "its operands hold different tokens, or hold them in another dimension")
         return node if own else self._part(node, tokens, user)
 
     def _attention(self, node: Node) -> None:
-        operands, given = self._operands(node), attention_arguments(node)
+        operands, given = operands_of(node), attention_arguments(node)
         lengths = [Tokens.whole(2, self._whole(one).shape[2]) for one in operands]
         parts = [self._as_part(one, tokens, node) for one, tokens in zip(operands, lengths)]
         masks: list[Any] = [None, None, given["attn_mask"]] if given else [*node.args[3:5], None]
         if any(one and self._tokens_of(one) and example(one).is_floating_point() for one in masks):
-            raise _refusal(node, "its bias is computed from the tokens")
+            raise refusal(node, "its bias is computed from the tokens")
         query, key, value = map(self._whole, operands)
         is_grouped = are_equal(key.shape[1], value.shape[1]) and all(
             are_equal(query.shape[0], x.shape[0]) for x in (key, value)
         )
         scale, dropout = (given["scale"], given["dropout_p"]) if given else (node.args[5], 0.0)
         if not is_grouped or constant(dropout) is None or (scale is not None and constant(scale) is None):
-            raise _refusal(node, "its operands are broadcast, or its scale is computed")
+            raise refusal(node, "its operands are broadcast, or its scale is computed")
         settings = float(constant(dropout)), bool(example(given.get("is_causal"))), scale and float(constant(scale))
         sizes = (self.editor.size(one.total) for one in lengths[:2])
         masks = [one and self._gathered(one, node) for one in masks]
@@ -405,11 +322,11 @@ class _Splitter:
                 return False
             length = _torch.graphs.expression(size)
             new = replace(tokens, dim=dim, start=sympy.expand(tokens.start + first), length=length)
+            if _torch.tensors.was_written(self.wholes[node]):
+                raise refusal(node, "it takes some from a tensor that is changed in place", "Compute a new tensor.")
         result = self.editor.add(node, operator.getitem, source, tuple(index))
         if new.length != 1:
             self._replace(node, result, [new])
-        elif _torch.tensors.was_written(self.wholes[node]):
-            raise _refusal(node, "one token is taken from a tensor that is changed in place", "Compute a new tensor.")
         else:
             self._replace(node, self._sum(node, result, new, [dim], is_slice), [None])
         return True
@@ -460,7 +377,7 @@ class _Splitter:
             operands = list(arguments(node))
             if tokens := next(filter(None, map(self._tokens_of, operands)), None):
                 if tokens.dim:
-                    raise _refusal(node, "a layer of experts is given them in another dimension than the first")
+                    raise refusal(node, "a layer of experts is given them in another dimension than the first")
                 operands = [self._as_part(one, tokens, node) for one in operands]
             for user in list(node.users):
                 self.local.add(copy := editor.add(user, torch.ops.aten.alias.default, operands[arguments(user)[1]]))
@@ -482,7 +399,7 @@ class _Splitter:
         has_loss = any(one.ndim == 0 and one.is_floating_point() for one in tensors_in(list(map(example, results))))
         for place, node in enumerate(results):
             if isinstance(node, Node) and self.editor.source(node) in self.local and self.labels:
-                raise _refusal(
+                raise refusal(
                     node, "the graph breaks inside a layer of experts", 'Use experts_implementation="grouped_mm".'
                 )
             if isinstance(node, Node) and (tokens := self._tokens_of(node)):

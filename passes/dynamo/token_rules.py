@@ -19,106 +19,26 @@ from yafsdp_compile.passes.tokens import Tokens
 
 Cut = Sequence[int | None]
 
+
+def _names(text: str) -> frozenset[str]:
+    return frozenset(text.split())
+
+
 # Elementwise, though not tagged so.
-_ELEMENTWISE = frozenset(
-    [
-        "_conj",
-        "_prelu_kernel",
-        "_to_copy",
-        "alias",
-        "bernoulli",
-        "binary_cross_entropy",
-        "binary_cross_entropy_with_logits",
-        "celu",
-        "clone",
-        "complex",
-        "copy",
-        "detach",
-        "elu",
-        "empty_like",
-        "expand",
-        "exponential",
-        "fill",
-        "floor_divide",
-        "full_like",
-        "gelu",
-        "hardsigmoid",
-        "hardswish",
-        "hardtanh",
-        "huber_loss",
-        "leaky_relu",
-        "lift_fresh",
-        "log_sigmoid_forward",
-        "masked_fill",
-        "mish",
-        "mse_loss",
-        "native_dropout",
-        "normal",
-        "ones_like",
-        "polar",
-        "rand_like",
-        "randn_like",
-        "relu",
-        "rsub",
-        "silu",
-        "smooth_l1_loss",
-        "softplus",
-        "uniform",
-        "zero",
-        "zeros_like",
-        "__and__",
-        "__or__",
-        "__iand__",
-        "__ior__",
-    ]
+_ELEMENTWISE = _names(
+    """_conj _prelu_kernel _to_copy alias bernoulli binary_cross_entropy binary_cross_entropy_with_logits celu clone
+    complex copy detach elu empty_like expand exponential fill floor_divide full_like gelu hardsigmoid hardswish
+    hardtanh huber_loss leaky_relu lift_fresh log_sigmoid_forward masked_fill mish mse_loss native_dropout normal
+    ones_like polar rand_like randn_like relu rsub silu smooth_l1_loss softplus uniform zero zeros_like __and__
+    __or__ __iand__ __ior__"""
 )
-_FILLED = frozenset(
-    ["empty", "empty_strided", "full", "new_empty", "new_full", "new_ones", "new_zeros", "ones", "zeros"]
-)
-_RESHAPES = frozenset(
-    ["_reshape_alias", "_unsafe_view", "squeeze", "unsqueeze", "view", "view_as_complex", "view_as_real"]
-)
+_FILLED = _names("""empty empty_strided full new_empty new_full new_ones new_zeros ones zeros""")
+_RESHAPES = frozenset(["_reshape_alias", "_unsafe_view", "squeeze", "unsqueeze", "view"])
 # These work along the dimensions that their argument `dim` names, and may drop or add those.
-_ALONG = frozenset(
-    [
-        "_log_softmax",
-        "_safe_softmax",
-        "_softmax",
-        "all",
-        "amax",
-        "amin",
-        "any",
-        "argmax",
-        "argmin",
-        "cat",
-        "cumprod",
-        "cumsum",
-        "flip",
-        "gather",
-        "glu",
-        "linalg_vector_norm",
-        "logsumexp",
-        "max",
-        "mean",
-        "min",
-        "prod",
-        "roll",
-        "scatter",
-        "scatter_add",
-        "select",
-        "slice",
-        "sort",
-        "split",
-        "split_with_sizes",
-        "stack",
-        "std",
-        "sum",
-        "topk",
-        "unbind",
-        "unsafe_split",
-        "var",
-        "var_mean",
-    ]
+_ALONG = _names(
+    """_log_softmax _safe_softmax _softmax all amax amin any argmax argmin cat cumprod cumsum flip gather glu
+    linalg_vector_norm logsumexp max mean min prod roll scatter scatter_add select slice sort split
+    split_with_sizes stack std sum topk unbind unsafe_split var var_mean"""
 )
 _PRODUCTS: dict[str, list[Cut]] = {
     "mm": [(0, None, 0), (None, 1, 1)],
@@ -210,6 +130,8 @@ def _cuts(operation: Operation, operands: Sequence[Tensor]) -> Iterator[Cut]:
             yield dim, *[None] * (len(operands) - 1), *[dim] * len(results)
     elif name == "constant_pad_nd":
         yield from ((dim, dim) for dim in range(first.ndim) if not any(given["pad"][2 * (first.ndim - 1 - dim) :][:2]))
+    elif name in ("view_as_complex", "view_as_real"):
+        yield from ((dim, dim) for dim in range(min(first.ndim, result.ndim)))
     elif name == "repeat":
         extra = result.ndim - first.ndim
         yield from ((dim, dim + extra) for dim in range(first.ndim))

@@ -144,3 +144,10 @@ def test_bad_flags_are_refused_with_their_cause(capsys, flags, message):
     assert main(["plan", *flags.split()]) == 2
     printed = capsys.readouterr()
     assert message in printed.err and not printed.out
+
+
+def test_context_ranks_divide_the_compute_and_the_activations(plan, tmp_path):
+    flags = "--seq-len", 8192, "--whole-graph", "--hardware", matrices_only(tmp_path), "--json"
+    alone, shared = plan(*flags), plan(*flags, "--context-ranks", 8)
+    assert shared["compute_seconds"] == pytest.approx(alone["compute_seconds"] / 8, rel=0.01)
+    assert shared["peak_bytes"] < alone["peak_bytes"] / 3 and shared["bytes_sent"] > alone["bytes_sent"]

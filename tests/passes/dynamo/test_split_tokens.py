@@ -74,6 +74,7 @@ HANDLED = {
     "last real token": lambda self, y, ids: y[..., :1][torch.arange(2), ids[:, 0] % 5],
     "tokens first": lambda self, y, ids: F.layer_norm(y.transpose(0, 1).flatten(0, 1), [WIDTH]).topk(2).values,
     "products": lambda self, y, ids: torch.einsum("btd,ed->bet", F.normalize(y, dim=-1), self.places).softmax(1),
+    "complex": lambda self, y, ids: torch.view_as_real(torch.view_as_complex(y.view(2, -1, 6, 2)) * 1j),
     "in place": lambda self, y, ids: F.relu((y * 2).add_(ids[..., None]), inplace=True).type_as(y),
     "checkpoint": lambda self, y, ids: checkpoint(lambda z: z.view(2, z.size(1), 3, 4).mean(1), y, use_reentrant=False),
 }
@@ -129,6 +130,16 @@ def test_another_operator_is_refused_with_its_line(name):
     line = REFUSED[name].__code__.co_firstlineno
     with pytest.raises(ShardingError, match=rf"at {name} \(.*test_split_tokens.py:{line}\)"):
         yafsdp_compile.explain(Attends(REFUSED[name]), tokens(0), context_ranks=2, options={"inductor": False})
+
+
+def writes_to_a_slice(self, y, ids):
+    y[:, 1:].mul_(2)
+    return y
+
+
+def test_a_write_to_some_tokens_is_refused():
+    with pytest.raises(ShardingError, match="changed in place"):
+        yafsdp_compile.explain(Attends(writes_to_a_slice), tokens(0), context_ranks=2)
 
 
 def outside_the_graph():

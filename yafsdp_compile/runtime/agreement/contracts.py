@@ -142,7 +142,7 @@ class Contracts:
         step, first = self.step, self._position
         if not self._trusted or step is None or first in step.meetings:
             return []
-        self._trusted = False
+        self._is_steady = False
         last = min(meeting for meeting in step.meetings if meeting > first)
         return list(zip(step.calls[first:last], step.cues[first:last]))
 
@@ -150,7 +150,7 @@ class Contracts:
         """For a call at which ranks meet. If it was not expected, a later one's cue may still serve."""
         calls = self.current.calls if self.current else ()
         if calls[self._position : self._position + 1] != (call,):
-            self._trusted = False
+            self._is_steady = False
         if self.step is None or call not in calls[self._position :]:
             self._position -= 1
             return Cue.alone(call.binding)

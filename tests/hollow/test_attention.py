@@ -1,0 +1,35 @@
+"""Inductor makes flex attention's kernels for the shapes that users bring. No value is computed here."""
+
+import pytest
+import torch
+
+from benchmarks import hollow
+from yafsdp_compile.passes import attention_ops
+from yafsdp_compile.runtime import attention_by_blocks  # noqa: F401
+
+
+def compilations(shapes, heads, widths):
+    counts = []
+    for rows, length in shapes:
+        sizes = zip(heads, widths)
+        inputs = [torch.empty(rows, count, length, width, device="cuda", requires_grad=True) for count, width in sizes]
+        ranges = attention_ops.key_ranges(inputs[0], length, length, None, 0, None)
+        keep = torch.ones(rows, length, dtype=torch.bool, device="cuda")
+        with hollow.recording() as log:
+            attention_ops.attend(*inputs, ranges, keep, None, torch.bfloat16).sum().backward()
+        assert [one.grad.shape for one in inputs] == [one.shape for one in inputs]
+        counts.append((torch._dynamo.utils.counters["stats"]["unique_graphs"], log.host_waits))
+    return counts
+
+
+@pytest.mark.inductor
+def test_lengths_that_change_stop_compiling():
+    shapes = [(4, length) for length in (300, 520, 1024, 777, 2051, 384)]
+    counts = hollow.run(compilations, shapes, (14, 2, 2), (64, 64, 64), ranks=None)
+    assert counts[2:] == [(4, 0)] * 4, counts
+
+
+@pytest.mark.inductor
+@pytest.mark.slow
+def test_short_rows_and_values_of_another_width():
+    assert hollow.run(compilations, [(1, 5), (2, 100), (3, 129)], (4, 4, 4), (192, 192, 128), ranks=None)[-1][0] <= 6
