@@ -30,10 +30,10 @@ class _Model(nn.Module):
         super().__init__()
         self.body, self.tail = body, _HeadAndLoss(head)
 
-    def forward(self, tokens=None, targets=None, input_ids=None, labels=None):
+    def forward(self, tokens=None, targets=None, input_ids=None, labels=None, position_ids=None):
         if tokens is not None:
             return self.tail(self.body(tokens), targets)
-        hidden = self.body(input_ids=input_ids).last_hidden_state
+        hidden = self.body(input_ids=input_ids, position_ids=position_ids).last_hidden_state
         return SimpleNamespace(loss=self.tail(hidden, F.pad(labels, (0, 1), value=-100)[:, 1:]))
 
 

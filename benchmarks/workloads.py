@@ -72,7 +72,7 @@ class Workload:
             self.document // 2, 3 * self.document // 2, (2 * self.tokens // self.document,), generator=generator
         )
         positions = torch.cat([torch.arange(length) for length in lengths.tolist()])
-        return {"position_ids": positions[None, : self.tokens].to(tokens.device)}
+        return {"position_ids": positions[: self.tokens].view(1, -1).to(tokens.device)}
 
     def _hugging_face(self) -> nn.Module:
         from transformers import AutoConfig, AutoModelForCausalLM

@@ -138,6 +138,7 @@ def test_with_experts_on_their_own_ranks():
     run_cases(2, case("qwen3_moe", shard={"expert_ranks": 2}))
 
 
+@pytest.mark.slow
 @pytest.mark.inductor
 def test_through_inductor():
     run_cases(2, case("llama", inductor=True, lengths=(12, 13, 16), config={"num_hidden_layers": 3}), timeout=400)
