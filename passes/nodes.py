@@ -96,10 +96,11 @@ def constant(value: Any) -> Any:
 
 
 def attention_arguments(node: Node) -> dict[str, Any]:
-    """All of them by name, if the node calls `scaled_dot_product_attention`. Else none."""
+    """All of them by name and in order, if the node calls `scaled_dot_product_attention`. Else none."""
     if node.target is not F.scaled_dot_product_attention:
         return {}
-    return _ATTENTION_DEFAULTS | dict(zip(("query", "key", "value", *_ATTENTION_DEFAULTS), node.args)) | node.kwargs
+    given = dict.fromkeys(("query", "key", "value")) | _ATTENTION_DEFAULTS
+    return given | dict(zip(given, node.args)) | node.kwargs
 
 
 def users_line(node: Node) -> str:

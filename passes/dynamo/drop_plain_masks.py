@@ -21,7 +21,9 @@ def drop_plain_masks(graph: DynamoGraph) -> None:
         given = attention_arguments(node)
         has_mask = isinstance(given.get("attn_mask"), Node) and given["is_causal"] is False
         if has_mask and (found := formulas.boundaries(given["attn_mask"])) in (Boundaries(), Boundaries(after=0)):
+            passed = [*list(given)[: len(node.args)], *node.kwargs]
             node.args = tuple(given.pop(name) for name in ("query", "key", "value"))
-            node.kwargs = {**given, "attn_mask": None, "is_causal": found != Boundaries()}
+            kept = {name: value for name, value in given.items() if name in passed}
+            node.kwargs = {**kept, "attn_mask": None, "is_causal": found != Boundaries()}
     if formulas.known:
         editor.finish(formulas.known)

@@ -16,7 +16,7 @@ from yafsdp_compile.passes import attention_ops
 from yafsdp_compile.passes.dynamo.editing import Editor
 from yafsdp_compile.passes.dynamo.token_rules import Recording, record, tensors_in
 from yafsdp_compile.passes.markers import any_rows, full_weight, rows_like
-from yafsdp_compile.passes.nodes import arguments, attention_arguments, example, users_line
+from yafsdp_compile.passes.nodes import arguments, attention_arguments, called, example, users_line
 from yafsdp_compile.passes.tokens import Tokens
 
 _LEAVE_OUT = "Leave context_ranks out, or move that step out of the compiled code, which then gets all tokens."
@@ -72,6 +72,9 @@ def lead_up_to(
 
     def want(node: Node, tokens: Tokens) -> None:
         value, node, place = example(node), editor.source(node), 0
+        if is_blank(node):
+            wanted.setdefault(node, {}).setdefault(place, tokens)
+            return
         # A copy of a tensor that is changed in place would miss the change, and integers are cheap.
         if node in later or _torch.graphs.maybe_written(node) or not (value.is_floating_point() or value.is_complex()):
             return
@@ -83,7 +86,7 @@ def lead_up_to(
         if node in attentions:
             for operand in operands_of(node):
                 want(operand, Tokens.whole(2, example(operand).shape[2]))
-        elif node in wanted:
+        elif node in wanted and not is_blank(node):
             inputs, proof = tensor_inputs(node), records[node]
             found = proof and proof.follow({len(inputs) + place: one for place, one in wanted[node].items()})
             if not found or not any(found[: len(inputs)]):
@@ -100,6 +103,11 @@ def operands_of(node: Node) -> list[Node]:
     if any(example(one).ndim != 4 for one in operands):
         raise refusal(node, "its operands do not have four dimensions", "Pass [batch, heads, tokens, width].")
     return operands
+
+
+def is_blank(node: Node) -> bool:
+    """A new tensor that the model then fills. It can be made at the size of a part."""
+    return called(node) in ("empty", "new_empty", "new_zeros", "zeros") and not node.kwargs.get("requires_grad")
 
 
 def is_attention(node: Node) -> bool:

@@ -28,6 +28,7 @@ from yafsdp_compile.passes import context_ops, loss_ops
 from yafsdp_compile.passes.dynamo.editing import Editor
 from yafsdp_compile.passes.dynamo.find_tokens import (
     is_attention,
+    is_blank,
     lead_up_to,
     name_of,
     operands_of,
@@ -79,9 +80,9 @@ def _share_inputs(editor: Editor, context: Context) -> None:
 
 def _report_no_attention(graph: DynamoGraph, editor: Editor) -> None:
     for node in editor.nodes:
-        shape = getattr(example(node), "shape", ())
-        if name_of(node) in ("softmax", "flex_attention") and (
-            not shape or (len(shape) == 4 and are_equal(*shape[2:]))
+        shape = [*map(_torch.dry_runs.size_hint, getattr(example(node), "shape", ()))]
+        if name_of(node) == "flex_attention" or (
+            name_of(node) == "softmax" and len(shape) == 4 and shape[3] >= shape[2] > 1
         ):
             remedy = 'Call scaled_dot_product_attention. In transformers, that is attn_implementation="sdpa".'
             raise refusal(node, "it is attention of another kind than torch's", remedy)
@@ -144,6 +145,11 @@ class _Splitter:
             self._in_experts(node)
         elif node in self.attentions:
             self._attention(node)
+        elif wanted and is_blank(node):
+            whole = self.wholes[node]
+            sizes = [*map(self.editor.size, wanted[0].own_shape(whole.shape, self.ranks))]
+            make = torch.empty if "empty" in called(node) else torch.zeros
+            self._replace(node, self.editor.add(node, make, sizes, dtype=whole.dtype, device=whole.device), [wanted[0]])
         elif not wanted and not self.labels.keys() & sources:
             self._agree_on_draws(node)
         elif isinstance(self.wholes[node], _SIZES):

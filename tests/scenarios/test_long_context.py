@@ -1,13 +1,16 @@
 """Ranks that divide a sequence get the loss and the gradients of one process."""
 
 import functools
+import re
 
 import pytest
 import torch
+import torch.distributed as dist
 from torch.distributed.device_mesh import init_device_mesh
 
 import yafsdp_compile
-from tests.harness import assert_matches, compiled, run_cases
+from tests.harness import assert_matches, assert_same_weights, compiled, new_mesh, run_cases
+from yafsdp_compile.llama import Llama, LlamaShape
 
 pytestmark = pytest.mark.extras
 
@@ -28,6 +31,18 @@ KINDS = {
     "gpt2": {"attn_pdrop": 0.0, "embd_pdrop": 0.0, "resid_pdrop": 0.0, "n_positions": 64},
     "phi3": {"intermediate_size": 48, "num_key_value_heads": 2},
     "gpt_neox": {"intermediate_size": 48},
+    "deepseek_v3": {
+        **{
+            "num_key_value_heads": 4,
+            "kv_lora_rank": 8,
+            "q_lora_rank": 8,
+            "qk_rope_head_dim": 4,
+            "qk_nope_head_dim": 8,
+            "v_head_dim": 8,
+        },
+        **{"num_hidden_layers": 2, "first_k_dense_replace": 1, "intermediate_size": 48, "moe_intermediate_size": 16},
+        **{"n_routed_experts": 4, "num_experts_per_tok": 2, "n_group": 1, "topk_group": 1},
+    },
     "mixtral": {**EXPERTS, "num_local_experts": 4},
     "qwen3_moe": {**EXPERTS, "num_experts": 4, "moe_intermediate_size": 16},
 }
@@ -130,8 +145,70 @@ def test_with_other_features(settings):
     run_cases(2, case("llama", **settings))
 
 
+def at_the_least_memory():
+    """One group repeats its exchanges in backward, and the other, with a shorter batch, need not."""
+    shape = LlamaShape(width=16, layers=3, heads=2, mlp=96, vocabulary=50)
+
+    def step(model, rank, number, lengths=(901, 40)):
+        ids = batch(rank // 2 + 10 * number, lengths[rank // 2], "plain", 1)["input_ids"]
+        (loss := model(ids, ids)).backward()
+        return loss
+
+    def fitted(model, peak):
+        yafsdp_compile.shard(model, mesh=new_mesh(), context_ranks=2)
+        return torch.compile(model, backend="yafsdp", options={"peak_memory": peak, "inductor": False})
+
+    with pytest.raises(Exception, match="needs at least") as caught:
+        step(fitted(Llama(shape), 1), 0, 0)
+    least = int(re.search(r"at least (\d+) bytes", str(caught.value))[1])
+    del caught
+    torch.compiler.reset()
+    model = assert_matches(lambda: Llama(shape), step, lambda model: fitted(model, least))
+    graphs = yafsdp_compile.explain(model).regions[1].graphs
+    assert (graphs.backward.code.count("all_to_all.default") > 4) == (dist.get_rank() < 2)
+
+
+def test_groups_that_plan_apart():
+    run_cases(4, at_the_least_memory)
+
+
+def under_autocast_with_evaluation_and_an_export(folder):
+    def step(model, rank, number):
+        with torch.autocast("cpu", torch.bfloat16):
+            loss = model(**batch(number, 13, "packed")).loss
+        loss.backward()
+        return loss
+
+    def evaluate(model):
+        with torch.inference_mode():
+            return model(**batch(9, 13, "left")).logits.clone()
+
+    def prepare(model):
+        return compiled(yafsdp_compile.shard(model, context_ranks=2))
+
+    model = assert_matches(lambda: build("llama"), step, prepare, steps=2, between=evaluate, rtol=0.05, atol=0.01)
+    yafsdp_compile.export(model, folder)
+    assert_same_weights(model, type(build("llama")).from_pretrained(folder), rtol=0, atol=0)
+
+
+def test_autocast_evaluation_and_an_export(tmp_path):
+    run_cases(2, functools.partial(under_autocast_with_evaluation_and_an_export, tmp_path))
+
+
 def test_two_groups_on_a_hybrid_mesh():
     run_cases(4, case("llama", mesh=(2, 2), micro=2), case("llama", ranks=4, mesh=(2, 2)))
+
+
+def test_explain_divides_a_mixture_of_experts():
+    model, given = build("mixtral", output_router_logits=False), batch(0, 12, "plain")
+    alone, shared = (
+        yafsdp_compile.explain(model, **given, world_size=4, context_ranks=n).regions[0].graphs for n in (1, 4)
+    )
+    rows = [
+        [node.meta["val"].shape[0] for node in one.forward.graph.nodes if "grouped_mm" in node.name]
+        for one in (alone, shared)
+    ]
+    assert rows == [[48, 48], [12, 12]]
 
 
 def test_with_experts_on_their_own_ranks():

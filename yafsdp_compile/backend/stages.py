@@ -50,7 +50,7 @@ def start_graph(
     layouts: dict[int, Layout],
     device: torch.device,
     options: Options,
-    context: Context | None,
+    context: Context | None = None,
 ) -> DynamoGraph:
     _torch.dynamo.detach_dynamo_graph(module)
     chunks_loss = options.chunk_loss and options.peak_memory is not None and bool(layouts)

@@ -55,7 +55,9 @@ class StandIn(TorchFunctionMode):
         for module in model.modules():
             self.memo[id(module)] = self.memo[id(_torch.stack.unwrap(module))]
         for module in modules:
-            self._fill(module, precision.param_dtype)
+            self._fill(module)
+        for module in modules:
+            self._install_reads(self.memo[id(module)], precision.param_dtype)
 
     def compiled(self, backend: Callable[..., Any]) -> Callable[..., Any]:
         """The copy, compiled where and how the original is, or else as a whole.
@@ -91,11 +93,13 @@ class StandIn(TorchFunctionMode):
             return self.convert(args[0]).requires_grad_(args[0].requires_grad)
         return func(*args, **(kwargs or {}))
 
-    def _fill(self, module: nn.Module, dtype: torch.dtype | None) -> None:
+    def _fill(self, module: nn.Module) -> None:
         new = self.memo[id(module)]
         for key, value in vars(module).items():
             if key not in (_torch.stack.COMPILED_CALL, "quant_state") and not key.startswith("_yafsdp"):
                 vars(new)[key] = self.copy(value)
+
+    def _install_reads(self, new: nn.Module, dtype: torch.dtype | None) -> None:
         own = _torch.tensors.own_parameters(new)
         if names := tuple(name for name, value in own.items() if id(value) in self.weights):
             install_reads(
