@@ -123,8 +123,25 @@ def test_architectures_on_four_ranks(kind, form):
     run_cases(4, case(kind, form, 4))
 
 
+def any_length_compiles_once(layers, **settings):
+    graphs = torch._dynamo.utils.counters["stats"]
+    before = graphs["unique_graphs"]
+    matches(
+        "llama",
+        lengths=(12, 13, 16, 9, 22, 35),
+        config={"num_hidden_layers": layers, **settings.pop("config", {})},
+        **settings,
+    )
+    assert graphs["unique_graphs"] - before == 2
+
+
 def test_lengths_that_change():
-    run_cases(2, case("llama", lengths=(12, 13, 16, 9), config={"num_hidden_layers": 3}))
+    one_head = {"num_attention_heads": 1, "num_key_value_heads": 1}
+    run_cases(
+        2,
+        functools.partial(any_length_compiles_once, 3),
+        functools.partial(any_length_compiles_once, 1, config=one_head),
+    )
 
 
 def test_a_cache_of_keys():
@@ -218,4 +235,4 @@ def test_with_experts_on_their_own_ranks():
 @pytest.mark.slow
 @pytest.mark.inductor
 def test_through_inductor():
-    run_cases(2, case("llama", inductor=True, lengths=(12, 13, 16), config={"num_hidden_layers": 3}), timeout=400)
+    run_cases(2, functools.partial(any_length_compiles_once, 3, inductor=True), timeout=400)
