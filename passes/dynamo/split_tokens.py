@@ -214,8 +214,14 @@ class _Splitter:
             raise refusal(
                 node, "the backend cannot look inside it" if is_unknown else "it is not known to treat them one by one"
             )
-        if set(written).intersection(parts):
-            raise refusal(node, "it writes to some tokens from others", "Compute a new tensor.")
+        # A view of the gathered copy would not see a write to the part, nor the part one to the view.
+        changed = {
+            _torch.tensors.storage_id(one) for one in tensors_in(self.wholes[node]) if _torch.tensors.was_written(one)
+        }
+        if set(written).intersection(parts) or any(
+            _torch.tensors.storage_id(self._whole(one)) in changed for one in parts
+        ):
+            raise refusal(node, "some of them are changed in place", "Compute a new tensor.")
         for part in parts:
             node.replace_input_with(part, self._gathered(part, node))
         self._agree_on_draws(node)

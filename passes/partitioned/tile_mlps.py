@@ -84,6 +84,8 @@ def _keeps_rows(node: Node, rows: Any) -> bool:
     is_elementwise = torch.Tag.pointwise in getattr(node.target, "tags", ()) or node.target in _ELEMENTWISE
     if not (is_elementwise or node.target in _RESHAPES or node.target is operator.getitem) or not _is_like(node, rows):
         return False
+    if node.target in _RESHAPES:
+        return _is_like(node.all_input_nodes[0], rows)
     return torch.Tag.nondeterministic_seeded not in getattr(node.target, "tags", ())
 
 
@@ -125,6 +127,9 @@ def _tile(graph: Graph, members: Sequence[Node]) -> None:
     own, rows = set(members), _value(members[0]).shape[0]
     exits = [node for node in members if not own.issuperset(node.users) or not node.users]
     if not all(node.target in (*_PRODUCTS, aten.sum.dim_IntList) for node in exits):
+        return
+    # A tile would see only a part of such a sum.
+    if any(_sums_tokens(node) and own.intersection(node.users) for node in members):
         return
     # It goes just before the first use of a result. What it reads must be there by then.
     place = min(user for node in exits for user in node.users if user not in own)

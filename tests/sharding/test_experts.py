@@ -87,7 +87,7 @@ def blocks_share_one_graph_whatever_the_routing():
     assert torch._dynamo.utils.counters["stats"]["unique_graphs"] == 1
     regions = yafsdp.explain(model).regions
     assert len(regions) == 6 and len({id(region.graphs.forward) for region in regions}) == 3
-    assert len(program_of(regions[1].graphs, backward=True).exchanges) == 2
+    assert len(program_of(regions[1].graphs, backward=True).routes) == 2
     assert len(model.layers[0].experts.up.to_local()) * dist.get_world_size() == 4
 
 

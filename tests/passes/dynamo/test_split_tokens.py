@@ -137,9 +137,15 @@ def writes_to_a_slice(self, y, ids):
     return y
 
 
-def test_a_write_to_some_tokens_is_refused():
+def writes_to_a_view_of_few_numbers(self, y, ids):
+    (sums := y.sum(-1))[:, ::2].mul_(2)
+    return sums
+
+
+@pytest.mark.parametrize("after", [writes_to_a_slice, writes_to_a_view_of_few_numbers])
+def test_a_write_to_some_tokens_is_refused(after):
     with pytest.raises(ShardingError, match="changed in place"):
-        yafsdp_compile.explain(Attends(writes_to_a_slice), tokens(0), context_ranks=2)
+        yafsdp_compile.explain(Attends(after), tokens(0), context_ranks=2)
 
 
 def outside_the_graph():

@@ -83,6 +83,19 @@ def test_wide_activations_that_are_saved_stay_whole():
         assert (len(one.forward.graph.nodes) > before) == changes
 
 
+class Centred(Gated):
+    def mlp(self, x):
+        wide = self.up(x[0])
+        return self.down(wide - wide.sum(0))[None]
+
+
+def test_an_mlp_that_mixes_tokens_stays_whole():
+    graphs = replace(trace(Centred(), torch.randn(ROWS, WIDTH), before=tile_mlps), tiled=True)
+    before = len(graphs.forward.graph.nodes)
+    tile_mlps(graphs)
+    assert len(graphs.forward.graph.nodes) == before
+
+
 def matches(block, inductor=False, passes=TIGHT, rows=(ROWS,)):
     prepare = functools.partial(compiled, inductor=inductor, options={"passes": [want_tiles, *passes]})
     model = assert_matches(lambda: Stack(1, block), functools.partial(step, rows=rows), prepare)
