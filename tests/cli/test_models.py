@@ -4,7 +4,9 @@ import json
 import pytest
 import torch
 
+from yafsdp_compile.cli.jobs import Job, explain_job
 from yafsdp_compile.cli.models import find_model
+from yafsdp_compile.schedule.hardware import PROFILES
 
 CONFIG = {
     "model_type": "llama",
@@ -140,3 +142,27 @@ def test_code_that_comes_with_a_model_is_refused(tmp_path):
     pytest.importorskip("transformers")
     with pytest.raises(ValueError, match="never run"):
         read(tmp_path, {**CONFIG, "model_type": "homemade", "auto_map": {"AutoConfig": "config.Homemade"}})
+
+
+@pytest.mark.extras
+@pytest.mark.parametrize("kind", ["qwen3_vl", "qwen2_5_vl", "mllama"])
+def test_a_language_model_without_a_class_of_its_own_is_planned(tmp_path, kind):
+    transformers = pytest.importorskip("transformers")
+    rotary = {"rope_type": "default", "rope_theta": 1e4, "mrope_section": [4, 2, 2]}
+    own = {"cross_attention_layers": [1]} if kind == "mllama" else {"rope_parameters": rotary, "head_dim": 16}
+    sizes = {key: value for key, value in CONFIG.items() if key != "model_type"}
+    config = transformers.AutoConfig.for_model(kind, text_config={**sizes, **own, "pad_token_id": 0})
+    config.save_pretrained(tmp_path)
+    with torch.device("meta"):
+        whole = transformers.AutoModelForImageTextToText.from_config(config)
+    model = find_model(str(tmp_path))
+    assert shapes(model.build().model) == shapes(torch.nn.ModuleList([whole.model.language_model, whole.lm_head]))
+    report = explain_job(model, Job(ranks=2, seq_len=32), PROFILES["a100-80gb"])
+    assert report.step_seconds > 0 and not any(region.eager for region in report.regions)
+
+
+@pytest.mark.extras
+@pytest.mark.parametrize(("kind", "note"), [("llama4_text", "Every expert"), ("qwen3_next", "Linear attention")])
+def test_kernels_that_a_run_may_replace_are_named(tmp_path, kind, note):
+    pytest.importorskip("transformers")
+    assert read(tmp_path, {**CONFIG, "model_type": kind, "pad_token_id": 0}).notes[0].startswith(note)

@@ -150,4 +150,6 @@ def test_context_ranks_divide_the_compute_and_the_activations(plan, tmp_path):
     flags = "--seq-len", 8192, "--whole-graph", "--hardware", matrices_only(tmp_path), "--json"
     alone, shared = plan(*flags), plan(*flags, "--context-ranks", 8)
     assert shared["compute_seconds"] == pytest.approx(alone["compute_seconds"] / 8, rel=0.01)
+    assert shared["tokens_per_second"] == pytest.approx(alone["tokens_per_second"], rel=0.01)
+    assert alone["tokens_per_second"] == pytest.approx(8 * 8192 / alone["step_seconds"])
     assert shared["peak_bytes"] < alone["peak_bytes"] / 3 and shared["bytes_sent"] > alone["bytes_sent"]

@@ -41,7 +41,7 @@ def _parser() -> argparse.ArgumentParser:
         return commands.add_parser(name, help=text, description=text).add_argument
 
     add = command("plan", "Simulate a training step: its time, its memory, and whether it fits.")
-    add("model", help=f"a Hugging Face config.json, its folder, or one of {', '.join(PRESETS)}")
+    add("model", help=f"a name on the Hugging Face Hub, a config.json, its folder, or one of {', '.join(PRESETS)}")
     add("--ranks", type=_count(2, 2**17), default=8, help="devices in all (default: 8)")
     add("--seq-len", type=_count(1, 2**24), default=2048, help="tokens in a sequence (default: 2048)")
     add("--batch-size", type=_count(1, 2**16), default=1, help="sequences on each rank or context group (default: 1)")

@@ -39,6 +39,11 @@ class Job:
     expert_ranks: int | None = None
     context_ranks: int | None = None
 
+    @property
+    def tokens(self) -> int:
+        """In one step of the whole job."""
+        return self.ranks // (self.context_ranks or 1) * self.batch_size * self.seq_len
+
 
 def explain_job(model: Model, job: Job, hardware: Hardware) -> Report:
     tokens = torch.empty(job.batch_size, job.seq_len, dtype=torch.int64, device="meta")

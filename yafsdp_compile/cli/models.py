@@ -11,8 +11,9 @@ from typing import Any
 
 import torch
 
+from yafsdp_compile.cli.hub import fetch_config, is_hub_name
 from yafsdp_compile.cli.parts import Parts
-from yafsdp_compile.cli.transformers_models import from_config, language_model
+from yafsdp_compile.cli.transformers_models import assumed_kernels, from_config, language_model
 from yafsdp_compile.llama import Llama, LlamaShape
 from yafsdp_compile.names import nearest
 
@@ -56,10 +57,12 @@ def find_model(source: str) -> Model:
     if (name := source.lower()) in PRESETS:
         return replace(_llama(name, PRESETS[name]), notes=(CODE_LLAMA_NOTE,) if name == "llama2-34b" else ())
     path = Path(source).expanduser()
+    if not path.exists() and is_hub_name(source):
+        path = fetch_config(source)
     if not source or not path.exists():
         raise ValueError(
             f"{source!r} is neither a preset nor a path. Did you mean {nearest(source, PRESETS)!r}? Give one "
-            f"of {', '.join(PRESETS)}, or a config.json on disk."
+            f"of {', '.join(PRESETS)}, a config.json on disk, or a name on the Hub such as openai-community/gpt2."
         )
     path = path / "config.json" if path.is_dir() else path
     try:
@@ -69,10 +72,10 @@ def find_model(source: str) -> Model:
         if config["model_type"] == "llama" and not (config.get("attention_bias") or config.get("mlp_bias")):
             model = _llama(source, _llama_shape(config))
         else:
-            model = Model(source, *from_config(config), keywords={"use_cache": False})
+            model = Model(source, *from_config(config, bool(nested)), keywords={"use_cache": False})
     except ValueError as error:
         raise ValueError(f"Cannot use {path}: {error}") from None
-    notes = []
+    notes = [*assumed_kernels(config)]
     if nested:
         notes.append("Only the language model (text_config) is counted. Other parts, such as vision, are left out.")
     if stored.get("quantization_config"):

@@ -54,6 +54,7 @@ def run(arguments: argparse.Namespace) -> int:
     report.notes = [*report.notes, *_verdict(outcome, hardware, remedies)]
     if arguments.json:
         facts = {key: value for key, value in facts.items() if key not in ("regions", "buckets")}
+        facts["tokens_per_second"] = job.tokens / report.step_seconds
         changes = [
             {"flags": _flags(job, each.job), "step_seconds": each.step_seconds, "peak_bytes": each.peak_bytes}
             for each in remedies

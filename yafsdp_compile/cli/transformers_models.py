@@ -3,11 +3,12 @@
 from __future__ import annotations
 
 import copy
-from collections.abc import Callable
+import textwrap
+from collections.abc import Callable, Iterator
 from typing import Any
 
 import torch
-from torch import nn
+from torch import Tensor, nn
 
 from yafsdp_compile.cli.parts import Parts
 
@@ -63,7 +64,7 @@ def _keeps_null(kind: Any, key: str) -> bool:
 
 
 def _refusal(task: str, error: Exception) -> ValueError:
-    reason = " ".join(str(error).split())[:200].rstrip(".")
+    reason = textwrap.shorten(str(error), 200, placeholder=" [...]").rstrip(".")
     if isinstance(error, KeyError):
         reason = f"it does not know the value {reason}"
     return ValueError(
@@ -71,8 +72,37 @@ def _refusal(task: str, error: Exception) -> ValueError:
     )
 
 
-def from_config(stored: dict[str, Any]) -> tuple[int, Callable[[], Parts]]:
-    """The number of layers, and a function that builds the model."""
+def assumed_kernels(stored: dict[str, Any]) -> Iterator[str]:
+    """Notes on layers for which a run may have faster kernels than the code that is traced."""
+    kind, layers = stored["model_type"], str(stored.get("layer_types"))
+    if kind.startswith("llama4"):
+        yield "Every expert is priced for every token, as transformers runs Llama 4. Other kernels are faster."
+    if "linear_attention" in layers or "mamba" in layers + kind or kind == "qwen3_next":
+        yield (
+            "Linear attention and state-space layers are priced as transformers' plain PyTorch code. With "
+            "flash-linear-attention or mamba-ssm installed, a run takes less time and memory."
+        )
+
+
+class _WithHead(nn.Module):
+    """The language model of one with several parts, where transformers has no class for just that."""
+
+    def __init__(self, backbone: Any) -> None:
+        super().__init__()
+        self.model, self.config, table = backbone, backbone.config, backbone.get_input_embeddings()
+        self.lm_head = nn.Linear(self.config.hidden_size, self.config.vocab_size, bias=False)
+        if getattr(self.config, "tie_word_embeddings", False):
+            self.lm_head.weight = table.weight
+
+    def get_output_embeddings(self) -> nn.Module:
+        return self.lm_head
+
+    def forward(self, tokens: Tensor, **keywords: Any) -> Tensor:
+        return self.lm_head(self.model(input_ids=tokens, **keywords).last_hidden_state)
+
+
+def from_config(stored: dict[str, Any], is_part: bool = False) -> tuple[int, Callable[[], Parts]]:
+    """The number of layers, and a function that builds the model. It `is_part` if it comes from a `text_config`."""
     kind = _config_class(stored["model_type"])
     import transformers
 
@@ -87,9 +117,13 @@ def from_config(stored: dict[str, Any]) -> tuple[int, Callable[[], Parts]]:
         try:
             config = kind.from_dict(copy.deepcopy(settings))
             with torch.device("meta"):
-                model = transformers.AutoModelForCausalLM.from_config(
-                    config, dtype=torch.float32, trust_remote_code=False
-                )
+                if is_part and kind not in transformers.MODEL_FOR_CAUSAL_LM_MAPPING:
+                    backbone = getattr(transformers, kind.__name__.removesuffix("Config") + "Model")(config)
+                    model: Any = _WithHead(backbone)
+                else:
+                    model = backbone = transformers.AutoModelForCausalLM.from_config(
+                        config, dtype=torch.float32, trust_remote_code=False
+                    )
         except Exception as error:
             raise _refusal("build a causal language model from it", error) from None
         lists = [module for module in model.modules() if isinstance(module, nn.ModuleList)]
@@ -100,7 +134,7 @@ def from_config(stored: dict[str, Any]) -> tuple[int, Callable[[], Parts]]:
             # Unable to see that nothing is padded, transformers would build a full mask. It builds none for an
             # attention function that it does not know.
             transformers.AttentionInterface.register("maskless", transformers.AttentionInterface()["sdpa"])
-            model.set_attn_implementation("maskless")
+            backbone.set_attn_implementation("maskless")
         return Parts(model.train(), list(blocks), head)
 
     return len(build().blocks), build
