@@ -39,7 +39,7 @@ def structural_key(
 
     def key(value: Any) -> object:
         if isinstance(value, Node):
-            return numbers[value] if value in numbers else _describe(value.meta["example_value"])
+            return numbers[value] if value in numbers else describe(value.meta["example_value"])
         if isinstance(value, (tuple, list)):
             return type(value), *map(key, value)
         if isinstance(value, dict):
@@ -71,7 +71,7 @@ def structural_key(
             called, args = key(target), _without_sizes(args) if _torch.graphs.is_checkpoint(node) else args
         steps.append((node.op, called, key(args), key(_torch.graphs.keywords(node)), notes(node.meta)))
         numbers[node] = len(numbers)
-    return tuple((weights.get(node), _describe(node.meta.get("example_value"))) for node in inputs), tuple(steps)
+    return tuple((weights.get(node), describe(node.meta.get("example_value"))) for node in inputs), tuple(steps)
 
 
 def _without_sizes(args: Iterable[Any]) -> tuple[Any, ...]:
@@ -115,7 +115,7 @@ class _Object:
         return self.value is other.value or (not isinstance(self.value, Tensor) and (self.value == other.value) is True)
 
 
-def _describe(value: Any) -> object:
+def describe(value: Any) -> object:
     """Sizes count by their symbols, because compiling one part adds guards on its own only."""
     if not isinstance(value, Tensor):
         return (

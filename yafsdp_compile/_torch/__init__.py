@@ -14,6 +14,7 @@ from yafsdp_compile._torch import (
     optimizers,
     stack,
     tensors,
+    translator,
 )
 
 __all__ = [
@@ -30,6 +31,7 @@ __all__ = [
     "optimizers",
     "stack",
     "tensors",
+    "translator",
 ]
 
 SLOW_IMPORTS = ("torch._dynamo", "torch._inductor.compile_fx", "torch.distributed.tensor")

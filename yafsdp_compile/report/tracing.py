@@ -118,7 +118,8 @@ class _Tracer:
             self.eager_read,
             splits := setup.target.topology.context_ranks > 1,
         )
-        context = tracing_context(model, splits or any(one.layout.expert_ranks > 1 for one in setup.weights.values()))
+        exchanges = splits or any(one.layout.expert_ranks > 1 for one in setup.weights.values())
+        context = tracing_context(stand_in.memo[id(model)], self.options.share_blocks, exchanges)
         self.weights = stand_in.weights
         args, kwargs = [stand_in.copy(arg) for arg in args], {k: stand_in.copy(v) for k, v in kwargs.items()}
         if (dtype := setup.precision.param_dtype) is not None:

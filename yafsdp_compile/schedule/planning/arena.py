@@ -2,9 +2,8 @@
 
 from __future__ import annotations
 
-import heapq
 from bisect import bisect_right
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass
 
 NEVER = 1 << 30
@@ -46,24 +45,23 @@ class ArenaModel:
         first = bisect_right(self._offsets, offset) - 1
         return self._leases[first : bisect_right(self._offsets, offset + nbytes - 1)]
 
-    def candidates(self, nbytes: int, taken: Sequence[tuple[int, int]], origin: int | None) -> Iterator[int]:
+    def candidates(self, nbytes: int, taken: Sequence[tuple[int, int]], origin: int | None) -> list[int]:
         """Offsets where `nbytes` fit without touching the `taken` (offset, size) ranges.
 
         With an `origin`, they lie multiples of `nbytes` from it.
         """
         offsets = self._offsets
         if len(offsets) > _CANDIDATES:
-            leases = self._leases
-            best = heapq.nlargest(_CANDIDATES, range(len(offsets)), key=lambda i: leases[i].next_use)
-            offsets = [offsets[i] for i in best]
+            uses = [lease.next_use for lease in self._leases]
+            offsets = [offsets[i] for i in sorted(range(len(uses)), key=uses.__getitem__, reverse=True)[:_CANDIDATES]]
         offsets = [*offsets, self.end - nbytes, *(start + size for start, size in taken)]
         if origin is not None and nbytes:
             below = [offset - (offset - origin) % nbytes for offset in offsets]
             offsets = [*{*below, *(offset + nbytes for offset in below)}]
-        for offset in offsets:
-            inside = self.start <= offset and offset + nbytes <= self.end
-            if inside and all(offset + nbytes <= start or start + size <= offset for start, size in taken):
-                yield offset
+        offsets = [offset for offset in offsets if self.start <= offset <= self.end - nbytes]
+        for start, size in taken:
+            offsets = [offset for offset in offsets if offset + nbytes <= start or start + size <= offset]
+        return offsets
 
     def occupy(self, lease: Lease) -> None:
         if lease.nbytes == 0:

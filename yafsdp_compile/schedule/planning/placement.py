@@ -7,8 +7,8 @@ a growing budget moves from ZeRO-3 to ZeRO-2 one bucket at a time.
 
 from __future__ import annotations
 
-from collections.abc import Sequence
-from dataclasses import dataclass
+from collections.abc import Iterable, Iterator, Sequence
+from typing import NamedTuple
 
 from yafsdp_compile.schedule.planning.arena import NEVER, ArenaModel, Lease
 from yafsdp_compile.schedule.planning.types import Bucket, Event, EventKind, Plan, Policy, Stage
@@ -24,15 +24,14 @@ def minimum_bytes(buckets: Sequence[Bucket], stages: Sequence[Stage]) -> int:
 
 
 def place(buckets: Sequence[Bucket], stages: Sequence[Stage], budget: int, policy: Policy) -> Plan:
-    assert budget >= minimum_bytes(buckets, stages)
     placer = _Placer(buckets, stages, budget, policy)
+    assert all(sum(need.nbytes for need in needs) <= budget - placer.arena.start for needs in placer.needs)
     for now in range(len(stages)):
         placer.place_stage(now)
     return Plan(tuple(buckets), tuple(stages), placer.events(), placer.arena_bytes, policy)
 
 
-@dataclass(frozen=True)
-class _Need:
+class _Need(NamedTuple):
     bucket: int
     nbytes: int
     gradient: bool
@@ -60,6 +59,10 @@ class _Placer:
         self.latest_start = 0
         # The next need that takes most of the arena: in how many stages it comes, and its bytes.
         self.coming = 0, 0
+        self.needs = [_needs(buckets, stage) for stage in stages]
+        self.large = [
+            max((n.nbytes for n in needs if self._is_large(n) and not n.gradient), default=0) for needs in self.needs
+        ]
         self.uses: dict[int, list[int]] = {}
         for now, stage in enumerate(stages):
             for bucket in stage.reads:
@@ -73,7 +76,7 @@ class _Placer:
             if self.buckets[bucket].pool:
                 kept = self.uses[bucket][0] < now and self.policy.keep
                 self._gather(bucket, 0, start=now, wait=now, kept=kept)
-        needs = _needs(self.buckets, stage)
+        needs = self.needs[now]
         self.coming = self._next_large(now) if self.policy.slots else (0, 0)
         offsets = self._choose_offsets(needs, now)
         resident = [need for need in needs if self._resident(need, now) == offsets[need]]
@@ -87,9 +90,9 @@ class _Placer:
                 self._lease(need, offsets[need], now)
 
     def _next_large(self, now: int) -> tuple[int, int]:
-        for distance, later in enumerate(self.stages[now + 1 : now + 2 + self.policy.prefetch], 1):
-            if large := [one.nbytes for one in _needs(self.buckets, later) if self._is_large(one) and not one.gradient]:
-                return distance, max(large)
+        for distance, large in enumerate(self.large[now + 1 : now + 2 + self.policy.prefetch], 1):
+            if large:
+                return distance, large
         return 0, 0
 
     def _resident(self, need: _Need, now: int) -> int | None:
@@ -104,7 +107,7 @@ class _Placer:
         for need in sorted(set(needs) - set(offsets), key=lambda n: (-n.nbytes, n.bucket, n.gradient)):
             taken = [(offset, other.nbytes) for other, offset in offsets.items()]
             candidates = self.arena.candidates(need.nbytes, taken, self._origin(need))
-            costs = [self._cost(need, offset, now) for offset in candidates]
+            costs = [*self._costs(need, candidates, now)]
             if not costs:
                 break
             offsets[need] = min(costs)[-1]
@@ -131,18 +134,21 @@ class _Placer:
         earlier = self.gathered.get(need.bucket)
         return max(now - self.policy.prefetch, self.latest_start, earlier.free if earlier else 0)
 
-    def _cost(self, need: _Need, offset: int, now: int) -> tuple[float, int, int, int]:
-        leases = self.arena.leases_in(offset, need.nbytes)
-        ready = max((lease.wait for lease in leases), default=0)
-        next_use = min((lease.next_use for lease in leases), default=NEVER)
-        harm = max(0, ready - self._wanted_start(need, now)) + _EVICTION_STAGES * (next_use < len(self.stages))
-        distance, large = self.coming
-        if large and not self._is_large(need):
-            # That one will take the top. It can be prefetched if the stages just before it have the rest to themselves.
-            is_below = offset + need.nbytes <= self.arena.end - large
-            harm += is_below != (distance == 1 or distance * need.nbytes <= self.arena.end - self.arena.start - large)
-        # Among equals take the range freed last, which leaves the others to earlier prefetches.
-        return harm, -next_use, -ready, offset
+    def _costs(self, need: _Need, offsets: Iterable[int], now: int) -> Iterator[tuple[float, int, int, int]]:
+        arena, wanted, end = self.arena, self._wanted_start(need, now), len(self.stages)
+        distance, large = (0, 0) if self._is_large(need) else self.coming
+        # A large need will take the top. It can be prefetched if the stages just before it have the rest to themselves.
+        belongs_below = distance == 1 or distance * need.nbytes <= arena.end - arena.start - large
+        for offset in offsets:
+            ready, next_use = 0, NEVER
+            for lease in arena.leases_in(offset, need.nbytes):
+                ready = lease.wait if lease.wait > ready else ready
+                next_use = lease.next_use if lease.next_use < next_use else next_use
+            harm = (ready > wanted) * (ready - wanted) + _EVICTION_STAGES * (next_use < end)
+            if large:
+                harm += (offset + need.nbytes <= arena.end - large) != belongs_below
+            # Among equals take the range freed last, which leaves the others to earlier prefetches.
+            yield harm, -next_use, -ready, offset
 
     def _lease(self, need: _Need, offset: int, now: int) -> None:
         previous = self.arena.leases_in(offset, need.nbytes)
