@@ -5,6 +5,7 @@
 
 import gc
 import importlib
+import logging
 import os
 import zlib
 from pathlib import Path
@@ -36,6 +37,14 @@ def pytest_collection_modifyitems(config, items):
         left_out = [item for item in slow if zlib.crc32(item.nodeid.encode()) % parts != part % parts]
         config.hook.pytest_deselected(items=left_out)
         items[:] = [item for item in items if item not in left_out]
+
+
+@pytest.hookimpl(wrapper=True, trylast=True)
+def pytest_runtest_call():
+    # pytest adds its handlers to every logger, and torch then prints each graph for tlparse.
+    trace = logging.getLogger("torch.__trace")
+    trace.handlers = [one for one in trace.handlers if not type(one).__module__.startswith("_pytest")]
+    return (yield)
 
 
 def pytest_collectstart():

@@ -1,5 +1,6 @@
 """A torch.compile backend for fully sharded data-parallel training."""
 
+import importlib
 from typing import TYPE_CHECKING, Any
 
 from yafsdp_compile.errors import RankMismatchError, ShardingError
@@ -8,7 +9,7 @@ from yafsdp_compile.sharding.shard import shard
 from yafsdp_compile.weights import export, full_weights, initialize, load, load_checkpoint, save_checkpoint
 
 if TYPE_CHECKING:
-    from yafsdp_compile.report import explain
+    from yafsdp_compile.report import explain, monitor
 
 __all__ = [
     "RankMismatchError",
@@ -19,6 +20,7 @@ __all__ = [
     "initialize",
     "load",
     "load_checkpoint",
+    "monitor",
     "no_sync",
     "save_checkpoint",
     "shard",
@@ -29,8 +31,6 @@ __all__ = [
 
 def __getattr__(name: str) -> Any:
     # Training needs neither the reports nor the simulator, so they load on first use.
-    if name == "explain":
-        from yafsdp_compile.report import explain
-
-        return explain
+    if name in ("explain", "monitor"):
+        return getattr(importlib.import_module("yafsdp_compile.report"), name)
     raise AttributeError(f"module {__name__!r} has no attribute {name!r}")

@@ -34,6 +34,7 @@ class Job:
     # The rest is for yafsdp alone. Under autocast, `shard` is given no dtypes.
     autocast: bool = False
     no_sync: bool = False
+    monitor: bool = False
     shard: dict[str, Any] = field(default_factory=dict)
     options: dict[str, Any] = field(default_factory=dict)
 
@@ -43,7 +44,8 @@ class Job:
 
     def as_run_by(self, contender: str) -> Job:
         """Jobs that differ only in our settings are one job for FSDP2."""
-        return self if contender == "yafsdp" else replace(self, autocast=False, no_sync=False, shard={}, options={})
+        plain = replace(self, autocast=False, no_sync=False, monitor=False, shard={}, options={})
+        return self if contender == "yafsdp" else plain
 
 
 JOBS = {
@@ -51,6 +53,7 @@ JOBS = {
     "64-auto": Job(mesh=(64,), options={"peak_memory": "auto"}),
     "64-ordered": Job(mesh=(64,), env={"NCCL_LAUNCH_ORDER_IMPLICIT": "1"}),
     "8": Job(),
+    "8-monitor": Job(monitor=True),
     "hf-autocast": Job("hf", tokens=4096, inputs="packed", autocast=True),
     "hf-param-dtype": Job("hf", tokens=4096, inputs="packed"),
     "hf-unpacked": Job("hf", tokens=4096, autocast=True),
@@ -98,6 +101,8 @@ class Training:
     def _with_yafsdp(self, mesh: Any) -> Any:
         dtypes = {} if self.job.autocast else {"param_dtype": torch.bfloat16, "reduce_dtype": torch.float32}
         yafsdp_compile.shard(self.model, mesh=mesh, **dtypes | self.job.shard)
+        if self.job.monitor:
+            yafsdp_compile.monitor(self.model, every=None)
         return torch.compile(self.model, backend="yafsdp", options={"progress": False} | self.job.options)
 
     def _with_fsdp2(self, mesh: Any) -> Any:

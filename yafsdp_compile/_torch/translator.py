@@ -168,7 +168,7 @@ class Translator:
             alike = [one for one in self.output.guards.source_to_guards.get(source, ()) if one.create_fn_name() == name]
             function: Any = getattr(guard.create_fn, "func", guard.create_fn)
             is_plain = all(isinstance(one, (Source, *_PLAIN)) for one in keywords.values())
-            if not is_plain or function is not getattr(GuardBuilder, name, None):
+            if not is_plain or function != getattr(GuardBuilder, name, name):
                 if not alike:
                     raise Unknown
             elif keywords not in map(_keywords, alike):

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import itertools
 import weakref
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import replace
 from typing import Any
 
@@ -37,6 +37,8 @@ from yafsdp_compile.sharding import registry
 
 # Every one that Dynamo still holds, for reports.
 compiled_units: weakref.WeakSet[CompiledUnit] = weakref.WeakSet()
+# Each hears of every forward call: the unit, its parameters and its arguments.
+listeners: list[Callable[[CompiledUnit, tuple[Record, ...], Sequence[Any]], None]] = []
 _clock = itertools.count()
 
 
@@ -84,6 +86,8 @@ class CompiledUnit:
         number = self._numbers[found] if found in self._numbers else self._bind(parameters)
         records = self.bindings[number]
         self.last_run[number] = next(_clock)
+        for listener in listeners:
+            listener(self, records, args)
         trained = [records[index] for index in self.unit.trained]
         deferring = {record.deferring for record in trained} == {True}
         token = torch.tensor([number, deferring, *versions(records)], device="cpu")

@@ -44,7 +44,8 @@ def _parser() -> argparse.ArgumentParser:
     add("model", help=f"a name on the Hugging Face Hub, a config.json, its folder, or one of {', '.join(PRESETS)}")
     add("--ranks", type=_count(2, 2**17), default=8, help="devices in all (default: 8)")
     add("--seq-len", type=_count(1, 2**24), default=2048, help="tokens in a sequence (default: 2048)")
-    add("--batch-size", type=_count(1, 2**16), default=1, help="sequences on each rank or context group (default: 1)")
+    add("--batch-size", type=_count(1, 2**16), help="sequences on each rank or context group (default: 1)")
+    add("--global-batch", type=_count(1, 2**36), metavar="TOKENS", help="in an optimizer step, over all microbatches")
     add("--checkpoint-layers", type=_count(0, 2**16), default=0, help="layers that backward recomputes")
     dtypes = "bf16", "fp16", "fp32"
     add("--precision", "--param-dtype", choices=dtypes, default="bf16", help="of compute and gathers (default: bf16)")
@@ -58,13 +59,15 @@ def _parser() -> argparse.ArgumentParser:
         help=f"{', '.join(PROFILES)} or a file from `yafsdp calibrate` (default: a100-80gb)",
     )
     add("--offload", action="store_true", help="keep shards and optimizer state in host memory")
-    add("--replicas", type=_count(1, 2**17), default=1, help="copies of the model, for hybrid sharding")
+    add("--replicas", type=_count(1, 2**17), help="copies of the model, for hybrid sharding")
     add("--secondary-ranks", type=_count(2, 2**17), help="gather within groups of this size in backward")
     add("--expert-ranks", type=_count(1, 2**17), help="divide each layer's experts among this many ranks")
     add("--context-ranks", type=_count(1, 2**17), help="divide each sequence among this many. It implies --whole-graph")
     add("--whole-graph", action="store_true", help="trace every layer, as torch.compile(model) does; slower")
+    add("--search", action="store_true", help="find the fastest layouts that fit. The flags that are given stay")
+    add("--save", metavar="FILE", help="write the layout as a settings file, for `yafsdp run` and the trainers")
     add("--json", action="store_true", help="print JSON instead of text")
-    add("--html", metavar="FILE", help="also write the timeline and the graphs as one page")
+    add("--html", metavar="FILE", help="also write a page: the timeline and the graphs, or the layouts of a search")
 
     add = command("run", "Run a script for transformers, TRL or Accelerate unchanged, with its model sharded.")
     add("--settings", metavar="FILE", help="a YAML file with arguments of shard() and options of the backend")

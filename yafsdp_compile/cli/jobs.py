@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import warnings
 from collections.abc import Iterator
-from dataclasses import dataclass, replace
+from dataclasses import asdict, dataclass, replace
 
 import torch
 
@@ -16,6 +16,7 @@ from yafsdp_compile.schedule.hardware import Hardware
 from yafsdp_compile.schedule.layout import Layout, choose_cut
 
 DTYPES = {"bf16": torch.bfloat16, "fp16": torch.float16, "fp32": torch.float32}
+MOST_TOKENS = 2**24
 _HARMLESS_GROWTH = 1.25
 
 
@@ -38,11 +39,53 @@ class Job:
     offload: bool = False
     expert_ranks: int | None = None
     context_ranks: int | None = None
+    global_batch: int | None = None
+
+    @property
+    def rank_tokens(self) -> float:
+        """In one microbatch of one rank."""
+        return self.batch_size * self.seq_len / (self.context_ranks or 1)
+
+    @property
+    def microbatch_tokens(self) -> int:
+        return self.ranks // (self.context_ranks or 1) * self.batch_size * self.seq_len
 
     @property
     def tokens(self) -> int:
         """In one step of the whole job."""
-        return self.ranks // (self.context_ranks or 1) * self.batch_size * self.seq_len
+        return self.global_batch or self.microbatch_tokens
+
+    @property
+    def microbatches(self) -> int:
+        return self.tokens // self.microbatch_tokens
+
+    def flags(self, old: Job | None = None) -> list[str]:
+        """The arguments that make this job of the `old` one, or of the defaults."""
+        before, found = asdict(old or Job(0, 0)), []
+        for key, value in asdict(self).items():
+            if value != before[key]:
+                flag = f"--{key.replace('_', '-')}"
+                found += ["without", flag] if value is None else [flag] if value is True else [flag, str(value)]
+        return found
+
+    def fault(self, layers: int) -> str | None:
+        """Why there can be no such job."""
+        if self.checkpoint_layers > layers:
+            return f"--checkpoint-layers is {self.checkpoint_layers}, but the model has {layers} layers."
+        if self.batch_size * self.seq_len > MOST_TOKENS:
+            return f"--batch-size times --seq-len counts one rank's tokens, and must be at most {MOST_TOKENS}."
+        if self.ranks % self.replicas:
+            return f"--replicas {self.replicas} must divide --ranks {self.ranks}."
+        if self.ranks % (self.context_ranks or 1):
+            return f"--context-ranks {self.context_ranks} must divide --ranks {self.ranks}."
+        if self.secondary_ranks and (each := self.ranks // self.replicas) % self.secondary_ranks:
+            return f"--secondary-ranks {self.secondary_ranks} must divide the {each} ranks of one replica."
+        if self.tokens % (least := self.microbatch_tokens):
+            return (
+                f"--global-batch counts tokens, and must be a multiple of the {least} in one microbatch of all ranks. "
+                f"Try {-(-self.tokens // least) * least}."
+            )
+        return None
 
 
 def explain_job(model: Model, job: Job, hardware: Hardware) -> Report:

@@ -7,40 +7,49 @@ import json
 from dataclasses import asdict, fields, replace
 from pathlib import Path
 
+from yafsdp_compile.cli import layout_output
 from yafsdp_compile.cli.console import check_writable, write_file
 from yafsdp_compile.cli.jobs import Job, explain_job, unpadded
 from yafsdp_compile.cli.models import Model, find_model
 from yafsdp_compile.cli.remedies import Outcome, find_remedies
+from yafsdp_compile.cli.search import search
 from yafsdp_compile.names import parse_bytes, seconds, size
 from yafsdp_compile.progress import Progress
 from yafsdp_compile.report import Report
 from yafsdp_compile.schedule.hardware import USABLE_SHARE, Hardware, find_hardware
 from yafsdp_compile.schedule.memory import usable
-
-_MOST_TOKENS = 2**24
+from yafsdp_compile.simulation import Timeline
 
 
 def run(arguments: argparse.Namespace) -> int:
-    settings = {field.name: getattr(arguments, field.name) for field in fields(Job)}
-    budget = None if arguments.memory_budget is None else parse_bytes(arguments.memory_budget)
+    given = {field.name: value for field in fields(Job) if (value := getattr(arguments, field.name))}
     hardware, model = find_hardware(arguments.hardware), find_model(arguments.model)
-    job = Job(**{**settings, "memory_budget": budget})
-    if (peak := arguments.peak_memory) is not None:
-        peak = usable(hardware.memory_bytes) if peak == "auto" else parse_bytes(peak, "--peak-memory")
-        job = replace(job, peak_memory=peak, whole_graph=True)
-    job = replace(job, whole_graph=job.whole_graph or (job.context_ranks or 1) > 1)
-    _check(job, model)
-    if arguments.html is not None:
-        check_writable(Path(arguments.html))
+    if arguments.memory_budget is not None:
+        given["memory_budget"] = parse_bytes(arguments.memory_budget)
+    if (peak := arguments.peak_memory) is not None or arguments.search:
+        is_auto = peak in (None, "auto")
+        given["peak_memory"] = usable(hardware.memory_bytes) if is_auto else parse_bytes(peak, "--peak-memory")
+    job = Job(**given)
+    job = replace(job, whole_graph=job.whole_graph or bool(job.peak_memory) or (job.context_ranks or 1) > 1)
+    for path in filter(None, (arguments.html, arguments.save)):
+        check_writable(Path(path))
+    if arguments.search:
+        return _search(arguments, model, job, hardware, set(given))
+    if fault := job.fault(model.layers):
+        raise ValueError(fault)
 
     with Progress(f"Tracing {model.name}: {model.layers} layers, {'whole' if job.whole_graph else 'block by block'}"):
         report = explain_job(model, job, hardware)
-        outcome, limit = _outcome(job, report), usable(hardware.memory_bytes)
+        outcome, limit = (
+            _outcome(job, report, step := report.accumulated(job.microbatches)),
+            usable(hardware.memory_bytes),
+        )
     fits = outcome.peak_bytes <= limit
 
     def attempt(other: Job) -> Outcome:
         with Progress(f"{'' if fits else 'It does not fit. '}Trying {_flags(job, other)}"):
-            return _outcome(other, explain_job(model, other, hardware))
+            tried = explain_job(model, other, hardware)
+            return _outcome(other, tried, tried.accumulated(other.microbatches))
 
     remedies = [] if fits or job.peak_memory else find_remedies(outcome, model.layers, limit, attempt)
     if fits and outcome.unpadded and not job.peak_memory:
@@ -50,11 +59,17 @@ def run(arguments: argparse.Namespace) -> int:
     # While it runs, AdamW with `foreach` holds one more tensor for each shard. Activations are gone by then.
     if fits and report.timeline.memory[-1][1] + report.holdings.gradients > limit:
         report.notes = [*report.notes, "The optimizer step fits only with AdamW(fused=True)."]
+    if job.microbatches > 1:
+        report.notes = [
+            *report.notes,
+            f"That is one microbatch. A step of {job.microbatches} takes {seconds(step.step_seconds)}.",
+        ]
     facts = json.loads(report.to_json())
     report.notes = [*report.notes, *_verdict(outcome, hardware, remedies)]
     if arguments.json:
         facts = {key: value for key, value in facts.items() if key not in ("regions", "buckets")}
-        facts["tokens_per_second"] = job.tokens / report.step_seconds
+        facts |= {key: value for key, value in vars(step).items() if key in facts}
+        facts |= {"tokens_per_second": job.tokens / step.step_seconds, "microbatches": job.microbatches}
         changes = [
             {"flags": _flags(job, each.job), "step_seconds": each.step_seconds, "peak_bytes": each.peak_bytes}
             for each in remedies
@@ -65,32 +80,33 @@ def run(arguments: argparse.Namespace) -> int:
     if arguments.html is not None:
         with Progress(f"Writing {arguments.html}"):
             write_file(Path(arguments.html), report.to_html())
+    if arguments.save is not None:
+        write_file(Path(arguments.save), layout_output.settings(job, hardware, arguments.hardware))
     return 0
 
 
-def _check(job: Job, model: Model) -> None:
-    if job.checkpoint_layers > model.layers:
-        raise ValueError(f"--checkpoint-layers is {job.checkpoint_layers}, but the model has {model.layers} layers.")
-    if job.batch_size * job.seq_len > _MOST_TOKENS:
-        raise ValueError(f"--batch-size times --seq-len counts one rank's tokens, and must be at most {_MOST_TOKENS}.")
-    if job.ranks % job.replicas:
-        raise ValueError(f"--replicas {job.replicas} must divide --ranks {job.ranks}.")
-    if job.ranks % (job.context_ranks or 1):
-        raise ValueError(f"--context-ranks {job.context_ranks} must divide --ranks {job.ranks}.")
-    if job.secondary_ranks and (each := job.ranks // job.replicas) % job.secondary_ranks:
-        raise ValueError(f"--secondary-ranks {job.secondary_ranks} must divide the {each} ranks of one replica.")
+def _search(arguments: argparse.Namespace, model: Model, job: Job, hardware: Hardware, fixed: set[str]) -> int:
+    with Progress(f"Tracing {model.name}") as progress:
+        found = search(model, job, hardware, fixed, progress.show)
+    output = layout_output.Ranking(model, job, hardware, arguments.hardware, found)
+    print(output.to_json() if arguments.json else output)
+    if arguments.html is not None:
+        write_file(Path(arguments.html), output.to_html())
+    if arguments.save is not None:
+        if not found.fitting:
+            raise ValueError(f"No layout fits, so {arguments.save} was not written. Use more ranks.")
+        write_file(Path(arguments.save), layout_output.settings(found.fitting[0].job, hardware, arguments.hardware))
+    return 0
 
 
-def _outcome(job: Job, report: Report) -> Outcome:
-    shards = report.holdings.resident
+def _outcome(job: Job, report: Report, step: Timeline) -> Outcome:
     return Outcome(
-        job, report.step_seconds, report.peak_bytes, shards, report.timeline.arena_bytes, unpadded(job, report)
+        job, step.step_seconds, step.peak_bytes, report.holdings.resident, step.arena_bytes, unpadded(job, report)
     )
 
 
 def _flags(old: Job, new: Job) -> str:
-    changed = {key.replace("_", "-"): value for key, value in asdict(new).items() if value != getattr(old, key)}
-    return " ".join(f"without --{key}" if value is None else f"--{key} {value}" for key, value in changed.items())
+    return " ".join(new.flags(old))
 
 
 def _advice(old: Job, new: Outcome) -> str:

@@ -33,6 +33,7 @@ class Accelerator(accelerate.Accelerator):
     Args:
         shard_kwargs: keyword arguments for `yafsdp_compile.shard`.
         compile_kwargs: keyword arguments for `torch.compile`, other than the backend.
+        monitor: whether `log` adds the figures of `yafsdp_compile.monitor`.
     """
 
     _models: list[nn.Module]
@@ -43,6 +44,7 @@ class Accelerator(accelerate.Accelerator):
         *args: Any,
         shard_kwargs: Mapping[str, Any] | None = None,
         compile_kwargs: Mapping[str, Any] | None = None,
+        monitor: bool | None = None,
         dynamo_backend: DynamoBackend | str | None = None,
         dynamo_plugin: TorchDynamoPlugin | None = None,
         **kwargs: Any,
@@ -52,7 +54,7 @@ class Accelerator(accelerate.Accelerator):
                 raise other_engine(name)
         plugin = copy.copy(dynamo_plugin) or TorchDynamoPlugin(backend="no")
         backend = dynamo_backend or (dynamo_plugin and dynamo_plugin.backend)
-        self._preparer = Preparer(backend, plugin, shard_kwargs, compile_kwargs)
+        self._preparer = Preparer(backend, plugin, shard_kwargs, compile_kwargs, monitor)
         # Accelerate has a fixed list of backends, and must not compile the model a second time.
         plugin.backend = DynamoBackend.NO
         super().__init__(*args, dynamo_plugin=plugin, **kwargs)
@@ -67,6 +69,9 @@ class Accelerator(accelerate.Accelerator):
             return super().prepare_model(model, device_placement, evaluation_mode)
         self._preparer.prepare(model, self)
         return self._preparer.compile(model, self.device)
+
+    def log(self, values: dict[str, Any], *args: Any, **kwargs: Any) -> None:
+        super().log({**values, **(self._preparer.metrics.read() if self.is_main_process else {})}, *args, **kwargs)
 
     @torch.no_grad()
     def get_state_dict(self, model: nn.Module, unwrap: bool = True) -> dict[str, Any]:

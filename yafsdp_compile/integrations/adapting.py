@@ -18,7 +18,7 @@ from yafsdp_compile.weights.streaming import full_weights
 
 
 def adapt(trainer_class: Any) -> Any:
-    """A subclass of `trainer_class` that also takes `shard_kwargs` and `compile_kwargs`.
+    """A subclass of `trainer_class` that also takes `shard_kwargs`, `compile_kwargs` and `monitor`.
 
     Its own methods stay in front of ours. A reference, reward or teacher model that it prepares for evaluation with its
     accelerator is frozen, sharded over the same ranks and compiled, so every rank must call it.
@@ -35,9 +35,10 @@ def _adapted(base: Any) -> Any:
         *args: Any,
         shard_kwargs: Mapping[str, Any] | None = None,
         compile_kwargs: Mapping[str, Any] | None = None,
+        monitor: bool | None = None,
         **kwargs: Any,
     ) -> None:
-        self._yafsdp_kwargs = shard_kwargs, compile_kwargs
+        self._yafsdp_kwargs = shard_kwargs, compile_kwargs, monitor
         super(new, self).__init__(*args, **kwargs)
 
     def _precompute_ref_logps(self: Any, *args: Any, **kwargs: Any) -> Any:

@@ -8,7 +8,7 @@ from collections.abc import Callable, Iterator, Mapping
 from typing import Any
 
 import torch
-from lightning import LightningModule
+from lightning import Callback, LightningModule
 from lightning.fabric.strategies import ModelParallelStrategy as FabricBase
 from lightning.pytorch.strategies import ModelParallelStrategy
 from lightning.pytorch.trainer.states import TrainerFn
@@ -16,6 +16,7 @@ from torch import nn
 
 from yafsdp_compile import _torch
 from yafsdp_compile.errors import ShardingError
+from yafsdp_compile.integrations.logged_metrics import LoggedMetrics
 from yafsdp_compile.integrations.settings import Settings
 from yafsdp_compile.integrations.versions import require_methods
 from yafsdp_compile.sharding import registry
@@ -23,6 +24,8 @@ from yafsdp_compile.sharding.contexts import no_sync
 from yafsdp_compile.sharding.device_mesh import computing_on
 from yafsdp_compile.sharding.shard import shard, unsharded_parameters
 from yafsdp_compile.weights import initialize
+
+_PRINT_EVERY = 50
 
 require_methods(ModelParallelStrategy, ["setup", "setup_environment", "training_step", "setup_precision_plugin"])
 require_methods(FabricBase, ["setup_environment", "setup_module"])
@@ -34,6 +37,7 @@ class LightningStrategy(ModelParallelStrategy):
     Args:
         shard_kwargs: keyword arguments for `yafsdp_compile.shard`.
         compile_kwargs: keyword arguments for `torch.compile`, other than the backend.
+        monitor: whether the loggers get the figures of `yafsdp_compile.monitor`. Fabric prints them.
         kwargs: those of `ModelParallelStrategy`, other than the sizes.
     """
 
@@ -41,10 +45,11 @@ class LightningStrategy(ModelParallelStrategy):
         self,
         shard_kwargs: Mapping[str, Any] | None = None,
         compile_kwargs: Mapping[str, Any] | None = None,
+        monitor: bool | None = None,
         **kwargs: Any,
     ) -> None:
         super().__init__(data_parallel_size="auto", tensor_parallel_size=1, **kwargs)
-        self._settings = Settings(shard_kwargs, compile_kwargs)
+        self._settings = Settings(shard_kwargs, compile_kwargs, monitor)
 
     def setup_environment(self) -> None:
         self._data_parallel_size = self.num_nodes * self.num_processes
@@ -64,6 +69,9 @@ class LightningStrategy(ModelParallelStrategy):
         self.barrier()
         if trainer.state.fn == TrainerFn.FITTING:
             self.setup_optimizers(trainer)
+            self._settings.metrics.watch(self.model)
+            if self._settings.metrics.is_wanted and not any(isinstance(one, _Logging) for one in trainer.callbacks):
+                trainer.callbacks.append(_Logging(self._settings.metrics))
         self.setup_precision_plugin()
 
     def training_step(self, *args: Any, **kwargs: Any) -> Any:
@@ -91,10 +99,11 @@ class FabricStrategy(FabricBase):
         self,
         shard_kwargs: Mapping[str, Any] | None = None,
         compile_kwargs: Mapping[str, Any] | None = None,
+        monitor: bool | None = None,
         **kwargs: Any,
     ) -> None:
         super().__init__(self._parallelize, data_parallel_size="auto", tensor_parallel_size=1, **kwargs)
-        self._settings, self._backward_sync_control = Settings(shard_kwargs, compile_kwargs), _SyncControl()
+        self._settings, self._backward_sync_control = Settings(shard_kwargs, compile_kwargs, monitor), _SyncControl()
 
     def setup_environment(self) -> None:
         self._data_parallel_size = self.num_nodes * self.num_processes
@@ -105,7 +114,25 @@ class FabricStrategy(FabricBase):
         return _by_groups(super().distributed_sampler_kwargs, self._settings)
 
     def _parallelize(self, model: nn.Module, mesh: object) -> nn.Module:
+        self._settings.metrics.watch(model, every=_PRINT_EVERY)
         return _prepare(self._settings, model, self.root_device)
+
+
+class _Logging(Callback):
+    def __init__(self, metrics: LoggedMetrics) -> None:
+        self.metrics, self.step = metrics, 0
+
+    def on_train_batch_end(self, trainer: Any, *_: Any) -> None:
+        is_due = trainer.log_every_n_steps and trainer.global_step >= self.step + trainer.log_every_n_steps
+        if is_due and trainer.is_global_zero and (figures := self.metrics.read()):
+            self.step = trainer.global_step
+            for logger in trainer.loggers:
+                logger.log_metrics(figures, step=self.step - 1)
+
+    def on_validation_end(self, *_: Any) -> None:
+        self.metrics.restart()
+
+    on_train_epoch_start = on_validation_end
 
 
 class _SyncControl:

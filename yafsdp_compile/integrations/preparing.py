@@ -58,6 +58,7 @@ class Preparer:
         plugin: TorchDynamoPlugin,
         shard_kwargs: Mapping[str, Any] | None,
         compile_kwargs: Mapping[str, Any] | None,
+        monitor: bool | None,
     ) -> None:
         """`backend` and `plugin` are the library's own compile settings, which `compile_kwargs` overrides."""
         backend = str(backend or os.environ.get("ACCELERATE_DYNAMO_BACKEND", "no")).lower()
@@ -66,8 +67,8 @@ class Preparer:
         # `torch.compile` refuses any mode beside options.
         defaults = {"mode": None if plugin.mode == "default" else plugin.mode}
         defaults |= {key: getattr(plugin, key) for key in ("fullgraph", "dynamic", "options", "disable")}
-        self._settings = Settings(shard_kwargs, compile_kwargs, defaults)
-        self.context_ranks = self._settings.context_ranks
+        self._settings = Settings(shard_kwargs, compile_kwargs, monitor, defaults)
+        self.context_ranks, self.metrics = self._settings.context_ranks, self._settings.metrics
         self._regional = plugin.use_regional_compilation
         self._sharded: weakref.WeakSet[nn.Module] = weakref.WeakSet()
         self._backbones: weakref.WeakSet[nn.Module] = weakref.WeakSet()
@@ -123,6 +124,7 @@ class Preparer:
 
     def compile(self, model: nn.Module, device: torch.device) -> nn.Module:
         replace_input_hooks([*model.modules()], device)
+        self.metrics.watch(_torch.stack.unwrap(model))
         if any(_torch.stack.backend_of(module) is not None for module in model.modules()):
             return model
         backbones = self._backbones_of(model)

@@ -15,6 +15,7 @@ from torch.distributed.device_mesh import init_device_mesh
 from yafsdp_compile import _torch
 from yafsdp_compile.backend import yafsdp
 from yafsdp_compile.backend.options import OPTION_NAMES, parse_options
+from yafsdp_compile.integrations.logged_metrics import LoggedMetrics
 from yafsdp_compile.integrations.settings_file import read_settings
 from yafsdp_compile.names import nearest
 from yafsdp_compile.runtime.context import contexts
@@ -33,9 +34,11 @@ class Settings:
         self,
         shard_kwargs: Mapping[str, Any] | None,
         compile_kwargs: Mapping[str, Any] | None,
+        monitor: bool | None = None,
         defaults: Mapping[str, Any] | None = None,
     ) -> None:
-        sharding, compiling, options = _read(os.environ[VARIABLE]) if os.environ.get(VARIABLE) else ({}, {}, {})
+        sharding, compiling, options, own = _read(os.environ.get(VARIABLE))
+        self.metrics = LoggedMetrics(own.get("monitor", False) if monitor is None else monitor)
         self.sharding = {**sharding, **_checked("shard_kwargs", shard_kwargs, shard)}
         given = _checked("compile_kwargs", compile_kwargs, torch.compile)
         self.compiling = {**(defaults or {}), **compiling, **given, "backend": yafsdp}
@@ -84,7 +87,7 @@ def _keywords(function: Callable[..., Any]) -> list[str]:
     return [name for name in inspect.signature(function).parameters if name not in ("model", "backend")]
 
 
-def _read(path: str) -> tuple[dict[str, Any], ...]:
-    """The file's arguments of `shard`, those of `torch.compile`, and the backend's options."""
-    values, kinds = read_settings(path), (_keywords(shard), _COMPILE_KEYS, OPTION_NAMES)
+def _read(path: str | None) -> tuple[dict[str, Any], ...]:
+    """The file's arguments of `shard`, those of `torch.compile`, the backend's options, and the trainer's own."""
+    values, kinds = read_settings(path) if path else {}, (_keywords(shard), _COMPILE_KEYS, OPTION_NAMES, ["monitor"])
     return tuple({key: value for key, value in values.items() if key in kind} for kind in kinds)

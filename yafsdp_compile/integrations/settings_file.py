@@ -30,7 +30,7 @@ Size = int | float | str
 
 
 class _File(pydantic.BaseModel, strict=True, extra="forbid"):
-    """Every argument of `shard`, some of `torch.compile`, and the backend's options."""
+    """Every argument of `shard`, some of `torch.compile`, the backend's options, and the trainers' `monitor`."""
 
     mesh: list[Count] | None = None
     param_dtype: Dtype | None = None
@@ -58,6 +58,8 @@ class _File(pydantic.BaseModel, strict=True, extra="forbid"):
     check_ranks: bool | None = None
     share_blocks: bool | None = None
     progress: bool | None = None
+
+    monitor: bool | None = None
 
 
 KEYS = tuple(_File.model_fields)

@@ -35,6 +35,7 @@ class Trainer(transformers.Trainer):
     Args:
         shard_kwargs: keyword arguments for `yafsdp_compile.shard`.
         compile_kwargs: keyword arguments for `torch.compile`, other than the backend.
+        monitor: whether the training logs get the figures of `yafsdp_compile.monitor`.
     """
 
     def __init__(
@@ -43,10 +44,11 @@ class Trainer(transformers.Trainer):
         *args: Any,
         shard_kwargs: Mapping[str, Any] | None = None,
         compile_kwargs: Mapping[str, Any] | None = None,
+        monitor: bool | None = None,
         **kwargs: Any,
     ) -> None:
         # A class from `adapt` has taken them already.
-        self._yafsdp_kwargs = vars(self).get("_yafsdp_kwargs", (shard_kwargs, compile_kwargs))
+        self._yafsdp_kwargs = vars(self).get("_yafsdp_kwargs", (shard_kwargs, compile_kwargs, monitor))
         # The base class reads the labels and loss arguments off the signature, which torch.compile's wrapper hides.
         self._given_model = model
         super().__init__(_torch.stack.unwrap(model), *args, **kwargs)
@@ -108,6 +110,19 @@ class Trainer(transformers.Trainer):
         # By that attribute, TRL divides its count of tokens.
         with self._context_batches.as_shares(), mock.patch.object(self, "_tp_size", ranks):
             return super().training_step(model, inputs, num_items_in_batch / ranks)
+
+    # Logging
+
+    def log(self, logs: dict[str, float], *args: Any, **kwargs: Any) -> None:
+        if "loss" in logs and self.is_world_process_zero():
+            logs.update(self._preparer.metrics.read())
+        super().log(logs, *args, **kwargs)
+
+    def _maybe_log_save_evaluate(self, *args: Any, **kwargs: Any) -> None:
+        pauses = self.control.should_evaluate or self.control.should_save
+        super()._maybe_log_save_evaluate(*args, **kwargs)
+        if pauses:
+            self._preparer.metrics.restart()
 
     # Saving
 

@@ -2,6 +2,7 @@
 
 from yafsdp_compile.report.explaining import explain
 from yafsdp_compile.report.formats import Report
+from yafsdp_compile.report.monitoring import Monitor, monitor
 from yafsdp_compile.report.region import Region
 
-__all__ = ["Region", "Report", "explain"]
+__all__ = ["Monitor", "Region", "Report", "explain", "monitor"]

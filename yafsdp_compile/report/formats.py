@@ -5,7 +5,7 @@ from __future__ import annotations
 import html
 import json
 import os
-from dataclasses import asdict
+from dataclasses import asdict, replace
 from pathlib import Path
 
 from yafsdp_compile.report import page, perfetto, text
@@ -52,7 +52,7 @@ class Report(Summary):
                 for each in self.breaks
             ],
             "eager_wait_seconds": self.eager_seconds,
-            "memory_plans": [{**asdict(plan), "peak": plan.peak} for plan in self.plans],
+            "memory_plans": [{**asdict(replace(plan, front=())), "peak": plan.peak} for plan in self.plans],
             "notes": list(self.notes),
         }
         return _write(json.dumps(facts, indent=2), file)

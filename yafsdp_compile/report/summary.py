@@ -5,6 +5,7 @@ from __future__ import annotations
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property
+from typing import Any
 
 from yafsdp_compile.passes.graphs import Graphs
 from yafsdp_compile.passes.programs import program_of
@@ -13,6 +14,9 @@ from yafsdp_compile.report.region import Region
 from yafsdp_compile.report.tracing import GraphBreak
 from yafsdp_compile.schedule.memory import Holdings, MemoryPlan
 from yafsdp_compile.simulation import Timeline, simulate
+
+# From this one on, all microbatches are alike.
+_PLAYED = 3
 
 
 @dataclass(eq=False, repr=False)
@@ -34,10 +38,24 @@ class Summary:
 
     @cached_property
     def timeline(self) -> Timeline:
+        return self._played(1)
+
+    def accumulated(self, microbatches: int) -> Timeline:
+        """A step of so many microbatches, each of which reduces its gradients. It has the spans of the first three."""
+        if microbatches <= _PLAYED:
+            return self.timeline if microbatches == 1 else self._played(microbatches)
+        before, last = self._played(_PLAYED - 1), self._played(_PLAYED)
+        sums = "step_seconds", "compute_seconds", "exposed_seconds", "bytes_sent", "bytes_between_hosts"
+        each = {name: getattr(last, name) - getattr(before, name) for name in sums}
+        return replace(last, **{name: getattr(last, name) + (microbatches - _PLAYED) * each[name] for name in sums})
+
+    def _played(self, microbatches: int) -> Timeline:
         away = {one.first_weight for plan in self.plans for one in plan.treatments if one.offloaded}
         regions = [region.graphs for region in self.regions]
         regions = [replace(one, offloaded=any(weight.name in away for weight in one.weights)) for one in regions]
-        return self._simulate(regions, min((plan.room for plan in self.plans), default=None))
+        return self._simulate(
+            regions, room=min((plan.room for plan in self.plans), default=None), microbatches=microbatches
+        )
 
     @cached_property
     def baseline(self) -> Timeline:
@@ -48,8 +66,8 @@ class Summary:
                 made[id(region.graphs.forward)] = region.unoptimized()
         return self._simulate([made[id(region.graphs.forward)] for region in self.regions])
 
-    def _simulate(self, graphs: Sequence[Graphs], room: int | None = None) -> Timeline:
-        return simulate(graphs, resident_bytes=self.resident_bytes, shard_dtype=self.holdings.shard_dtype, room=room)
+    def _simulate(self, graphs: Sequence[Graphs], **settings: Any) -> Timeline:
+        return simulate(graphs, resident_bytes=self.resident_bytes, shard_dtype=self.holdings.shard_dtype, **settings)
 
     @property
     def step_seconds(self) -> float:

@@ -3,11 +3,13 @@
 from __future__ import annotations
 
 import functools
-from collections.abc import Generator, Sequence
+from collections.abc import Callable, Generator, Sequence
 from typing import Any, Generic, TypeVar
 
 import torch
 from torch import Tensor
+
+from yafsdp_compile.runtime.stopwatch import Stopwatch
 
 T = TypeVar("T")
 
@@ -36,7 +38,7 @@ class Task(Generic[T]):
         job, self.job = self.job, None
         assert job is not None
         for work in filter(None, self._works):
-            work.wait()
+            work.wait() if self._device.queues else self._device.waiting(work.wait)
         try:
             self._works, self.job = next(job), job
         except StopIteration as stop:
@@ -46,7 +48,7 @@ class Task(Generic[T]):
         while self.job is not None:
             self.advance()
         if self.event is not None:
-            self.event.wait(self._device.current_stream())
+            self._device.waiting(functools.partial(self.event.wait, self._device.current_stream()))
             self.event = None
         return self.result
 
@@ -67,6 +69,13 @@ class Streams:
         self._current: Any = None
         # The copies of offloaded shards whose values some call has used.
         self.reading: list[Copy] = []
+        self.stopwatches: list[Stopwatch] = []
+
+    def waiting(self, wait: Callable[[], T]) -> T:
+        """Compute stands still for other ranks during `wait`."""
+        for stopwatch in self.stopwatches:
+            wait = functools.partial(stopwatch.waiting, wait)
+        return wait()
 
     @functools.cached_property
     def uploads(self) -> HostLink:

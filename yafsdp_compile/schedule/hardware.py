@@ -68,6 +68,7 @@ def _gpu(
 _NCCL_SHARE = 0.15
 # By generation. Assumed: 80% of the peak of 16 lanes, which no other GPU shares.
 _PCIE = {4: 0.8 * 31.5e9, 5: 0.8 * 63e9}
+_PEAKS = {"a100": 312e12, "h100": 989e12, "h200": 989e12, "b200": 2250e12}
 PROFILES = {
     "cpu": Hardware(
         name="cpu",
@@ -84,10 +85,10 @@ PROFILES = {
         memory_bytes=16 * 2**30,
         host_bandwidth=8e9,
     ),
-    "a100-80gb": _gpu("a100-80gb", 0.9 * 19.5e12, 0.75 * 312e12, 0.7, 2039e9, 300e9, 200, 4),
-    "h100-80gb": _gpu("h100-80gb", 0.8 * 67e12, 0.73 * 989e12, 0.5, 3350e9, 450e9, 400, 5),
-    "h200-141gb": _gpu("h200-141gb", 0.8 * 67e12, 0.73 * 989e12, 0.5, 4800e9, 450e9, 400, 5),
-    "b200-180gb": _gpu("b200-180gb", 0.8 * 80e12, 0.65 * 2250e12, 0.5, 8000e9, 900e9, 400, 5),
+    "a100-80gb": _gpu("a100-80gb", 0.9 * 19.5e12, 0.75 * _PEAKS["a100"], 0.7, 2039e9, 300e9, 200, 4),
+    "h100-80gb": _gpu("h100-80gb", 0.8 * 67e12, 0.73 * _PEAKS["h100"], 0.5, 3350e9, 450e9, 400, 5),
+    "h200-141gb": _gpu("h200-141gb", 0.8 * 67e12, 0.73 * _PEAKS["h200"], 0.5, 4800e9, 450e9, 400, 5),
+    "b200-180gb": _gpu("b200-180gb", 0.8 * 80e12, 0.65 * _PEAKS["b200"], 0.5, 8000e9, 900e9, 400, 5),
 }
 # By the major number of the compute capability, for a GPU whose name is not a profile's.
 _GENERATIONS = {9: "h100-80gb", 10: "b200-180gb"}
@@ -102,6 +103,15 @@ def default_hardware(device: torch.device) -> Hardware:
     found = torch.cuda.get_device_properties(device)
     named = (name for name in PROFILES if name.partition("-")[0] in found.name.lower())
     return PROFILES[next(named, _GENERATIONS.get(found.major, "a100-80gb"))]
+
+
+def peak_flops(hardware: Hardware, device: torch.device) -> float | None:
+    """For dense 16-bit products: the data sheet's if the GPU has a profile, or else the calibrated rate."""
+    if device.type == "cuda":
+        name = torch.cuda.get_device_name(device).lower()
+        if peak := next((peak for model, peak in _PEAKS.items() if model in name), None):
+            return peak
+    return None if hardware.name in PROFILES and device.type != "cpu" else hardware.half_flops
 
 
 def on_hosts(hardware: Hardware, ranks_per_host: int) -> Hardware:

@@ -36,7 +36,8 @@ class Treatment:
 class MemoryPlan:
     """`parts` add up to the planned peak, and `curve` has the simulated seconds of the best plans for other peaks.
 
-    The arena may take `room` bytes, and `no_sync` holds gradients back only if it `may_defer`.
+    The arena may take `room` bytes, and `no_sync` holds gradients back only if it `may_defer`. `front` has the bytes of
+    activations and the seconds of compute for each choice of what to save.
     """
 
     target: int
@@ -46,6 +47,7 @@ class MemoryPlan:
     room: int
     may_defer: bool
     curve: tuple[tuple[int, float], ...]
+    front: tuple[tuple[int, float], ...]
 
     @property
     def peak(self) -> int:

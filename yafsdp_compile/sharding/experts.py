@@ -62,6 +62,10 @@ def find_layers(
     return shapes if ranks > 1 else {}
 
 
+def expert_counts(root: nn.Module) -> list[int]:
+    return [vars(module)["num_experts"] for module in root.modules() if _is_layer(module)]
+
+
 def _is_layer(module: nn.Module) -> bool:
     own, count = [*module.parameters(recurse=False)], vars(module).get("num_experts")
     is_stack = len(own) == len([*module.parameters()]) and all(one.ndim > 1 and len(one) == count for one in own)

@@ -23,11 +23,13 @@ class Network:
 
     def send(self, now: float, price: Price, nbytes: float, all_reduce: bool = False) -> tuple[float, float]:
         """Queues a collective, and returns its start and end."""
-        # Of two levels, it is the one between hosts that must share the adapters with the gathers.
-        link = price.crossing > 0 if self.on_cpu else (all_reduce or price.then is not None) and self.concurrent
         self.bytes_sent += price.sent * nbytes
         self.bytes_between_hosts += price.crossing * nbytes
-        return self.occupy(now, price, nbytes, link)
+        return self.occupy(now, price, nbytes, self.link_of(price, all_reduce))
+
+    def link_of(self, price: Price, all_reduce: bool = False) -> bool:
+        # Of two levels, it is the one between hosts that must share the adapters with the gathers.
+        return price.crossing > 0 if self.on_cpu else (all_reduce or price.then is not None) and self.concurrent
 
     def occupy(self, now: float, price: Price, nbytes: float, lane: bool | str) -> tuple[float, float]:
         """Queues a transfer. Copies to and from the host have a lane each."""

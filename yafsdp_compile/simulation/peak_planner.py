@@ -138,7 +138,8 @@ class _Fitter:
         room = best.room if self.trains else min(best.room + spare, self.cap or best.room + spare)
         treatments = tuple(map(self._treatment, range(len(self.pieces)), best.choice.picks))
         may_defer = not self.trains or spare >= self.holdings.full_gradients
-        return MemoryPlan(self.target, best.parts, best.seconds, treatments, room, may_defer, _curve(rows, best))
+        front = tuple((one.peak, one.seconds) for one in self.front)
+        return MemoryPlan(self.target, best.parts, best.seconds, treatments, room, may_defer, _curve(rows, best), front)
 
     def _variants(self, options: Sequence[Option], count: int) -> Iterator[tuple[Option, Variant]]:
         for option in options:

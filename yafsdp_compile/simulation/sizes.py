@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import math
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
 
 import torch
@@ -21,12 +21,15 @@ from yafsdp_compile.passes.graphs import Graphs
 _UNKNOWN_SIZE = 1024
 _OUR_ATTENTION = attention_ops.attention, attention_ops.attention_backward
 _ceilings: dict[Any, int] = {}
+_actual: dict[Any, int] = {}
 
 
 def at_hint(size: Any) -> int:
     """Evaluates a dynamic size's sympy expression at the traced batch. Unlike `int`, it adds no guard."""
     if not isinstance(size, torch.SymInt):
         return int(size)
+    if _actual and size.node.expr.free_symbols <= _actual.keys():
+        return int(size.node.expr.xreplace(_actual))
     if size.node.hint is not None:
         return int(size.node.hint)
     expected = getattr(size.node.shape_env, expert_ops.EXPECTED_SIZES, {})
@@ -44,6 +47,16 @@ def at_most(symbols: Sequence[torch.SymInt], ceilings: Sequence[int]) -> Iterato
         yield
     finally:
         _ceilings.clear()
+
+
+@contextlib.contextmanager
+def at_values(values: Mapping[Any, int]) -> Iterator[None]:
+    """In this context, these sympy symbols have other values than in the traced batch."""
+    _actual.update(values)
+    try:
+        yield
+    finally:
+        _actual.clear()
 
 
 def at_ceiling(size: Any) -> int:

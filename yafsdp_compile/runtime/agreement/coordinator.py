@@ -261,9 +261,8 @@ class Coordinator:
         if not groups.streams.queues and (groups.replica or groups.topology.host_ranks):
             # On gloo a reduce starts its next collective when it is waited for, and another rank may need that.
             self.executor.finish_reduces()
-        votes = labelled(
-            "rank_check", records, lambda: agree(self.groups.side, hash(facts) >> 2, intent, remedy, votes, proposal)
-        )
+        meet = functools.partial(agree, groups.side, hash(facts) >> 2, intent, remedy, votes, proposal)
+        votes = labelled("rank_check", records, lambda: groups.streams.waiting(meet))
         if self.player.undecided:
             self.player.decide(0)
         self.turns.agreed()

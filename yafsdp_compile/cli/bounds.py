@@ -1,0 +1,138 @@
+"""The least time that a layout can take, found by arithmetic, so that few layouts have to be simulated.
+
+A step takes no less than its busiest link, and no less than its compute with what traffic takes from that. Memory ties
+the two together: what activations do not take can keep weights gathered.
+"""
+
+from __future__ import annotations
+
+import functools
+import math
+from collections import Counter, defaultdict
+from collections.abc import Iterator, Sequence
+from dataclasses import replace
+from typing import NamedTuple
+
+from yafsdp_compile.cli.jobs import DTYPES, MOST_TOKENS, Job, explain_job
+from yafsdp_compile.cli.models import Model
+from yafsdp_compile.passes.programs import INSTRUCTIONS, instruction_of
+from yafsdp_compile.report import Report
+from yafsdp_compile.report.explaining import find_setup
+from yafsdp_compile.report.tracing import Setup
+from yafsdp_compile.runtime.param_records import Precision
+from yafsdp_compile.schedule.costs import Costs
+from yafsdp_compile.schedule.hardware import Hardware
+from yafsdp_compile.schedule.memory import MemoryPlan
+from yafsdp_compile.schedule.planning.types import Price
+from yafsdp_compile.simulation import sizes
+from yafsdp_compile.simulation.network import Network
+
+# The bytes of activations and the seconds of compute, for each choice of what to save.
+Front = Sequence[tuple[float, float]]
+
+# So many that what a kernel costs whatever the batch does not count.
+_PROBE_TOKENS = 2**18
+_PLENTY = 2**56
+
+
+class _Transfer(NamedTuple):
+    """It is made once in a step, `each` time in each microbatch, and `again` for each weight that was not kept."""
+
+    price: Price
+    nbytes: float
+    once: int = 0
+    each: int = 0
+    again: int = 0
+    all_reduce: bool = False
+
+
+class Bounds:
+    """They start from a very large batch with memory to spare, and tighten with each layout that is simulated."""
+
+    def __init__(self, model: Model, job: Job, hardware: Hardware, most_tokens: float) -> None:
+        self.module, self.hardware, self.ranks = model.build().model, hardware, job.ranks
+        self.precision = Precision(
+            *(DTYPES.get(name or "") for name in (job.precision, job.reduce_dtype, job.wire_dtype))
+        )
+        self.fronts: dict[object, Front] = {}
+        self.exchanged: dict[str, float] = {}
+        self.setup = functools.cache(self._setup)
+        batch = max(1, int(min(max(most_tokens, _PROBE_TOKENS), MOST_TOKENS) // job.seq_len))
+        probe = Job(
+            job.ranks, job.seq_len, batch, job.checkpoint_layers, job.precision, whole_graph=True, peak_memory=_PLENTY
+        )
+        plans = explain_job(model, probe, replace(hardware, memory_bytes=_PLENTY)).plans
+        self.token_front = [(peak / probe.rank_tokens, time / probe.rank_tokens) for peak, time in _front(plans)]
+
+    def learn(self, job: Job, report: Report) -> None:
+        self.fronts[_shape(job)] = _front(report.plans)
+        if len(kinds := _exchanges(job)) == 1:
+            modules = (module for region in report.regions for module in region.graphs.modules.values())
+            nodes = (node for module in modules for node in module.graph.nodes if node.target in INSTRUCTIONS)
+            nbytes = sum(sizes.exchanged_bytes(node) for node in nodes if instruction_of(node).kind == "exchange")
+            (kind,) = kinds
+            self.exchanged[kind] = min(nbytes / job.rank_tokens, self.exchanged.get(kind, math.inf))
+
+    def seconds(self, job: Job) -> float:
+        """Of a step. Infinite if it cannot fit."""
+        setup = self.setup(job.replicas, job.expert_ranks, job.offload)
+        costs = Costs(self.hardware, replace(setup.target.topology, secondary_ranks=job.secondary_ranks))
+        weights = [layout.nbytes for layout in setup.holdings.layouts]
+        whole, transfers, network = sum(weights), [*self._transfers(setup, costs)], Network(costs)
+
+        def least(room: float, compute: float) -> float:
+            # Each weight that is not kept leaves a copy among the secondary ranks.
+            copies = 1 / job.secondary_ranks if job.secondary_ranks else 0
+            if (room := (room - whole * copies) / (1 - copies)) < min(max(weights), whole):
+                return math.inf
+            lost = max(0.0, 1 - min(room, job.memory_budget or room) / whole)
+            busy, shares = defaultdict[bool, float](float), defaultdict[bool, float](float)
+            taken = 0.0
+            for one in transfers:
+                count = one.once + job.microbatches * (one.each + one.again * lost) - one.once * one.again * lost
+                link, time = network.link_of(one.price, one.all_reduce), count * one.price.per_byte * one.nbytes
+                busy[link], shares[link] = busy[link] + time, max(shares[link], one.price.core_share)
+                taken += time * one.price.core_share
+            return max(job.microbatches * compute + taken / max(1.0, sum(shares.values())), *busy.values(), 0.0)
+
+        room = (job.peak_memory or 0) - setup.holdings.resident
+        return min(least(room - peak, time) for peak, time in self.fronts.get(_shape(job)) or self._scaled(job, costs))
+
+    def _scaled(self, job: Job, costs: Costs) -> Front:
+        exchanges = _exchanges(job).items()
+        waits = sum(self.exchanged.get(kind, 0.0) * costs.exchange(ranks).per_byte for kind, ranks in exchanges)
+        return [(peak * job.rank_tokens, (time + waits) * job.rank_tokens) for peak, time in self.token_front]
+
+    def _setup(self, replicas: int, expert_ranks: int | None, offload: bool) -> Setup:
+        options, ranks = {"hardware": self.hardware}, self.ranks
+        return find_setup(
+            self.module, ranks, options, self.precision, replicas, expert_ranks=expert_ranks, offload=offload
+        )
+
+    def _transfers(self, setup: Setup, costs: Costs) -> Iterator[_Transfer]:
+        found = []
+        for layout, count in Counter(setup.holdings.layouts).items():
+            own = costs.for_experts(layout.expert_ranks)
+            layout = costs.cheapest(layout) if layout.may_narrow else layout
+            reduce, nbytes, gradients = own.reduce(layout), count * layout.nbytes, count * layout.gradient_nbytes
+            found += [
+                _Transfer(own.gather(), nbytes, once=1, again=1),
+                _Transfer(own.gather(secondary=True), nbytes, again=1),
+                *(_Transfer(price, gradients, each=1) for price in (reduce, reduce.then) if price),
+                _Transfer(costs.all_reduce(), count * layout.piece_numel * 4, each=1, all_reduce=True),
+            ]
+        return (one for one in found if one.price.sent)
+
+
+def _front(plans: Sequence[MemoryPlan]) -> Front:
+    """Where graph breaks have cut the step, no one graph's front is the step's."""
+    return plans[0].front if len(plans) == 1 else [(0, sum(plan.front[0][1] for plan in plans))]
+
+
+def _shape(job: Job) -> object:
+    """Layouts of one shape compute the same."""
+    return job.batch_size, job.expert_ranks, job.context_ranks
+
+
+def _exchanges(job: Job) -> dict[str, int]:
+    return {kind: ranks for kind in ("expert_ranks", "context_ranks") if (ranks := getattr(job, kind) or 1) > 1}

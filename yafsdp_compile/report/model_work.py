@@ -1,0 +1,97 @@
+"""Counts the tokens and the model's FLOPs of a step, from the graphs that ran. What is computed again counts once."""
+
+from __future__ import annotations
+
+import functools
+from collections import Counter
+from collections.abc import Sequence
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+from torch.fx import Node
+
+from yafsdp_compile import _torch
+from yafsdp_compile.backend.compiled_unit import CompiledUnit
+from yafsdp_compile.passes import loss_ops
+from yafsdp_compile.passes.nodes import example
+from yafsdp_compile.runtime.param_records import Record
+from yafsdp_compile.simulation import sizes
+
+aten = torch.ops.aten
+_CHUNKED = loss_ops.summed_loss, loss_ops.row_losses, loss_ops.row_gradients
+# Of the five products in attention's backward, one makes the scores again.
+_NEW_IN_ATTENTION = 4 / 5
+
+# The values of a graph's symbolic sizes.
+Values = tuple[tuple[Any, int], ...]
+
+
+class Work(NamedTuple):
+    """One rank's. `values` are the sizes of the latest calls."""
+
+    tokens: int
+    flops: float
+    microbatches: int
+    values: dict[Any, int]
+
+
+class Tally:
+    def __init__(self) -> None:
+        self.calls = Counter[tuple[CompiledUnit, Record, Values]](), Counter[tuple[CompiledUnit, Record, Values]]()
+        self._symbols = functools.cache(_symbols)
+        self._count = functools.lru_cache(4096)(_count)
+
+    def note(self, unit: CompiledUnit, records: tuple[Record, ...], args: Sequence[Any]) -> None:
+        values = tuple(
+            (symbol, args[at] if dim is None else args[at].shape[dim]) for symbol, at, dim in self._symbols(unit)
+        )
+        self.calls[_torch.autograd.backward_id() is not None][unit, records[0], values] += 1
+
+    def take(self) -> Work:
+        """The tokens are those that pass through the block with the most FLOPs."""
+        # A checkpoint around a graph runs it with gradients in backward, and unless it is reentrant also in forward.
+        calls, flops = self.calls[0] | self.calls[1], Counter[Record]()
+        self.calls = Counter(), Counter()
+        tokens, times = Counter[Record](), Counter[Record]()
+        for (unit, block, values), count in calls.items():
+            rows, each = self._count(unit, values)
+            tokens[block], times[block], flops[block] = (
+                tokens[block] + count * rows,
+                times[block] + count,
+                flops[block] + count * each,
+            )
+        main = max(flops, key=lambda block: (tokens[block] > 0, flops[block]))
+        return Work(tokens[main], flops.total(), times[main], dict(pair for *_, values in calls for pair in values))
+
+
+def _symbols(unit: CompiledUnit) -> list[tuple[Any, int, int | None]]:
+    """Each symbol, the argument that shows its value, and the dimension there if that is a tensor."""
+    found = {}
+    nodes = unit.unit.module.graph.find_nodes(op="placeholder")
+    for position, value in zip(unit.unit.kept, map(example, nodes[len(nodes) - len(unit.unit.kept) :])):
+        for dim, size in enumerate(value.shape) if isinstance(value, Tensor) else [(None, value)]:
+            if isinstance(size, torch.SymInt) and size.node.expr.is_Symbol:
+                found[size.node.expr] = size.node.expr, position, dim
+    return list(found.values())
+
+
+def _count(unit: CompiledUnit, values: Values) -> tuple[int, int]:
+    """The rows that most of its linear layers take, and the FLOPs of its forward and backward."""
+    graphs = unit.graphs()[0]
+    forward = list(graphs.forward.graph.nodes)
+    backward = graphs.backward.graph.nodes if graphs.backward else ()
+    with sizes.at_values(dict(values)):
+        products = (node for node in forward if node.target in (aten.mm.default, aten.addmm.default))
+        rows = Counter(sizes.at_hint(node.meta["val"].shape[0]) for node in products)
+        new = (node for node in backward if node.meta.get("partitioner_tag") != "is_forward")
+        flops = sum(_flops(node, False) for node in forward) + sum(_flops(node, True) for node in new)
+    return max(rows, key=lambda count: (rows[count], count), default=0), round(flops)
+
+
+def _flops(node: Node, in_backward: bool) -> float:
+    if node.target in _CHUNKED:
+        wanted: Any = () if node.target is loss_ops.row_losses else node.args[-1]
+        products = 1 + sum(wanted[:2])
+        return sizes.chunked_costs(node)[0] * (products - (node.target is loss_ops.row_gradients)) / products
+    return sizes.flops(node) * (_NEW_IN_ATTENTION if in_backward and sizes.is_attention(node) else 1)
