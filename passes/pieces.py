@@ -25,13 +25,17 @@ class Unshareable(Exception):
 
 @dataclass(eq=False)
 class Piece:
-    """`name` is its block's class, if it is one. It is traced in `grad_mode`, within the `contexts` that are open."""
+    """`name` is its block's class, if it is one. It is traced in `grad_mode`, within the `contexts` that are open.
+
+    Its unit takes contiguous copies of the inputs that are `copied`.
+    """
 
     nodes: list[Node]
     name: str = ""
     grad_mode: bool = True
     contexts: tuple[Node, ...] = ()
     like: list[Piece] = field(default_factory=list)
+    copied: set[Node] = field(default_factory=set)
 
     @cached_property
     def body(self) -> list[Node]:
@@ -83,12 +87,20 @@ def join_pieces(
         if isinstance(step, Node):
             values[step] = graph.node_copy(step, values.__getitem__)
             continue
-        call = graph.call_function(named(runs[step]), tuple(values[node] for node in step.inputs))
+        given = [
+            graph.call_function(_whole, (values[node],)) if node in step.copied else values[node]
+            for node in step.inputs
+        ]
+        call = graph.call_function(named(runs[step]), tuple(given))
         for place, position in enumerate(step.like[0].shared_results):
             if position in step.results:
                 values[step.body[position]] = graph.call_function(operator.getitem, (call, place))
     graph.node_copy(module.graph.output_node(), values.__getitem__)
     return GraphModule({}, graph)
+
+
+def _whole(tensor: torch.Tensor) -> torch.Tensor:
+    return tensor.clone(memory_format=torch.contiguous_format)
 
 
 def _named(function: Callable[..., Any]) -> Callable[..., Any]:

@@ -13,8 +13,7 @@ def mixed_tensors(operation: object) -> ShardingError:
     """The error for an operator that gets both shards and plain tensors."""
     return ShardingError(
         f"{operation} got a sharded parameter or gradient (a DTensor) together with a plain tensor. To compute with a "
-        f"weight, read `module.weight` inside any module's forward, where it is whole. To keep a copy of the model, "
-        f"as for an average, call yafsdp_compile.shard(model) before copying it. Add adapters before sharding. "
+        f"weight, read `module.weight` inside any module's forward, where it is whole. Add adapters before sharding. "
         f"Otherwise use tensor.full_tensor() on every rank, work inside `with yafsdp_compile.unsharded(model):`, or "
         f"keep the parameter whole with shard(model, replicate=[...])."
     )

@@ -24,7 +24,7 @@ from torch.fx import Graph, GraphModule, Node
 
 from yafsdp_compile import _torch
 from yafsdp_compile.passes.dynamo.find_blocks import find_blocks
-from yafsdp_compile.passes.dynamo.structural_keys import structural_key
+from yafsdp_compile.passes.dynamo.match_pieces import match_pieces
 from yafsdp_compile.passes.graphs import DynamoGraph, Unit, copy_module
 from yafsdp_compile.passes.nodes import example
 from yafsdp_compile.passes.pieces import Piece, Unshareable
@@ -92,12 +92,8 @@ def _cut(module: GraphModule, weights: Mapping[Node, Layout]) -> list[Piece | No
                 grad_mode = bool(node.args[0]) if node.target is _torch.autograd.set_grad_enabled else grad_mode
     pieces = [step for step in steps if isinstance(step, Piece)]
     _refuse_unsafe_cuts(pieces, nodes)
-    kinds: dict[object, list[Piece]] = {}
-    for piece in pieces:
-        key = structural_key(module, piece.inputs, piece.body, weights), piece.grad_mode, piece.contexts
-        piece.like = kinds.setdefault(key, [])
-        piece.like.append(piece)
-    if sum(len(like) - 1 for like in kinds.values() if like[0].name) < _LEAST_SPARED:
+    match_pieces(module, pieces, weights)
+    if sum(piece is not piece.like[0] for piece in pieces if piece.name) < _LEAST_SPARED:
         raise Unshareable(
             f"each {blocks[0].name} computes something else, as with a constant that depends on its depth"
         )

@@ -88,7 +88,9 @@ def _stack(module: GraphModule, node: Node, known: Mapping[Node, Stack]) -> Stac
     for body in (getattr(module, str(arg.target)) for arg in inputs if arg.op == "get_attr"):
         # A checkpointed block is one node in its caller, with the module's nodes in a subgraph.
         if isinstance(body, GraphModule) and (inner := [one for one in map(_own_stack, body.graph.nodes) if one]):
-            own = max(own, _common(inner), key=len)
+            # Dynamo notes no module if the checkpoint is given its `__call__`, as in diffusers.
+            common = _common(inner)
+            own = common if len(common) > len(own) else (*own, (node.name, "checkpointed block"))
     return own
 
 

@@ -33,13 +33,18 @@ _LITERALS = (
 
 
 def structural_key(
-    module: GraphModule, inputs: Sequence[Node], body: Iterable[Node], weights: Mapping[Node, Layout]
+    module: GraphModule,
+    inputs: Sequence[Node],
+    body: Iterable[Node],
+    weights: Mapping[Node, Layout],
+    strides: bool = True,
 ) -> object:
+    """Without `strides`, inputs may lie in memory in any way, unless an operator could tell."""
     numbers = {node: number for number, node in enumerate(inputs)}
 
     def key(value: Any) -> object:
         if isinstance(value, Node):
-            return numbers[value] if value in numbers else describe(value.meta["example_value"])
+            return numbers[value] if value in numbers else describe(value.meta["example_value"], strides)
         if isinstance(value, (tuple, list)):
             return type(value), *map(key, value)
         if isinstance(value, dict):
@@ -53,7 +58,7 @@ def structural_key(
 
     def subgraph(inner: GraphModule, given: Sequence[Node]) -> object:
         nodes = [node for node in inner.graph.nodes if node.op != "placeholder"]
-        return structural_key(inner, given, nodes, {}), notes(inner.meta)
+        return structural_key(inner, given, nodes, {}, strides), notes(inner.meta)
 
     def notes(meta: Mapping[str, Any]) -> object:
         return key([_spelled_out(meta.get(name)) for name in _NOTES])
@@ -61,6 +66,8 @@ def structural_key(
     steps = []
     for node in body:
         target = getattr(module, str(node.target)) if node.op == "get_attr" else node.target
+        if not strides and any(word in str(target) for word in ("stride", "storage")):
+            return object()
         # An assertion's message names its block's own symbols.
         args = node.args[:1] if target is torch.ops.aten._assert_scalar.default else node.args
         # Dynamo passes a checkpoint its sizes as it meets them, and twice if it has yet to learn that two are equal.
@@ -71,7 +78,9 @@ def structural_key(
             called, args = key(target), _without_sizes(args) if _torch.graphs.is_checkpoint(node) else args
         steps.append((node.op, called, key(args), key(_torch.graphs.keywords(node)), notes(node.meta)))
         numbers[node] = len(numbers)
-    return tuple((weights.get(node), describe(node.meta.get("example_value"))) for node in inputs), tuple(steps)
+    return tuple((weights.get(node), describe(node.meta.get("example_value"), strides)) for node in inputs), tuple(
+        steps
+    )
 
 
 def _without_sizes(args: Iterable[Any]) -> tuple[Any, ...]:
@@ -115,12 +124,12 @@ class _Object:
         return self.value is other.value or (not isinstance(self.value, Tensor) and (self.value == other.value) is True)
 
 
-def describe(value: Any) -> object:
+def describe(value: Any, strides: bool = True) -> object:
     """Sizes count by their symbols, because compiling one part adds guards on its own only."""
     if not isinstance(value, Tensor):
         return (
             repr(value) if isinstance(value, (*_LITERALS, torch.SymInt, torch.SymFloat, torch.SymBool)) else type(value)
         )
-    strides = (value.stride(), value.storage_offset()) if value.layout == torch.strided else value.layout
+    layout = (value.stride(), value.storage_offset()) * strides if value.layout == torch.strided else value.layout
     placements = (value.placements, value.device_mesh) if isinstance(value, DTensor) else None
-    return type(value), repr((value.shape, strides)), value.dtype, value.device, value.requires_grad, placements
+    return type(value), repr((value.shape, layout)), value.dtype, value.device, value.requires_grad, placements

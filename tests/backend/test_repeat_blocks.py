@@ -252,3 +252,13 @@ def test_hugging_face(kind, copies):
 
     with torch._dynamo.config.patch(skip_fwd_side_effects_in_bwd_under_checkpoint=True):
         assert_traced_alike(Loss, copies, tokens(0, 0, 6))
+
+
+def test_a_block_may_be_the_first_thing_in_the_graph():
+    class Bare(Stack):
+        def forward(self, x):
+            for layer in self.layers:
+                x = layer(x)
+            return x
+
+    assert_traced_alike(lambda: (torch.manual_seed(0), Bare(DEPTH))[1], DEPTH - 3, batch(0, 0))

@@ -157,3 +157,17 @@ def batches_of_a_context_group():
 
 def test_the_ranks_of_a_context_group_get_the_same_batches():
     assert run_ranks(batches_of_a_context_group, 4) == [[0, 2], [0, 2], [1, 3], [1, 3]]
+
+
+def _with_an_average(folder):
+    results = []
+    for strategy in ("ddp", LightningStrategy(**NO_INDUCTOR)):
+        callback = lightning.pytorch.callbacks.EMAWeightAveraging(decay=0.7)
+        results.append(fit(strategy, folder / str(len(results)), epochs=3, callbacks=[callback])[1])
+    torch.testing.assert_close(*results, rtol=0, atol=1e-5)
+    assert hasattr(callback._average_model.module.scale, "placements")
+
+
+@pytest.mark.slow
+def test_an_average_follows_ddp_and_is_sharded(tmp_path):
+    run_ranks(_with_an_average, 2, tmp_path, timeout=280)

@@ -261,8 +261,8 @@ def mistakes_name_their_remedy():
     model = Stack()
     call, kept = compiled(model), copy.deepcopy(model)
     call(batch(0, 0))
-    with torch.no_grad(), pytest.raises(yafsdp.ShardingError, match=r"shard\(model\) before copying"):
-        kept.head.weight.lerp_(model.head.weight, 0.5)
+    with torch.no_grad(), pytest.raises(yafsdp.ShardingError, match=r"tensor\.full_tensor\(\)"):
+        kept.head.weight.mul_(model.head.weight)
     with pytest.raises(yafsdp.ShardingError, match=r"wrapped in DDP.*Remove that wrapper"):
         nn.parallel.DistributedDataParallel(model)
     with pytest.raises(BackendCompilerFailed, match=r"shard\(model, param_dtype=\.\.\.\)") as caught:

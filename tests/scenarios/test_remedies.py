@@ -1,6 +1,5 @@
 """Each refusal of a training script names a remedy, and the script that follows it matches one process."""
 
-import copy
 import functools
 import re
 from typing import NamedTuple
@@ -242,22 +241,6 @@ def trains_unsharded(model):
             plain_step(model._orig_mod, 0, 0)
 
 
-def averaged(shards_first):
-    copies = {}
-
-    def prepare(model):
-        copies[False] = copy.deepcopy(model)
-        copies[True] = copy.deepcopy(yafsdp.shard(model) if shards_first else model)
-        return compiled(model)
-
-    def between(model):
-        with torch.no_grad():
-            average = copies[is_ours(model)]
-            return whole(average.head.weight.lerp_(model.head.weight, 0.5)).clone()
-
-    return {"prepare": prepare, "between": between}
-
-
 def stale_reference(asks_again):
     kept = []
 
@@ -274,7 +257,6 @@ IN_THE_LOOP = [
     Remedy("replicate=[...]", {"step": adaptive_weight}, {"prepare": sharded(replicate=["head.weight"])}),
     Remedy("replicate=[...]", {"step": adapting}, {"prepare": sharded(replicate=["head.weight"])}),
     Remedy("Train outside unsharded", {"between": trains_unsharded}, {"between": None}),
-    Remedy("shard(model) before copying", averaged(False), averaged(True)),
     Remedy("Ask the model for its parameters again", stale_reference(False), stale_reference(True)),
     Remedy(
         "every rank must ask",

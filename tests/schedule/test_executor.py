@@ -7,7 +7,7 @@ import torch
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from yafsdp_compile.runtime.agreement.contracts import Contracts
+from yafsdp_compile.runtime.agreement.contracts import Contracts, Epoch
 from yafsdp_compile.schedule.calls import Binding, Call
 from yafsdp_compile.schedule.costs import Costs
 from yafsdp_compile.schedule.executor import Executor
@@ -212,7 +212,7 @@ def test_equal_blocks_take_the_room_of_two_at_any_depth_and_each_is_gathered_ahe
 
 
 def meetings_of(contracts, calls):
-    contracts.begin("key")
+    contracts.begin("key", Epoch(False, False, False))
     found = []
     for position, call in enumerate(calls):
         if call.opens or contracts.cue_without_meeting(call) is None:
@@ -225,7 +225,7 @@ def meetings_of(contracts, calls):
 def test_ranks_meet_at_every_call_until_a_step_has_repeated_and_then_only_at_the_ends():
     regions = [region(number, [1], "plain") for number in range(5)]
     usual, short = calls_of(regions), calls_of(regions[:2] + regions[3:])
-    contracts = Contracts(lambda calls, barriers: plan_step(calls, COSTS, None, barriers))
+    contracts = Contracts(lambda calls, *rest: plan_step(calls, COSTS, None, *rest))
     assert [len(meetings_of(contracts, usual)) for _ in range(2)] == [10, 10]
     assert meetings_of(contracts, usual) == [(0, 0), (4, 0), (5, 0), (9, 0)]
     # A forward with no backward is no breach.

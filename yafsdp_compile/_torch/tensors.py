@@ -19,6 +19,7 @@ __all__ = ["is_fake", "tree_flatten", "tree_leaves", "tree_map_only", "wraps_oth
 foreach_add_ = torch._foreach_add_
 foreach_copy_ = torch._foreach_copy_
 foreach_div_ = torch._foreach_div_
+foreach_mul_ = torch._foreach_mul_
 foreach_norm = torch._foreach_norm
 foreach_zero_ = torch._foreach_zero_
 # Keys of a module's attributes.

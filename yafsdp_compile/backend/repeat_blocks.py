@@ -10,6 +10,7 @@ torch's `nested_compile_region` guards only the block that it traces, so it woul
 from __future__ import annotations
 
 import contextlib
+import itertools
 from collections import Counter, defaultdict, deque
 from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass
@@ -17,7 +18,7 @@ from functools import cached_property
 from typing import Any
 
 from torch import Tensor, nn
-from torch.fx import GraphModule, Node
+from torch.fx import Graph, GraphModule, Node
 
 from yafsdp_compile._torch import tensors, translator
 from yafsdp_compile._torch.translator import Translator, Unknown
@@ -148,7 +149,7 @@ class _Repeater:
                 with contextlib.suppress(Unknown):
                     return earlier.repeat(call)
 
-        last, sizes = next(reversed(frame.graph.nodes)), frame.unknown_sizes()
+        last, sizes = next(reversed(frame.graph.nodes), None), frame.unknown_sizes()
         versions = {
             id(value): tensors.version(value) for value in map(example, call.nodes) if isinstance(value, Tensor)
         }
@@ -159,7 +160,9 @@ class _Repeater:
             self.is_inside = False
         with contextlib.suppress(Unknown):
             after = _Call.of(frame, block, arguments)
-            traced = _Traced(call, _after(last), result, lambda one: tensors.version(one) != versions.get(id(one), 0))
+            traced = _Traced(
+                call, _after(frame.graph, last), result, lambda one: tensors.version(one) != versions.get(id(one), 0)
+            )
             others = (one for one in known if translator.module_of(one.call.block) is not translator.module_of(block))
             is_pure = (after.conditions, after.nodes, frame.unknown_sizes()) == (call.conditions, call.nodes, sizes)
             traced.is_confirmed = is_pure and any(one.key == traced.key for one in others)
@@ -167,13 +170,12 @@ class _Repeater:
         return result
 
 
-def _after(last: Node) -> list[Node]:
-    body: list[Node] = []
-    for node in reversed(last.graph.nodes):
-        if node is last:
-            return body[::-1]
-        body += [] if node.op == "placeholder" else [node]
-    raise Unknown
+def _after(graph: Graph, last: Node | None) -> list[Node]:
+    """Dynamo puts new inputs in front."""
+    nodes = [*itertools.takewhile(lambda node: node is not last, reversed(graph.nodes))]
+    if last is not None and len(nodes) == len(graph.nodes):
+        raise Unknown
+    return [node for node in reversed(nodes) if node.op != "placeholder"]
 
 
 def _fresh(value: Tensor) -> Tensor:

@@ -11,6 +11,7 @@ if TYPE_CHECKING:
     from yafsdp_compile.integrations.alignment import DPOTrainer, GRPOTrainer
     from yafsdp_compile.integrations.lightning_strategies import FabricStrategy, LightningStrategy
     from yafsdp_compile.integrations.sft_trainer import SFTTrainer
+    from yafsdp_compile.integrations.titan import torchtitan_config
     from yafsdp_compile.integrations.trainer import Trainer
 
 __all__ = [
@@ -22,6 +23,7 @@ __all__ = [
     "SFTTrainer",
     "Trainer",
     "adapt",
+    "torchtitan_config",
 ]
 
 _MODULES = {
@@ -33,10 +35,11 @@ _MODULES = {
     "SFTTrainer": "sft_trainer",
     "Trainer": "trainer",
     "adapt": "adapting",
+    "torchtitan_config": "titan",
 }
 # The extra that installs each package.
 _EXTRAS = dict.fromkeys(("accelerate", "datasets", "safetensors", "transformers", "trl", "yaml"), "trainers")
-_EXTRAS["lightning"] = "lightning"
+_EXTRAS |= {"lightning": "lightning", "torchtitan": "torchtitan"}
 
 
 def __getattr__(name: str) -> Any:

@@ -8,7 +8,7 @@ import warnings
 from collections.abc import Collection
 
 # The oldest release of each that is supported. So are later ones with the same first number.
-SUPPORTED = {"accelerate": (1, 16), "lightning": (2, 6), "transformers": (5, 27), "trl": (1, 20)}
+SUPPORTED = {"accelerate": (1, 16), "lightning": (2, 6), "torchtitan": (0, 4), "transformers": (5, 27), "trl": (1, 20)}
 
 
 def check_version(package: str) -> None:

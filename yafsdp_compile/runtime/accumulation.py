@@ -7,7 +7,7 @@ it like any other.
 from __future__ import annotations
 
 from collections import defaultdict
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
@@ -84,6 +84,14 @@ def deferred_gradient(record: Record) -> Tensor | None:
     if isinstance(gradient, DTensor) and gradient.placements[0].is_partial():
         return _torch.distributed.local_tensor(gradient)
     return None
+
+
+def no_term(record: Record) -> Tensor | None:
+    """Zeros that add to a deferred gradient with no collective, for a caller that insists on getting a gradient."""
+    if (total := deferred_gradient(record)) is None:
+        return None
+    like: Any = record.live.grad
+    return _torch.distributed.wrap_as(total.new_zeros(()).expand_as(total), like, like.placements)
 
 
 def defer(record: Record, zeroed: bool = True) -> Tensor:

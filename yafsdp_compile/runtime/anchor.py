@@ -30,7 +30,7 @@ class Anchor(torch.autograd.Function):
     @_torch.dynamo.never_traced
     def backward(ctx: Any, _: Tensor) -> tuple[Tensor | None, ...]:
         backward = runtime_of(ctx.records[0]).collect_gradients()
-        if not backward.pending:
+        if backward.fills_grads and not backward.pending:
             return (None,) * (1 + len(ctx.records))
         return None, *map(backward.take, ctx.records, ctx.parameters)
 

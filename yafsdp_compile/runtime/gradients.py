@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 import weakref
 from collections.abc import Sequence
 from typing import Any
@@ -11,7 +12,7 @@ from torch import Tensor
 from torch.distributed.tensor import DTensor
 
 from yafsdp_compile import _torch
-from yafsdp_compile.runtime.accumulation import add_shard_to_deferred, deferred_gradient
+from yafsdp_compile.runtime.accumulation import add_shard_to_deferred, deferred_gradient, no_term
 from yafsdp_compile.runtime.param_records import Record
 
 
@@ -20,7 +21,12 @@ class BackwardPass:
 
     def __init__(self, anchors: Sequence[Any]) -> None:
         """`anchors` are the nodes of all that are alive."""
-        self.fills_grads = _torch.autograd.backward_fills_grads()
+        # A pipeline's stage reduces in its last backward. What it asks `autograd.grad` for, it adds to `.grad` itself.
+        stage = _torch.pipelines.current_backward()
+        self.defers = stage is not None and not stage.is_last
+        self._is_split = stage is not None and stage.wants != "full"
+        self.fills_grads = _torch.autograd.backward_fills_grads() and not self._is_split
+        self.accumulates = self.fills_grads or (stage is not None and stage.wants == "weight")
         self.has_ended = False
         self.reduced_models: set[int] = set()
         self.pending: dict[Record, Tensor] = {}
@@ -31,12 +37,19 @@ class BackwardPass:
 
     def writes_grad(self, record: Record) -> bool:
         """Whether we may write `.grad` ourselves, which spares holding a second set of shards."""
-        return self.fills_grads and record not in self._hooked and not _torch.tensors.are_watched([record.live])[0]
+        return self.accumulates and record not in self._hooked and not _torch.tensors.are_watched([record.live])[0]
+
+    def is_unwanted(self, record: Record) -> bool:
+        """Whether every rank is known to ask for this gradient in another pass."""
+        return self._is_split and record not in self._own
+
+    @functools.cached_property
+    def _own(self) -> set[Record]:
+        return {record for node in self.anchors for record in node.records}
 
     def has_orphans(self) -> bool:
         """Whether another rank's `autograd.grad` or `backward(inputs=...)` may take what nothing here asks for."""
-        own = {record for node in self.anchors for record in node.records}
-        return not self.fills_grads and bool(own) and not self.served <= own
+        return not self.fills_grads and bool(self._own) and not self.served <= self._own
 
     def hand_over_rest(self) -> None:
         """Gives autograd what no anchor took, because only other ranks used those weights."""
@@ -48,7 +61,7 @@ class BackwardPass:
 
     def take(self, record: Record, parameter: Tensor) -> Tensor | None:
         if (shard := self.pending.pop(record, None)) is None:
-            return None
+            return no_term(record) if self._is_split else None
         gradient: Any = _torch.distributed.wrap_like(shard, parameter)
         if not self.fills_grads and _torch.autograd.is_returned(parameter):
             gradient._mean_for = weakref.ref(parameter)
@@ -66,7 +79,7 @@ class BackwardPass:
                 parameter.grad = _torch.distributed.wrap_like(shard, parameter)
             elif direct and _same_layout(earlier, parameter):
                 sums.append((earlier, shard))
-            elif self.fills_grads and deferred_gradient(record) is not None:
+            elif self.accumulates and deferred_gradient(record) is not None:
                 add_shard_to_deferred(record, shard)
             elif record in self.pending:
                 self.pending[record].add_(shard)

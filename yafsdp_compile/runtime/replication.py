@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 import weakref
 from collections.abc import Callable, Sequence
 from typing import Any
@@ -9,6 +10,7 @@ from typing import Any
 import torch
 import torch.distributed as dist
 from torch import Tensor, nn
+from torch.utils.hooks import unserializable_hook
 
 from yafsdp_compile import _torch
 from yafsdp_compile.runtime.buffers import Buffers, Vote
@@ -27,6 +29,17 @@ class _Hook:
     @_torch.dynamo.never_traced
     def __call__(self, parameter: Tensor) -> None:
         self._replication.touch(self._key, parameter)
+
+
+@_torch.dynamo.never_traced
+def _in_split_backward(hook: _Hook, reference: weakref.ref[Tensor], gradient: Tensor | None) -> Tensor | None:
+    """A zero-bubble schedule adds to `.grad` itself, when it is too late to average. So it gets only zeros to add."""
+    stage, parameter = _torch.pipelines.current_backward(), reference()
+    if stage is None or stage.wants != "weight" or parameter is None or gradient is None:
+        return None
+    parameter.grad = gradient.clone() if parameter.grad is None else parameter.grad + gradient
+    hook(parameter)
+    return torch.zeros_like(gradient)
 
 
 def is_replicated(parameter: Tensor) -> bool:
@@ -54,7 +67,10 @@ class Replication:
         self._parameters[key], trains = parameter, parameter.requires_grad
         # A copy of a model may exist on some ranks only, and so counts only once it trains.
         self._has_parameters |= key[0] >= 0
-        parameter.requires_grad_(True).register_post_accumulate_grad_hook(_Hook(self, key))
+        parameter.requires_grad_(True).register_post_accumulate_grad_hook(hook := _Hook(self, key))
+        parameter.register_hook(
+            unserializable_hook(functools.partial(_in_split_backward, hook, weakref.ref(parameter)))
+        )
         parameter.requires_grad_(trains)
 
     def touch(self, key: Key, parameter: Tensor) -> None:

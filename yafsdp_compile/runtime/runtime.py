@@ -17,6 +17,7 @@ from yafsdp_compile import _torch
 from yafsdp_compile.errors import RankMismatchError, ShardingError
 from yafsdp_compile.runtime import activation_offload
 from yafsdp_compile.runtime.accumulation import deferred, deferred_gradient
+from yafsdp_compile.runtime.agreement.contracts import Epoch
 from yafsdp_compile.runtime.agreement.coordinator import OTHERS_LOST_WRITE, Coordinator
 from yafsdp_compile.runtime.agreement.turns import Turns
 from yafsdp_compile.runtime.bindings import Bindings, Bound, Find, is_alive
@@ -55,7 +56,7 @@ class _Caller(nn.Module):
 class Runtime:
     """An epoch lasts from one outermost forward call to the next, so it includes the backward.
 
-    Between epochs the user may do anything to the shards.
+    A pipeline's step is one epoch, with all its microbatches. Between epochs the user may do anything to the shards.
     """
 
     def __init__(self, groups: Groups, find: Find, find_encoded: FindEncoded) -> None:
@@ -75,6 +76,7 @@ class Runtime:
         # Among the pieces of one graph: whether one has run already. Elsewhere it is `None`.
         self._follows_piece: bool | None = None
         self._scope: object = None
+        self._pipeline_step: object = None
         self._passes: weakref.WeakValueDictionary[int, BackwardPass] = weakref.WeakValueDictionary()
         # Autograd accumulates offloaded gradients on the CPU's thread, so hooks and the end of a nested backward may
         # run there while the device's thread is in a call.
@@ -161,7 +163,7 @@ class Runtime:
 
     def end_epoch(self) -> None:
         """Says that shards may change now, even if a module call is still on the stack."""
-        self._scope = None
+        self._scope = self._pipeline_step = None
 
     def halt(self, aim: Aim, facts: Intent | None = None, votes: Sequence[int] = (), **remedy: str) -> list[int] | None:
         """Meets the other ranks outside any call. See `Coordinator.halt`."""
@@ -226,7 +228,9 @@ class Runtime:
             self.anchors = [anchor for anchor in self.anchors if anchor()]
             module = _torch.stack.after_outermost_call(self.end_forward)
             self._phase, self.outermost = _Phase.FORWARD, None if module is None else id(module)
-            epoch = bound.keys[0].deferring, bound.keys[0].model in self.deferred
+            earlier, self._pipeline_step = self._pipeline_step, (step := _torch.pipelines.current_step())
+            if step is None or step is not earlier:
+                epoch = Epoch(bound.keys[0].deferring, bound.keys[0].model in self.deferred, step is not None)
         coordinator.enter(call, deferring, epoch)
 
     def _enter_backward(
@@ -236,15 +240,16 @@ class Runtime:
         if opens:
             self.changes.post(before_step=True)
             activation_offload.begin_backward()
-        unsent, merges, defers = 0, False, deferring and self.coordinator.may_defer
-        for index, record in bound.reduced if defers or self.deferred else ():
-            if (layout := bound.program.layouts[index]).looked_up:
+        unsent, merges, defers = 0, False, (deferring or backward.defers) and self.coordinator.may_defer
+        for index, record in bound.reduced if defers or self.deferred or not backward.fills_grads else ():
+            idle |= backward.is_unwanted(record) << index
+            if (layout := bound.program.layouts[index]).looked_up or backward.is_unwanted(record):
                 continue
             # A full gradient on the host would cost more bytes than the reduce that it saves.
             if defers and not layout.offload and backward.writes_grad(record):
                 unsent |= 1 << index
             else:
-                merges |= backward.fills_grads and deferred_gradient(record) is not None
+                merges |= backward.accumulates and deferred_gradient(record) is not None
         if not defers:
             backward.reduced_models |= bound.reduced_models
         backward.has_ended = False
@@ -259,6 +264,7 @@ class Runtime:
 
     def _reset(self) -> None:
         self._forget_passes()
+        self.end_epoch()
         self.coordinator.reset()
 
     def _new_coordinator(self, nested: bool) -> Coordinator:

@@ -38,6 +38,10 @@ class Call(NamedTuple):
     idle: int = 0
     anchors: int = 0
 
+    @property
+    def opens_forward(self) -> bool:
+        return self.opens and not self.in_backward
+
 
 @dataclass(eq=False)
 class Range:

@@ -53,13 +53,17 @@ class Step:
         return first_gathers(part for cue in self.cues for part in cue.starts)
 
 
-def plan_step(calls: Sequence[Call], costs: Costs, budget: int | None, barriers: Collection[int] = ()) -> Step:
+def plan_step(
+    calls: Sequence[Call], costs: Costs, budget: int | None, barriers: Collection[int] = (), keeps_all: bool = False
+) -> Step:
+    """Without a `budget`, it has room for about two calls, and if it `keeps_all` also for every weight."""
     bindings = [call.binding for call in calls]
     prices = costs.prices(one for binding in bindings if binding.program.backward for one in binding.program.layouts)
     bases, pool_bytes = _pool(bindings, budget)
     positions = [position for position, binding in enumerate(bindings) if binding.keys not in bases]
     buckets, stages = _as_stages([calls[position] for position in positions])
     room = _default_room(buckets, stages) if budget is None else (budget - pool_bytes) // ALIGNMENT * ALIGNMENT
+    room += sum(bucket.nbytes for bucket in buckets) if keeps_all and budget is None else 0
     plan = _placement(tuple(buckets), tuple(stages), prices, room)
 
     placed = dict(zip(positions, _read_plan(plan)))

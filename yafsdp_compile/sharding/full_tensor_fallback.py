@@ -113,6 +113,13 @@ def run_plain(func: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
     return func(*args, **kwargs)
 
 
+def gathered(tensor: DTensor, device: torch.device) -> Tensor:
+    """All of it. A shard that was moved off its mesh's device goes back there to be gathered."""
+    _meet([tensor], "arithmetic with a plain tensor")
+    local = local_tensor(tensor).to(tensor.device_mesh.device_type)
+    return _all_of(_torch.distributed.wrap_as(local, tensor, tensor.placements)).to(device)
+
+
 def on_one_mesh(
     func: Any, args: Sequence[Any], kwargs: dict[str, Any], tensors: Sequence[DTensor]
 ) -> tuple[Any, Any] | None:

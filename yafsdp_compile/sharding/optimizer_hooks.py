@@ -28,6 +28,7 @@ from yafsdp_compile.sharding.sharded_tensor import adopt
 
 # Equal gradients may differ by this share, and those that should be zero by this much.
 _ROUNDING, _NOISE = 0.05, 1e-6
+before_step: list[Callable[[], None]] = []
 _checked: weakref.WeakKeyDictionary[Optimizer, int] = weakref.WeakKeyDictionary()
 
 
@@ -76,6 +77,8 @@ def _check(optimizer: Optimizer) -> None:
     for runtime in device_mesh.runtimes.values():
         runtime.end_epoch()
         runtime.changes.check(stepping=True)
+    for function in before_step:
+        function()
     for module, (_, missing) in registry.set_aside.items():
         records = (registry.record_of(p) for group in optimizer.param_groups for p in group["params"])
         if (mark := registry.mark_of(module)) and any(record and record.model == mark.model for record in records):

@@ -20,7 +20,7 @@ from yafsdp_compile.errors import ShardingError, mean_gradient, mixed_tensors
 from yafsdp_compile.runtime.changes import Writes, stamp
 from yafsdp_compile.runtime.experts import teams
 from yafsdp_compile.runtime.meetings import digest
-from yafsdp_compile.sharding import full_tensor_fallback, host_meshes, known_operators
+from yafsdp_compile.sharding import full_tensor_fallback, host_meshes, known_operators, whole_copies
 
 aten = torch.ops.aten
 _PLAIN = (Tensor, nn.Parameter)
@@ -140,6 +140,11 @@ def _dispatch(func: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
             result = func(*args, **kwargs)
         return adopt(result) if func is aten.detach.default else result
     spans_meshes = bool(teams) and len({one.device_mesh for one in ours}) > 1
+    if plain and not (torch.is_grad_enabled() and any(one.requires_grad for one in (*ours, *plain))):
+        written = _torch.tensors.written_by(func, args, kwargs)
+        if whole_copies.follows(func, args, written) and all(one._mean_for is None or _is_grad(one) for one in ours):
+            _refresh(ours)
+            return whole_copies.run(func, args, kwargs, bool(written))
     if (plain or spans_meshes) and known_operators.is_foreach(func) and len({*map(_home, args[0])}) > 1:
         return _by_homes(func, args, kwargs)
     if spans_meshes and (moved := full_tensor_fallback.on_one_mesh(func, args, kwargs, ours)) is not None:

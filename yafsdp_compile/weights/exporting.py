@@ -65,14 +65,16 @@ def _parts(model: nn.Module, folder: Path) -> list[_Part]:
         raise ShardingError(
             "It holds a PEFT adapter, which from_pretrained would apply to this model. Choose another folder."
         )
-    if ranks.is_first() and (others := folders.other_weights(folder)) and not pretrained.is_pretrained(model):
+    weights = folders.DIFFUSION_WEIGHTS if pretrained.is_diffusion_model(model) else folders.WEIGHTS
+    is_plain = not pretrained.is_pretrained(model) and weights == folders.WEIGHTS
+    if ranks.is_first() and is_plain and (others := folders.other_weights(folder)):
         raise ShardingError(
             f"It holds {listing(others)}, which its library would open in place of the new weights. Choose another "
             f"folder, or call that library's save_pretrained inside `with yafsdp_compile.unsharded(model):`."
         )
     renamed, conversions = pretrained.to_checkpoint(model, state)
     files = _pack([*(pretrained.renaming(*pair) for pair in renamed), *conversions], state)
-    return [_Part(folder, folders.WEIGHTS, state, files, partial(pretrained.save_config, model))]
+    return [_Part(folder, weights, state, files, partial(pretrained.save_config, model))]
 
 
 def _adapter_part(model: nn.Module, state: dict[str, Tensor], adapter: str, folder: Path) -> _Part:

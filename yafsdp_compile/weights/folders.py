@@ -21,6 +21,7 @@ from yafsdp_compile.errors import ShardingError
 from yafsdp_compile.names import listing
 
 WEIGHTS = "model.safetensors"
+DIFFUSION_WEIGHTS = "diffusion_pytorch_model.safetensors"
 ADAPTER_WEIGHTS = "adapter_model.safetensors"
 _INDEX_SUFFIX = ".index.json"
 _STAGING = ".yafsdp-export"
@@ -81,10 +82,18 @@ def locate(path: Path) -> Path:
             f"{path} does not exist. For a model on the Hugging Face Hub, pass the folder that "
             "huggingface_hub.snapshot_download returns."
         )
-    for name in (WEIGHTS, WEIGHTS + _INDEX_SUFFIX, ADAPTER_WEIGHTS):
+    for name in (
+        WEIGHTS,
+        WEIGHTS + _INDEX_SUFFIX,
+        DIFFUSION_WEIGHTS + _INDEX_SUFFIX,
+        DIFFUSION_WEIGHTS,
+        ADAPTER_WEIGHTS,
+    ):
         if (path / name).is_file():
             return path / name
     found = listing(sorted(entry.name for entry in path.iterdir()))
+    if (path / "model_index.json").is_file():
+        raise ShardingError(f"{path} holds a whole pipeline: {found}. Pass the folder of one model in it.")
     raise ShardingError(
         f"{path} has no {WEIGHTS} or {WEIGHTS}{_INDEX_SUFFIX}; it holds {found}. Give the path of a "
         "safetensors file or index that has another name, or convert other formats with save_pretrained."
@@ -92,7 +101,7 @@ def locate(path: Path) -> Path:
 
 
 def other_weights(folder: Path) -> list[str]:
-    """The files under whose names other libraries, such as diffusers and open_clip, look for a model's weights."""
+    """The files under whose names other libraries, such as open_clip, look for a model's weights."""
     return sorted(path.name for suffix in ("safetensors", "bin") for path in folder.glob(f"*_model*.{suffix}"))
 
 
@@ -189,7 +198,7 @@ class Writer:
         _write_json(self.staging / _JOURNAL, {"weight_map": {name: name for name in at_stake}})
         for name in self._names:
             os.replace(self.staging / name, self._folder / name)
-        # Readers prefer the single file to an index, so it is written or removed as the deciding step.
+        # transformers prefers the single file and diffusers the index. Either finds whole weights at every moment.
         if len(self._names) > 1:
             index = self.staging / self._index.name
             _write_json(index, {"metadata": {"total_size": self._bytes}, "weight_map": self._files})

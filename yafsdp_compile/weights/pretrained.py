@@ -1,6 +1,6 @@
-"""What transformers knows about its models: how they start, and how their checkpoints differ from them.
+"""What transformers and diffusers know about their models: how they start, and how their checkpoints differ from them.
 
-transformers is imported only once a model turns out to be one of its own.
+Either is imported only once a model turns out to be one of its own.
 """
 
 from __future__ import annotations
@@ -37,6 +37,11 @@ def renaming(stored: str, name: str) -> Conversion:
 def is_pretrained(module: nn.Module) -> bool:
     library = sys.modules.get("transformers.modeling_utils")
     return library is not None and isinstance(module, library.PreTrainedModel)
+
+
+def is_diffusion_model(module: nn.Module) -> bool:
+    library = sys.modules.get("diffusers.models.modeling_utils")
+    return library is not None and isinstance(module, library.ModelMixin)
 
 
 def weight_initialisers(model: nn.Module) -> dict[nn.Module, Callable[[nn.Module], None]]:
@@ -106,7 +111,7 @@ def _convert(
 
 def may_be_extra(model: Any, name: str) -> bool:
     """Whether the model declares a checkpoint's tensor unneeded, or old versions saved it needlessly."""
-    if not is_pretrained(model):
+    if not is_pretrained(model) and not is_diffusion_model(model):
         return False
     legacy = [r"rotary_emb\.inv_freq$", r"(^|\.)position_ids$", r"\.masked_bias$"]
     patterns = [*legacy, *(model._keys_to_ignore_on_load_unexpected or ())]
@@ -161,6 +166,8 @@ def hollow_copies(state: Mapping[str, Any]) -> dict[str, Tensor]:
 
 
 def save_config(model: Any, folder: Path) -> None:
+    if is_diffusion_model(model):
+        model.save_config(folder)
     if not is_pretrained(model):
         return
     config = copy.deepcopy(model.config)

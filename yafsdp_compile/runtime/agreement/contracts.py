@@ -11,9 +11,18 @@ from __future__ import annotations
 import copy
 from collections.abc import Callable, Collection, Sequence
 from dataclasses import dataclass, replace
+from typing import NamedTuple
 
 from yafsdp_compile.schedule.calls import Call, Cue
 from yafsdp_compile.schedule.step import Step
+
+
+class Epoch(NamedTuple):
+    """What tells an epoch's contract from others that begin with the same call."""
+
+    defers: bool
+    has_deferred: bool
+    is_pipelined: bool
 
 
 @dataclass(eq=False)
@@ -33,12 +42,13 @@ class Contract:
 class Contracts:
     """An epoch is an outermost forward call, and every backward until the next. Its first call names its contract."""
 
-    def __init__(self, plan: Callable[[Sequence[Call], Collection[int]], Step]) -> None:
+    def __init__(self, plan: Callable[[Sequence[Call], Collection[int], bool], Step]) -> None:
         self._plan = plan
         self.known: dict[object, Contract] = {}
         self.current: Contract | None = None
         self.seen: list[Call] = []
         self._key: object = None
+        self._is_pipelined = False
         self._position = 0
         self._barriers: set[int] = set()
         self._is_steady = False
@@ -53,7 +63,7 @@ class Contracts:
         new.known = dict(self.known)
         return new
 
-    def begin(self, key: object) -> None:
+    def begin(self, call: Call, epoch: Epoch) -> None:
         """Learns from the epoch that has ended, and begins another."""
         old, seen = self.current, tuple(self.seen)
         if old is not None and seen == old.calls[: len(seen)] and old.step and len(seen) in old.step.ends:
@@ -64,11 +74,12 @@ class Contracts:
         elif seen:
             breaches = 0 if old is None else old.breaches + (not old.probation)
             self.known[self._key] = Contract(seen, frozenset(self._barriers), breaches, max(2 * breaches, 1))
-        self._key, self.current = key, self.known.get(key)
+        self._key, self._is_pipelined = (call, epoch), epoch.is_pipelined
+        self.current = self.known.get(self._key)
         self.seen, self._position, self._barriers, self.parted = [], 0, set(), False
         self._is_steady = self.current is not None and not self.current.probation
         if self.current is not None and self.current.step is None:
-            self.current.step = self._plan(self.current.calls, self.current.barriers)
+            self.current.step = self._plan(self.current.calls, self.current.barriers, self._is_pipelined)
 
     def plan_again(self) -> None:
         """The room in the arena has changed, before this epoch's first call."""
@@ -76,7 +87,7 @@ class Contracts:
             contract.step = None
         self._position = 0
         if self.current is not None:
-            self.current.step = self._plan(self.current.calls, self.current.barriers)
+            self.current.step = self._plan(self.current.calls, self.current.barriers, self._is_pipelined)
 
     def forget(self) -> None:
         self.known.clear()

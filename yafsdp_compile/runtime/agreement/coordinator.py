@@ -8,7 +8,7 @@ from collections.abc import Callable, Sequence
 from typing import NamedTuple
 
 from yafsdp_compile.errors import ShardingError
-from yafsdp_compile.runtime.agreement.contracts import Contracts
+from yafsdp_compile.runtime.agreement.contracts import Contracts, Epoch
 from yafsdp_compile.runtime.agreement.turns import Position, Request, Turns
 from yafsdp_compile.runtime.bindings import RunOptions
 from yafsdp_compile.runtime.changes import ChangeDetector
@@ -54,7 +54,7 @@ class Coordinator:
         self.player, self.executor, self.groups = player, player.executor, player.groups
         self.changes, self.turns, self._replication = changes, turns, buffers
         self.settings = RunOptions(self.groups.hardware)
-        self.contracts = Contracts(lambda calls, barriers: plan_step(calls, self.costs, self.room, barriers))
+        self.contracts = Contracts(lambda calls, *rest: plan_step(calls, self.costs, self.room, *rest))
         # What this rank has planned for `peak_memory`, and the least room for the arena that any rank has.
         self.plans: weakref.WeakSet[MemoryPlan] = weakref.WeakSet()
         self._agreed_room: int | None = None
@@ -78,7 +78,7 @@ class Coordinator:
             finally:
                 self.reset()
 
-    def enter(self, call: Call, deferring: bool, epoch: tuple[object, ...] | None = None) -> None:
+    def enter(self, call: Call, deferring: bool, epoch: Epoch | None = None) -> None:
         """A call that begins an epoch says what else tells its contract from others."""
         cue = None if call.opens else self.contracts.cue_without_meeting(call)
         stale = self.changes.find_stale(cue.reusable, self.executor.weights, call.in_backward, False) if cue else []
@@ -173,7 +173,7 @@ class Coordinator:
 
         held, state = hash(tuple([part.start for part in executor.weights])) >> 2, hash(contracts.state) >> 2
         shards = _LOST_WRITE if lost_write else _STALE if stale else _CURRENT
-        shares = epoch is not None and self._replication.wants_broadcast(bound.keys[0].model, contracts.may_wait)
+        shares = call.opens_forward and self._replication.wants_broadcast(bound.keys[0].model, contracts.may_wait)
         plans = self.plans if (fits := epoch is not None and self.settings.fits_peak) else ()
         room, cannot_defer = min((plan.room for plan in plans), default=0), any(not plan.may_defer for plan in plans)
         votes = _Votes(shards, held, -held, state, -state, shares, -room, cannot_defer)
@@ -226,7 +226,7 @@ class Coordinator:
         call, _, epoch = request
         self._use(request.bound.settings or self.settings)
         if epoch is not None:
-            self.contracts.begin((call, *epoch))
+            self.contracts.begin(call, epoch)
         cue = self.contracts.cue(call)
         if epoch is not None:
             self.executor.drain()
@@ -236,10 +236,10 @@ class Coordinator:
 
     def _commit(self, request: Request, cue: Cue, was_stale: bool, may_broadcast: bool) -> None:
         step, executor = self.contracts.step, self.executor
-        if request.epoch is not None:
+        if request.call.opens_forward:
             self._replication.broadcast_buffers(request.bound.keys[0].model, may_broadcast)
-            if self.player.encoder.expire():
-                executor.forget()
+        if request.epoch is not None and self.player.encoder.expire():
+            executor.forget()
         executor.keeps_uploads = step is not None and step.keeps_uploads
         executor.reserve(max(cue.arena_bytes, step.arena_bytes if step else ALIGNMENT), self.room)
         self.contracts.advance(request.call, was_stale)

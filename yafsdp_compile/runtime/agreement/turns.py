@@ -16,6 +16,7 @@ import torch.distributed as dist
 from yafsdp_compile import _torch
 from yafsdp_compile.errors import RankMismatchError
 from yafsdp_compile.names import listing
+from yafsdp_compile.runtime.agreement.contracts import Epoch
 from yafsdp_compile.runtime.bindings import Bindings, Bound
 from yafsdp_compile.runtime.changes import Writes
 from yafsdp_compile.runtime.meetings import Aim, Intent, digest, from_each
@@ -79,7 +80,7 @@ class Request(NamedTuple):
 
     call: Call
     deferring: bool
-    epoch: tuple[object, ...] | None
+    epoch: Epoch | None
 
     @property
     def bound(self) -> Bound:
