@@ -23,6 +23,7 @@ CONTENDERS = ("fsdp2", "graph-trainer", "yafsdp")
 
 def count(contender: str, layers: int, tokens: int, options: dict[str, Any] | None) -> dict[str, Any]:
     from torchtitan.components.data.text_datasets import DATASETS
+    from torchtitan.models.common.attention import Attention, FlexInnerAttention
     from torchtitan_recipes.graph_trainer.llama3 import graph_trainer_llama3_8b
     from torchtitan_recipes.models.llama3 import llama3_8b
 
@@ -31,6 +32,9 @@ def count(contender: str, layers: int, tokens: int, options: dict[str, Any] | No
     warnings.simplefilter("ignore")
     config = (graph_trainer_llama3_8b if contender == "graph-trainer" else llama3_8b)(seq_len=tokens)
     config.model.layers, config.hf_assets_path = config.model.layers[:layers], "tests/assets/tokenizer"
+    # On an H100 its default attention needs FlashAttention 3, which PyPI does not have.
+    for _, attention, *_ in config.model.traverse(Attention.Config):
+        attention.inner_attention = FlexInnerAttention.Config()
     config.dataloader.dataset = type(config.dataloader.dataset)(dataset=DATASETS["c4_test"])
     config.profiler.enable_profiling = config.metrics.enable_tensorboard = False
     # The stand-in cannot replay a CUDA graph. And a step that logs waits for the device.

@@ -2,6 +2,7 @@
 
 import pytest
 import torch
+from torch.nn.attention.flex_attention import flex_attention
 
 from benchmarks import hollow
 from yafsdp_compile.passes import attention_ops
@@ -33,3 +34,25 @@ def test_lengths_that_change_stop_compiling():
 @pytest.mark.slow
 def test_short_rows_and_values_of_another_width():
     assert hollow.run(compilations, [(1, 5), (2, 100), (3, 129)], (4, 4, 4), (192, 192, 128), ranks=None)[-1][0] <= 6
+
+
+class Flexible(torch.nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.heads, self.out = torch.nn.Linear(64, 192), torch.nn.Linear(64, 64)
+
+    def forward(self, x):
+        return self.out(flex_attention(*self.heads(x).chunk(3, -1), lambda score, *_: 2 * score)).sum()
+
+
+def calls_flex_itself():
+    model = torch.compile(Flexible().cuda(), backend="yafsdp")
+    with hollow.recording() as log:
+        model(torch.zeros(1, 1, 128, 64).cuda()).backward()
+    return any("flex" in name for name in log.kernels), all(one.grad is not None for one in model.parameters())
+
+
+@pytest.mark.inductor
+@pytest.mark.slow
+def test_a_model_may_call_flex_attention_itself():
+    assert hollow.run(calls_flex_itself) == (True, True)

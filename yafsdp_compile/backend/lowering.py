@@ -35,6 +35,7 @@ from yafsdp_compile.simulation.sizes import nbytes
 
 # Gives compiled code what it needs to run.
 Connect = Callable[[Interface, Boxed], Boxed]
+_INNER = "yafsdp_inner"
 
 
 class Target(NamedTuple):
@@ -257,8 +258,17 @@ def _for_inductor(
 
 def _generate(program: Program, options: Options, module: GraphModule, inputs: list[Any], **kwargs: Any) -> Boxed:
     patches, weights, trained = options.inductor_patches, program.layouts, program.members("reduce_start")
+    # Inductor also has a pass see the graphs within, such as flex attention's. Those hold no collective.
+    for inner in module.modules():
+        if inner is not module and isinstance(inner, GraphModule):
+            inner.meta[_INNER] = True
+
+    def check_graph(graph: Any) -> None:
+        if _INNER not in graph.owning_module.meta:
+            verify.verify(graph, weights, trained, program.arena_bytes)
+
     for kind, check in (
-        (_torch.inductor.GraphCheck, lambda graph: verify.verify(graph, weights, trained, program.arena_bytes)),
+        (_torch.inductor.GraphCheck, check_graph),
         (_torch.inductor.KernelCheck, kernel_order.check_kernel_order),
     ):
         users_pass = patches.get(kind.option, getattr(_torch.inductor.inductor_config(), kind.option))
