@@ -209,9 +209,12 @@ def _to_vllm(root, base):
         client = engine.vllm_client = object.__new__(vllm_client.VLLMClient)
         vars(client).update(base_url="", communicator=None, _preserved=[], _updating_weights=False)
         client._post = lambda url, **kwargs: requests.append((url, kwargs))
-        client.reset_prefix_cache = lambda: None
-        worker = SimpleNamespace(model_runner=SimpleNamespace(model=SimpleNamespace(load_weights=received.update)))
-        engine.llm = mock.Mock(llm_engine=SimpleNamespace(model_executor=SimpleNamespace(driver_worker=worker)))
+        client.reset_prefix_cache = client.reset_encoder_cache = lambda: None
+        runner = SimpleNamespace(model=SimpleNamespace(load_weights=received.update))
+        # TRL calls this one from 1.21 on.
+        runner.reload_weights = lambda weights_iterator, **_: received.update(weights_iterator)
+        worker = SimpleNamespace(model_runner=runner)
+        engine.llm = mock.Mock(**{"llm_engine.model_executor.driver_worker": worker})
 
     sender = {
         "_HAS_STATEFUL_TRAINER_ENGINE": True,

@@ -148,3 +148,31 @@ def test_it_watches_one_model_and_keeps_none_alive():
 def test_bad_arguments_are_refused(arguments):
     with pytest.raises(ValueError, match=next(iter(arguments))):
         yafsdp_compile.monitor(Stack(), **arguments)
+
+
+def with_hugging_face(kind, shard, options):
+    from tests.passes.dynamo.test_cut_real_models import EXPERTS, causal
+    from tests.scenarios.test_hugging_face import lora
+
+    torch.manual_seed(0)
+    model = causal("qwen3_moe", **EXPERTS, use_cache=False) if kind == "experts" else causal("llama", use_cache=False)
+    if kind == "lora":
+        model.gradient_checkpointing_enable()
+        model = lora(model)
+    monitor, tokens = yafsdp_compile.monitor(model, every=None), torch.arange(16)[None]
+    run = torch.compile(yafsdp_compile.shard(model, **shard), backend="yafsdp", options={"inductor": False, **options})
+    train(model, lambda _: run(input_ids=tokens, labels=tokens).loss, 3)
+    figures = monitor.read()
+    assert per_step(figures)[0] == 32 // shard.get("context_ranks", 1) and figures["mfu"] > 0 < figures["predicted_mfu"]
+    monitor.close()
+
+
+@pytest.mark.slow
+@pytest.mark.extras
+def test_with_other_features():
+    cases = [
+        ("experts", {"expert_ranks": 2}, {}),
+        ("llama", {"context_ranks": 2}, {}),
+        ("lora", {"offload": True}, {"peak_memory": "1GiB"}),
+    ]
+    run_cases(2, *(functools.partial(with_hugging_face, *case) for case in cases), timeout=400)

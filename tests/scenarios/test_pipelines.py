@@ -110,10 +110,14 @@ def trains(name, folder=None, shard=(), options=(), once=True):
     reference = Stage({str(number): Block() for number in range(DEPTH)})
     optimizer, arguments = adamw(reference), ("Bubble" in name or folder is None, dict(shard), dict(options))
     pipeline = Pipeline(name, reference, *arguments)
+    monitor = yafsdp_compile.monitor(pipeline.modules[0], every=None)
     for step in range(STEPS):
         traffic.clear()
         torch.testing.assert_close(pipeline.step(step), reference_step(reference, optimizer, step), rtol=1e-4, atol=0)
     pipeline.assert_has(reference)
+    figures = monitor.read()
+    assert figures["tokens_per_second"] * figures["step_seconds"] == pytest.approx(2 * MICROBATCHES * ROWS)
+    monitor.close()
     nbytes = sum(-(-len(one) // 2) * 2 * one[0].numel() * 4 for one in pipeline.model.parameters())
     assert not once or max(sum(traffic.gathers), sum(traffic.reduces)) <= nbytes, (nbytes, vars(traffic))
     if folder is not None:

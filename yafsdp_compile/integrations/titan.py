@@ -54,7 +54,7 @@ def torchtitan_config(
 
 def _extended(config: Any, mixin: type, **attributes: Any) -> Any:
     """The config of a subclass of what it builds."""
-    kind = dataclasses.dataclass(kw_only=True, slots=True)(type("Config", (type(config),), {}))
+    kind: Any = dataclasses.dataclass(kw_only=True, slots=True)(type("Config", (type(config),), {}))
     base = config._owner
     return convert_config_type(config, type(base)(base.__name__, (mixin, base), {"Config": kind, **attributes}))
 

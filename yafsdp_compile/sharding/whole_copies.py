@@ -36,7 +36,7 @@ def follows(func: Any, args: Sequence[Any], targets: Sequence[Tensor]) -> bool:
 
 def run(func: Any, args: Sequence[Any], kwargs: dict[str, Any], writes: bool) -> Any:
     """Gathers one shard at a time. What it returns is plain."""
-    results, is_foreach = [], type(args[0]) is list
+    results, is_foreach = list[Any](), type(args[0]) is list
     for call in _calls(args):
         if _is_mixed(call):
             plain, shard = (next(one for one in call[:2] if isinstance(one, DTensor) == kind) for kind in (False, True))
