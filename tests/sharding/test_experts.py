@@ -126,7 +126,7 @@ def a_rank_that_skips_the_experts_stops_all():
         model = divided(prepare=prepare, mesh=new_mesh())(Skipping(1, Sparse))
         for _ in range(4):
             plain_step(model, 0, 0)
-        with pytest.raises(yafsdp.RankMismatchError, match="every rank must call each layer of experts"):
+        with pytest.raises(yafsdp.RankMismatchError, match="every rank must call each layer that exchanges tokens"):
             model(batch(0, 0), dist.get_rank() == 1).sum().backward()
 
 
