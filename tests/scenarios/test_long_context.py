@@ -101,7 +101,9 @@ def checkpointed(model):
 def with_lora(model):
     import peft
 
-    return peft.get_peft_model(model, peft.LoraConfig(r=2, target_modules="all-linear", init_lora_weights=False))
+    # At the default scale, these adapters put even the plain model's float32 gradients 1e-4 off its float64 ones.
+    config = peft.LoraConfig(r=2, lora_alpha=1, target_modules="all-linear", init_lora_weights=False)
+    return peft.get_peft_model(model, config)
 
 
 @pytest.mark.parametrize("form", ["plain", "packed", "left", "right"])
