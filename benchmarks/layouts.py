@@ -1,6 +1,6 @@
 """Checks `yafsdp plan --search` against measured steps, on two simulated hosts with a slow link between them.
 
-It calibrates, lets the search pick a layout, and then times every layout that offloads nothing, in turns.
+It calibrates, lets the search pick a layout, and then times in turns every layout without offloading or context ranks.
 """
 
 from __future__ import annotations

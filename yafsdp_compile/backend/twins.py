@@ -11,6 +11,8 @@ import torch
 from torch import Tensor
 from torch.distributed.tensor import DTensor
 
+from yafsdp_compile import _torch
+
 _BY_VALUE = (int, float, complex, str, bytes, range, torch.dtype, torch.device)
 _MOST_LEVELS = 64
 
@@ -44,7 +46,7 @@ def _parts(value: Any, read: Collection[str]) -> list[Any] | None:
     own = getattr(value, "__dict__", None)
     named = [part for name, one in (own or {}).items() if name in read for part in (name, one)]
     if isinstance(value, Tensor):
-        local = value.to_local() if isinstance(value, DTensor) else value
+        local = _torch.distributed.local_tensor(value)
         spread = [repr(value.placements), value.device_mesh] if isinstance(value, DTensor) else []
         strides = local.stride() if local.layout == torch.strided else None
         return [

@@ -59,6 +59,11 @@ class Job:
     def microbatches(self) -> int:
         return self.tokens // self.microbatch_tokens
 
+    def in_whole_microbatches(self) -> Job:
+        """With its global batch rounded up."""
+        least = self.microbatch_tokens
+        return replace(self, global_batch=self.global_batch and -(-self.global_batch // least) * least)
+
     def flags(self, old: Job | None = None) -> list[str]:
         """The arguments that make this job of the `old` one, or of the defaults."""
         before, found = asdict(old or Job(0, 0)), []
@@ -83,7 +88,7 @@ class Job:
         if self.tokens % (least := self.microbatch_tokens):
             return (
                 f"--global-batch counts tokens, and must be a multiple of the {least} in one microbatch of all ranks. "
-                f"Try {-(-self.tokens // least) * least}."
+                f"Try {self.in_whole_microbatches().tokens}."
             )
         return None
 

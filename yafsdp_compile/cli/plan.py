@@ -40,10 +40,8 @@ def run(arguments: argparse.Namespace) -> int:
 
     with Progress(f"Tracing {model.name}: {model.layers} layers, {'whole' if job.whole_graph else 'block by block'}"):
         report = explain_job(model, job, hardware)
-        outcome, limit = (
-            _outcome(job, report, step := report.accumulated(job.microbatches)),
-            usable(hardware.memory_bytes),
-        )
+        step = report.accumulated(job.microbatches)
+        outcome, limit = _outcome(job, report, step), usable(hardware.memory_bytes)
     fits = outcome.peak_bytes <= limit
 
     def attempt(other: Job) -> Outcome:

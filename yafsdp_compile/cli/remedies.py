@@ -31,7 +31,7 @@ class Outcome:
 def find_remedies(first: Outcome, layers: int, limit: int, simulate: Callable[[Job], Outcome]) -> list[Outcome]:
     """Each kind of change that is enough by itself; failing that, one combination; failing that, nothing."""
     run = simulate
-    simulate = functools.cache(lambda job: first if job == first.job else run(_whole_microbatches(job)))
+    simulate = functools.cache(lambda job: first if job == first.job else run(job.in_whole_microbatches()))
 
     def default_budget(now: Outcome) -> Outcome:
         return simulate(replace(now.job, memory_budget=None)) if now.job.memory_budget else now
@@ -102,8 +102,3 @@ def find_remedies(first: Outcome, layers: int, limit: int, simulate: Callable[[J
 def _doublings(factor: float) -> int:
     """The least power of two, from 2 on, that reaches `factor`."""
     return 2 ** max(1, math.ceil(math.log2(max(factor, 1))))
-
-
-def _whole_microbatches(job: Job) -> Job:
-    least = job.microbatch_tokens
-    return replace(job, global_batch=job.global_batch and -(-job.global_batch // least) * least)

@@ -56,11 +56,9 @@ class Tally:
         tokens, times = Counter[Record](), Counter[Record]()
         for (unit, block, values), count in calls.items():
             rows, each = self._count(unit, values)
-            tokens[block], times[block], flops[block] = (
-                tokens[block] + count * rows,
-                times[block] + count,
-                flops[block] + count * each,
-            )
+            tokens[block] += count * rows
+            times[block] += count
+            flops[block] += count * each
         main = max(flops, key=lambda block: (tokens[block] > 0, flops[block]))
         return Work(tokens[main], flops.total(), times[main], dict(pair for *_, values in calls for pair in values))
 

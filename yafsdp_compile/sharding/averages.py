@@ -33,15 +33,16 @@ def shard_averages() -> None:
     if not new:
         return
     _seen.update({storage: update.is_average for storage, update in new.items()})
+    modules = live_objects(nn.Module)
     # Its first update is a copy, and a function for the later ones may leave no trace.
-    for averaged in live_objects(AveragedModel):
+    for averaged in (one for one in modules if isinstance(one, AveragedModel)):
         own = (one.untyped_storage() for one in averaged.parameters() if _update_of(one, new))
         new |= {storage: new[storage]._replace(is_average=True) for storage in own}
     for average in live_objects(library.EMAModel) if (library := sys.modules.get("diffusers.training_utils")) else ():
         average.shadow_params = [_cut(one, _update_of(one, new)) for one in average.shadow_params]
     roots = [one for one in registry.marked_modules() if (mark := registry.mark_of(one)) and not mark.path]
     kinds = {vars(type(root)).get("_yafsdp_base", type(root)) for root in roots}
-    copies = [one for one in live_objects(nn.Module) if type(one) in kinds and _is_average(one, new)]
+    copies = [one for one in modules if type(one) in kinds and _is_average(one, new)]
     for copy in copies:
         original = next((root for root in roots if _shapes(root) == _shapes(copy)), None)
         if original is not None and registry.mark_of(copy) is None:

@@ -24,8 +24,8 @@ def minimum_bytes(buckets: Sequence[Bucket], stages: Sequence[Stage]) -> int:
 
 
 def place(buckets: Sequence[Bucket], stages: Sequence[Stage], budget: int, policy: Policy) -> Plan:
+    assert budget >= minimum_bytes(buckets, stages)
     placer = _Placer(buckets, stages, budget, policy)
-    assert all(sum(need.nbytes for need in needs) <= budget - placer.arena.start for needs in placer.needs)
     for now in range(len(stages)):
         placer.place_stage(now)
     return Plan(tuple(buckets), tuple(stages), placer.events(), placer.arena_bytes, policy)
