@@ -25,7 +25,7 @@ RACES = {
 }
 # So many sets of ranks share the card at once. They spend most of their time on the host.
 _TEST_WORKERS = 6
-_TESTS = "tests/test_cuda.py", "tests/runtime/test_attention.py"
+_TESTS = "tests/test_cuda.py", "tests/kernels/test_attention.py"
 
 
 def main() -> None:

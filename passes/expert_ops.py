@@ -1,6 +1,6 @@
 """The operators that take tokens to the ranks of their experts, and back. The runtime gives their kernels.
 
-`ranks` is how many share a layer's experts, and `team` tells the runtime which those are.
+`ranks` is how many share a layer's experts, and `group` tells the runtime which those are.
 """
 
 from __future__ import annotations
@@ -21,35 +21,35 @@ EXPECTED_SIZES = "yafsdp_expected_sizes"
 
 # Takes this rank's number of tokens for each expert, `total` in all. Returns, on the CPU, how many rows go to each rank
 # and come from it, and for each row that comes, its expert among this rank's own.
-ops.library.define("route(Tensor counts, SymInt total, int ranks, int team) -> (Tensor, Tensor)")
+ops.library.define("route(Tensor counts, SymInt total, int ranks, int group) -> (Tensor, Tensor)")
 # Returns `count` rows. Without `sizes`, each rank is sent equally many.
-ops.library.define("exchange(Tensor rows, Tensor? sizes, SymInt count, int ranks, int team, bool back) -> Tensor")
+ops.library.define("exchange(Tensor rows, Tensor? sizes, SymInt count, int ranks, int group, bool back) -> Tensor")
 EXCHANGES = route, exchange = torch.ops.yafsdp.route.default, torch.ops.yafsdp.exchange.default
 
 
-@ops.composite("(Tensor own, int ranks, int team) -> Tensor")
-def all_experts(own: Tensor, ranks: int, team: int) -> Tensor:
+@ops.composite("(Tensor own, int ranks, int group) -> Tensor")
+def all_experts(own: Tensor, ranks: int, group: int) -> Tensor:
     """A whole stack of experts, from each rank's share."""
     copies = own.repeat(ranks, *[1] * (own.ndim - 1))
-    return exchange(copies, None, len(copies), ranks, team, False)
+    return exchange(copies, None, len(copies), ranks, group, False)
 
 
 @torch.library.register_fake(route, lib=ops.library)
-def _(counts: Tensor, total: int, ranks: int, team: int) -> tuple[Tensor, Tensor]:
+def _(counts: Tensor, total: int, ranks: int, group: int) -> tuple[Tensor, Tensor]:
     count = _torch.graphs.unknown_size(counts, SPARE_ROWS)
     vars(count.node.shape_env).setdefault(EXPECTED_SIZES, {})[count.node.expr] = total
     return torch.empty(2, ranks, dtype=torch.int64, device="cpu"), counts.new_empty(count)
 
 
 @torch.library.register_fake(exchange, lib=ops.library)
-def _(rows: Tensor, sizes: Tensor | None, count: int, ranks: int, team: int, back: bool) -> Tensor:
+def _(rows: Tensor, sizes: Tensor | None, count: int, ranks: int, group: int, back: bool) -> Tensor:
     return rows.new_empty(count, *rows.shape[1:])
 
 
 def _remember(ctx: Any, inputs: tuple[Any, ...], output: Tensor) -> None:
-    rows, sizes, _, ranks, team, back = inputs
+    rows, sizes, _, ranks, group, back = inputs
     ctx.save_for_backward(sizes)
-    ctx.reverse = rows.shape[0], ranks, team, not back
+    ctx.reverse = rows.shape[0], ranks, group, not back
 
 
 def _differentiate(ctx: Any, gradient: Tensor) -> tuple[Tensor | None, ...]:

@@ -19,8 +19,8 @@ from torch.distributed.tensor import DTensor
 
 from benchmarks import hollow
 from tests import fork_server
+from yafsdp_compile.collectives import transport
 from yafsdp_compile.passes import default_passes, schedule
-from yafsdp_compile.runtime import transport
 from yafsdp_compile.runtime.player import Player
 from yafsdp_compile.schedule.executor import Executor
 from yafsdp_compile.schedule.planning.search import BudgetError

@@ -16,6 +16,8 @@ from torch import nn
 from torch.distributed.device_mesh import init_device_mesh
 from torch.utils.checkpoint import checkpoint
 
+from tests.collectives.test_activation_offload import offloaded_blocks
+from tests.collectives.test_transport import averages_do_not_overflow
 from tests.harness import (
     WIDTH,
     Block,
@@ -31,8 +33,6 @@ from tests.harness import (
 )
 from tests.passes.partitioned.test_tile_mlps import want_tiles
 from tests.runtime.test_accumulation import every_write_accumulates, small_terms_are_not_lost_in_bfloat16
-from tests.runtime.test_activation_offload import offloaded_blocks
-from tests.runtime.test_transport import averages_do_not_overflow
 from tests.sharding.test_experts import divided, moe
 from tests.sharding.test_offload import (
     conversions_leave_shards_on_the_host,
@@ -42,11 +42,11 @@ from tests.sharding.test_offload import (
 from tests.sharding.test_placements import cut
 from tests.test_optim import muon_is_exact
 from yafsdp_compile import RankMismatchError, ShardingError, _torch, no_sync, shard, unsharded
+from yafsdp_compile.collectives.activation_offload import saved_to_host
+from yafsdp_compile.collectives.transport import Transport
+from yafsdp_compile.distributed import watchdog
 from yafsdp_compile.llama import Llama, LlamaShape
 from yafsdp_compile.passes import default_passes
-from yafsdp_compile.runtime import watchdog
-from yafsdp_compile.runtime.activation_offload import saved_to_host
-from yafsdp_compile.runtime.transport import Transport
 
 pytestmark = pytest.mark.long
 

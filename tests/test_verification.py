@@ -15,8 +15,8 @@ from benchmarks.model_zoo import ARCHITECTURES
 from tests.harness import WIDTH, Block, Stack, assert_matches, batch, compiled, plain_step, run_cases, whole
 from tests.scenarios import test_long_context
 from tests.scenarios.test_loops import by_blocks, is_sharded
+from yafsdp_compile.kernels.attention import tapes
 from yafsdp_compile.passes import default_passes
-from yafsdp_compile.runtime.attention import tapes
 from yafsdp_compile.verification import verify_step
 
 

@@ -14,10 +14,11 @@ import torch
 from torch import Tensor, nn
 
 from yafsdp_compile import _torch
+from yafsdp_compile.agreement import replication
 from yafsdp_compile.backend.compiled_unit import listeners
+from yafsdp_compile.distributed.meetings import from_each
 from yafsdp_compile.errors import ShardingError
-from yafsdp_compile.runtime import accumulation, replication
-from yafsdp_compile.runtime.meetings import from_each
+from yafsdp_compile.parameters import accumulation
 from yafsdp_compile.sharding import device_mesh, registry
 from yafsdp_compile.sharding.shard import shard
 

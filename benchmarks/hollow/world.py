@@ -14,7 +14,7 @@ import torch.distributed as dist
 from torch.distributed import distributed_c10d
 
 from benchmarks.hollow.log import library
-from yafsdp_compile.runtime.streams import HostFlags
+from yafsdp_compile.distributed.streams import HostFlags
 
 _OVERRIDES = torch.library.Library("aten", "IMPL")
 

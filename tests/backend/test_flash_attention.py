@@ -15,7 +15,7 @@ import torch.nn.functional as F
 import yafsdp_compile
 from tests.harness import assert_matches, compiled, device, run_cases
 from tests.scenarios.test_long_context import batch, build
-from yafsdp_compile.runtime.attention import flex, sequences
+from yafsdp_compile.kernels.attention import flex, sequences
 
 pytestmark = pytest.mark.extras
 flash = pytest.importorskip("transformers.modeling_flash_attention_utils")

@@ -88,7 +88,7 @@ def ranks_with_other_batches_keep_to_one_contract(**options):
     dist.all_gather_object(chosen, [(one.share, one.head) for one in plan_of(model).treatments])
     assert chosen[0] != chosen[1]
     contracts = coordinator_of(model).contracts
-    assert not contracts.parted and contracts.ends_unchecked
+    assert not contracts.diverged and contracts.ends_unchecked
 
 
 def whole_graphs_with_other_batches():

@@ -4,7 +4,7 @@ import pytest
 import torch
 from torch import nn
 
-from yafsdp_compile.runtime.param_records import Precision
+from yafsdp_compile.parameters.records import Precision
 from yafsdp_compile.sharding.placements import choose_forms
 
 float8, quantization = pytest.importorskip("torchao.float8"), pytest.importorskip("torchao.quantization")

@@ -5,8 +5,8 @@ import torch
 from torch.nn.attention.flex_attention import flex_attention
 
 from benchmarks import hollow
+from yafsdp_compile.kernels.attention import flex
 from yafsdp_compile.passes import attention_ops
-from yafsdp_compile.runtime.attention import flex
 
 
 def compilations(shapes, heads, widths):

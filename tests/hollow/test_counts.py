@@ -9,7 +9,7 @@ import torch
 from benchmarks import hollow
 from benchmarks.hollow.counting import count
 from tests.hollow.common import SHAPE, run, small, warmed_up
-from yafsdp_compile.runtime import meetings
+from yafsdp_compile.distributed import meetings
 
 
 @pytest.mark.inductor

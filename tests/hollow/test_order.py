@@ -14,8 +14,8 @@ from tests.harness import WIDTH, Stack, compiled
 from tests.hollow.common import ORDERED, run, small, warmed_up
 from tests.sharding.test_experts import moe
 from yafsdp_compile import full_weights, shard
-from yafsdp_compile.runtime.all_gather import Gathering
-from yafsdp_compile.runtime.reduce_scatter import Reducing
+from yafsdp_compile.collectives.all_gather import Gathering
+from yafsdp_compile.collectives.reduce_scatter import Reducing
 from yafsdp_compile.weights import ranks
 
 NARROW = {"wire_dtype": torch.bfloat16}

@@ -11,7 +11,7 @@ from torch.distributed.device_mesh import init_device_mesh
 from benchmarks import hollow
 from tests.hollow.common import LAYERS, ORDERED, SHAPE, run, small, warmed_up
 from yafsdp_compile import _torch
-from yafsdp_compile.runtime.process_groups import Groups
+from yafsdp_compile.distributed.process_groups import Groups
 
 WIDE, NARROW = {"wire_dtype": torch.float32}, {"wire_dtype": torch.bfloat16}
 # Below this, a message's time is its latency.

@@ -10,7 +10,7 @@ import torch.distributed as dist
 from tests.harness import run_cases, whole
 from tests.integrations.common import Llama, stored, tokenizer, transformers
 from yafsdp_compile.backend.compiled_unit import compiled_units
-from yafsdp_compile.runtime.attention import flex, sequences, tapes
+from yafsdp_compile.kernels.attention import flex, sequences, tapes
 
 trl, datasets = pytest.importorskip("trl"), pytest.importorskip("datasets")
 

@@ -6,8 +6,8 @@ import torch.nn.functional as F
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
+from yafsdp_compile.kernels import loss as kernels  # noqa: F401  (importing registers them)
 from yafsdp_compile.passes import loss_ops
-from yafsdp_compile.runtime import loss_kernels  # noqa: F401  (importing registers them)
 
 MODES = ("whole", "early", "late")
 

@@ -10,7 +10,7 @@ from torch import nn
 
 import yafsdp_compile as yafsdp
 from tests.harness import WIDTH, assert_matches, batch, run_cases, whole
-from yafsdp_compile.runtime import kernels
+from yafsdp_compile.runtime import operators
 from yafsdp_compile.schedule.calls import Call
 
 
@@ -122,7 +122,7 @@ def test_on_cuda_a_product_writes_a_wider_slot_in_one_kernel(monkeypatch):
     with Recording():
         slot, operand = torch.empty(4, 4, device="cuda"), torch.empty(4, 4, dtype=torch.bfloat16, device="cuda")
         player = SimpleNamespace(write=lambda *_: [slot], executor=SimpleNamespace(call=Call(None)))
-        monkeypatch.setattr(kernels, "active", [player])
+        monkeypatch.setattr(operators, "active", [player])
         seen.clear()
-        kernels.write_matmul(None, [0], [0], operand, operand, False)
+        operators.write_matmul(None, [0], [0], operand, operand, False)
     assert seen == [torch.ops.aten.mm.dtype_out]

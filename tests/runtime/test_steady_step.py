@@ -10,8 +10,8 @@ import yafsdp_compile as yafsdp
 from tests.harness import assert_matches, new_mesh, plain_step, run_cases
 from tests.scenarios.test_across_graphs import Wayward, change_on_rank_0
 from tests.scenarios.test_loops import by_blocks
+from yafsdp_compile.distributed.streams import HostFlags
 from yafsdp_compile.passes import default_passes
-from yafsdp_compile.runtime.streams import HostFlags
 
 
 def writes_in_every_forward_are_learnt():

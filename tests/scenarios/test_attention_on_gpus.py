@@ -10,8 +10,8 @@ import torch.distributed as dist
 import yafsdp_compile as yafsdp
 from tests.harness import compiled, reference_step, run_cases, whole
 from tests.scenarios.test_long_context import batch, build
-from yafsdp_compile.runtime import activation_offload
-from yafsdp_compile.runtime.attention import flex, sequences, tapes
+from yafsdp_compile.collectives import activation_offload
+from yafsdp_compile.kernels.attention import flex, sequences, tapes
 
 pytestmark = [pytest.mark.extras, pytest.mark.long, pytest.mark.inductor]
 pytest.importorskip("transformers")

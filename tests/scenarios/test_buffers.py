@@ -9,7 +9,7 @@ from torch import nn
 
 import yafsdp_compile as yafsdp
 from tests.harness import WIDTH, assert_same_gradients, batch, compiled, plain_step, run_cases
-from yafsdp_compile.runtime.replication import Replication
+from yafsdp_compile.agreement.replication import Replication
 
 
 class Centering(nn.Module):

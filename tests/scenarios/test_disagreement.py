@@ -13,7 +13,7 @@ from torch import nn
 
 import yafsdp_compile as yafsdp
 from tests.harness import Stack, assert_matches, batch, compiled, plain_step, run_cases
-from yafsdp_compile.runtime import watchdog
+from yafsdp_compile.distributed import watchdog
 from yafsdp_compile.testing import RankFailure, run_ranks
 
 

@@ -23,8 +23,8 @@ from tests.harness import (
     start_collectives_on_time,
 )
 from tests.scenarios.test_loops import by_blocks, no_sync
+from yafsdp_compile.collectives import embedding_rows
 from yafsdp_compile.passes import default_passes, write_gradients_in_place
-from yafsdp_compile.runtime import embedding_rows
 
 ROWS, WIDTH = 30_000, 32
 WAYS = compiled, by_blocks

@@ -27,9 +27,9 @@ from tests.harness import (
     run_cases,
     whole,
 )
+from yafsdp_compile.parameters.gradients import BackwardPass
 from yafsdp_compile.passes import default_passes
 from yafsdp_compile.runtime import runtime
-from yafsdp_compile.runtime.gradients import BackwardPass
 
 
 def is_sharded(model):

@@ -27,8 +27,8 @@ from tests.harness import (
 from tests.scenarios import test_across_graphs, test_buffers, test_habits, test_loops, test_outside_calls
 from tests.scenarios.test_buffers import MOVES, Centering
 from yafsdp_compile import _torch
+from yafsdp_compile.distributed.streams import Streams
 from yafsdp_compile.integrations.seeds import share_random_state
-from yafsdp_compile.runtime.streams import Streams
 from yafsdp_compile.sharding import registry
 from yafsdp_compile.testing import RankFailure
 

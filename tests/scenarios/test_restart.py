@@ -20,7 +20,7 @@ ROOT = Path(__file__).parents[2]
 DYING = """
 import os, runpy, signal, sys
 from torch.optim.optimizer import register_optimizer_step_post_hook
-from yafsdp_compile.runtime.reduce_scatter import BoundReduce
+from yafsdp_compile.collectives.reduce_scatter import BoundReduce
 
 _, marker, *sys.argv = sys.argv
 updates, start = [], BoundReduce.start

@@ -27,8 +27,8 @@ from tests.harness import (
     start_collectives_on_time,
 )
 from tests.scenarios.test_loops import by_blocks, is_sharded, no_sync
-from yafsdp_compile.runtime.agreement.turns import choose_rank
-from yafsdp_compile.runtime.transport import Transport
+from yafsdp_compile.agreement.turns import choose_rank
+from yafsdp_compile.collectives.transport import Transport
 
 WAYS = compiled, by_blocks, yafsdp.shard
 
@@ -182,7 +182,7 @@ def graphs_that_are_cut_differently_agree_and_are_traced_again():
     turns = []
 
     def step(model, rank, number):
-        with mock.patch("yafsdp_compile.runtime.agreement.turns.choose_rank", wraps=choose_rank) as choose:
+        with mock.patch("yafsdp_compile.agreement.turns.choose_rank", wraps=choose_rank) as choose:
             loss = model(batch(rank, number, 3 if rank and number else 4)).square().mean()
             loss.backward()
         turns.extend([choose.called] * is_sharded(model))

@@ -7,7 +7,7 @@ import torch
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from yafsdp_compile.runtime.agreement.contracts import Contracts, Epoch
+from yafsdp_compile.agreement.contracts import Contracts, Epoch
 from yafsdp_compile.schedule.calls import Binding, Call
 from yafsdp_compile.schedule.costs import Costs
 from yafsdp_compile.schedule.executor import Executor
@@ -102,10 +102,10 @@ class Cells:
         return self.transfer(part, () if void else part.keys)
 
 
-def run(executor, call, cue):
+def run(executor, call, call_plan):
     """As a graph does. It reads each weight at its wait, and again just before the room could go to another."""
-    cells, starts, gathered = executor.effects, iter(cue.starts), {}
-    executor.enter(call, cue)
+    cells, starts, gathered = executor.effects, iter(call_plan.starts), {}
+    executor.enter(call, call_plan)
     for instruction in call.binding.program.instructions:
         if instruction.kind == "gather_start":
             gathered = {instruction.bucket: next(starts)}
@@ -134,8 +134,8 @@ def test_every_call_reads_its_own_weights_and_every_gradient_arrives(calls, slac
     joined = plan_step(calls, COSTS, budget)
     executor = executor_for(joined)
     for _ in range(2):
-        for call, cue in zip(calls, joined.cues):
-            run(executor, call, cue)
+        for call, call_plan in zip(calls, joined.call_plans):
+            run(executor, call, call_plan)
         executor.drain()
     programs = [(call.binding.keys, call.binding.program) for call in calls]
     assert executor.effects.delivered == 2 * [keys[i] for keys, one in programs for i in one.members("reduce_start")]
@@ -147,10 +147,10 @@ def test_every_call_reads_its_own_weights_and_every_gradient_arrives(calls, slac
 def test_a_rank_that_plays_the_step_out_runs_the_collectives_of_one_that_computes_it(calls, data):
     joined, leaves = plan_step(calls, COSTS, None), data.draw(st.integers(0, len(calls)))
     follower, leaver = executor_for(joined), executor_for(joined)
-    for position, pair in enumerate(zip(calls, joined.cues)):
+    for position, pair in enumerate(zip(calls, joined.call_plans)):
         for executor in (follower, leaver) if position < leaves else (follower,):
             run(executor, *pair)
-    leaver.play_out(list(zip(calls, joined.cues))[leaves:])
+    leaver.play_out(list(zip(calls, joined.call_plans))[leaves:])
     assert leaver.effects.log == follower.effects.log
 
 
@@ -193,8 +193,8 @@ def test_offloaded_shards_are_copied_before_each_gather_and_few_gradients_stay(c
     joined, executor = plan_step(calls, COSTS, budget), Executor(cells := OffloadingCells(), MeshPlan(2))
     executor.reserve(joined.arena_bytes)
     executor.keeps_uploads = keeps_uploads
-    for call, cue in zip(calls, joined.cues):
-        run(executor, call, cue)
+    for call, call_plan in zip(calls, joined.call_plans):
+        run(executor, call, call_plan)
     executor.drain()
     assert cells.downloads == 0 and cells.most <= 5
     assert len(cells.delivered) == sum(len(call.binding.program.members("reduce_start")) for call in calls)
@@ -205,9 +205,9 @@ def test_equal_blocks_take_the_room_of_two_at_any_depth_and_each_is_gathered_ahe
         calls = calls_of([region(number, [3, 5], "plain") for number in range(depth)])
         joined = plan_step(calls, COSTS, None)
         executor = executor_for(joined)
-        for call, cue in zip(calls, joined.cues):
-            assert call.opens or cue.starts[0] in executor.weights
-            run(executor, call, cue)
+        for call, call_plan in zip(calls, joined.call_plans):
+            assert call.opens or call_plan.starts[0] in executor.weights
+            run(executor, call, call_plan)
         assert joined.arena_bytes == 2 * 3 * 8 * CELL
 
 
@@ -215,9 +215,9 @@ def meetings_of(contracts, calls):
     contracts.begin("key", Epoch(False, False, False))
     found = []
     for position, call in enumerate(calls):
-        if call.opens or contracts.cue_without_meeting(call) is None:
+        if call.opens or contracts.plan_without_meeting(call) is None:
             found.append((position, len(contracts.rest())))
-            contracts.cue(call)
+            contracts.call_plan(call)
         contracts.advance(call)
     return found
 

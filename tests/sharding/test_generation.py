@@ -11,7 +11,7 @@ from torch import nn
 import yafsdp_compile as yafsdp
 from benchmarks import memory
 from tests.harness import Stack, Traffic, batch, compiled, new_mesh, plain_step, run_cases, start_collectives_on_time
-from yafsdp_compile.runtime.agreement.turns import Turns
+from yafsdp_compile.agreement.turns import Turns
 
 
 def counting_turns():

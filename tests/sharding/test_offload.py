@@ -13,6 +13,7 @@ from torch import nn
 from torch.distributed.device_mesh import init_device_mesh
 
 import yafsdp_compile as yafsdp
+from tests.collectives.late_copies import late_copies
 from tests.harness import (
     WIDTH,
     Stack,
@@ -31,7 +32,6 @@ from tests.harness import (
     whole,
 )
 from tests.runtime import test_steady_step
-from tests.runtime.late_copies import late_copies
 from tests.scenarios import test_across_graphs, test_loops, test_taking_turns, test_topologies
 from yafsdp_compile.passes import default_passes
 from yafsdp_compile.runtime import runtime

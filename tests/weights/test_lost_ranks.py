@@ -8,14 +8,14 @@ import pytest
 import torch.distributed as dist
 
 from tests.weights.models import Odd, assert_same, on_cpu, on_meta, plain, refusal
-from yafsdp_compile.runtime import meetings
+from yafsdp_compile.distributed import meetings
 from yafsdp_compile.testing import RankFailure, run_ranks
 from yafsdp_compile.weights import export, initialize, load
 
 safetensors = pytest.importorskip("safetensors.torch")
 
 # The victim dies in the last call of this, and in the first call of any other place.
-EXCHANGE = "yafsdp_compile.runtime.meetings._maximum"
+EXCHANGE = "yafsdp_compile.distributed.meetings._maximum"
 
 
 def _die(*args, **options):

@@ -13,22 +13,19 @@ from torch import Tensor, nn
 
 from yafsdp_compile import _torch
 from yafsdp_compile._torch.caches import Boxed
+from yafsdp_compile.agreement.bindings import Bound
 from yafsdp_compile.backend.caching import Interface
 from yafsdp_compile.backend.lowering import Target, lower
 from yafsdp_compile.backend.options import Options
 from yafsdp_compile.errors import ShardingError, no_storage_message
+from yafsdp_compile.kernels import attention, loss  # noqa: F401  (importing registers their kernels)
 from yafsdp_compile.names import listing
+from yafsdp_compile.parameters.changes import refuse_changed, versions
+from yafsdp_compile.parameters.records import Record
 from yafsdp_compile.passes.graphs import AnyGraph, Graphs, Unit
 from yafsdp_compile.passes.nodes import example
-from yafsdp_compile.runtime import (  # noqa: F401  (importing registers their kernels)
-    attention,
-    kernels,
-    loss_kernels,
-)
+from yafsdp_compile.runtime import operators  # noqa: F401
 from yafsdp_compile.runtime.anchor import make_anchor
-from yafsdp_compile.runtime.bindings import Bound
-from yafsdp_compile.runtime.changes import refuse_changed, versions
-from yafsdp_compile.runtime.param_records import Record
 from yafsdp_compile.runtime.player import Player
 from yafsdp_compile.runtime.runtime import Runtime, runtime_of
 from yafsdp_compile.schedule.memory import MemoryPlan
@@ -145,7 +142,7 @@ class CompiledUnit:
 
         def run(args: list[Any]) -> Any:
             def body(player: Player) -> Any:
-                arena, base = player.arena, player.executor.cue.base
+                arena, base = player.arena, player.executor.call_plan.base
                 windows = [arena.window(base, program.weight_bytes, dtype) for dtype in dtypes]
                 args.extend(windows)
                 outputs = compiled(args)

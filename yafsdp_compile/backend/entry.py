@@ -18,11 +18,11 @@ from yafsdp_compile.backend.compiled_unit import CompiledUnit
 from yafsdp_compile.backend.lowering import Target, lower_plain
 from yafsdp_compile.backend.options import Options, parse_options
 from yafsdp_compile.backend.stages import compile_graph, start_graph
+from yafsdp_compile.parameters.records import Record
 from yafsdp_compile.passes.graphs import Logits, Unit
 from yafsdp_compile.passes.markers import parameter_behind
 from yafsdp_compile.progress import Progress
 from yafsdp_compile.runtime.lazy_logits import lazy_logits
-from yafsdp_compile.runtime.param_records import Record
 from yafsdp_compile.runtime.runtime import Runtime, runtime_of
 from yafsdp_compile.schedule.memory import Holdings
 from yafsdp_compile.sharding import device_mesh, optimizer_hooks, registry
@@ -71,7 +71,7 @@ def yafsdp(
         runtime.coordinator.plans.add(plan)
 
     def run(*args: Any) -> Any:
-        with runtime.without_interludes() if is_cut else contextlib.nullcontext():
+        with runtime.without_user_code() if is_cut else contextlib.nullcontext():
             outputs = compiled(*args)
         for place, position in returned.items():
             like_parameter(outputs[place], args[position])

@@ -17,8 +17,8 @@ import torch
 from torch import Tensor, nn
 
 from yafsdp_compile import _torch
+from yafsdp_compile.kernels.attention import sequences
 from yafsdp_compile.passes import attention_ops
-from yafsdp_compile.runtime.attention import sequences
 
 _EDGES, _BOUNDS = ("cu_seq_lens_q", "cu_seq_lens_k"), ("max_length_q", "max_length_k")
 # The keywords that `attend` takes into account, and those that models hand on though no attention reads them.

@@ -8,12 +8,12 @@ from dataclasses import dataclass, field, fields
 from typing import Any, Literal
 
 from yafsdp_compile import _torch
+from yafsdp_compile.agreement.bindings import RunOptions
 from yafsdp_compile.errors import SettingError
 from yafsdp_compile.names import nearest, parse_bytes
 from yafsdp_compile.passes.graphs import Pass
 from yafsdp_compile.passes.pipeline import OPTIONS, STAGES, default_passes
 from yafsdp_compile.passes.running import pass_name
-from yafsdp_compile.runtime.bindings import RunOptions
 from yafsdp_compile.schedule.hardware import Hardware, find_hardware
 from yafsdp_compile.sharding.shard import shard
 

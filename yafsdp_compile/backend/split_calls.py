@@ -13,11 +13,11 @@ from torch.fx import GraphModule
 
 from yafsdp_compile import _torch
 from yafsdp_compile.backend.stages import Run
+from yafsdp_compile.parameters.records import Record
 from yafsdp_compile.passes.graphs import Context, DynamoGraph
 from yafsdp_compile.passes.nodes import example
 from yafsdp_compile.passes.tokens import Tokens
 from yafsdp_compile.runtime.context import ContextGroup, contexts
-from yafsdp_compile.runtime.param_records import Record
 from yafsdp_compile.runtime.runtime import Runtime, runtime_of
 from yafsdp_compile.schedule.memory import Holdings, MemoryPlan
 from yafsdp_compile.sharding import registry

@@ -13,13 +13,13 @@ from torch.fx import GraphModule, Node
 from yafsdp_compile import _torch
 from yafsdp_compile.backend.lowering import Target, survey
 from yafsdp_compile.backend.options import Options
+from yafsdp_compile.collectives import activation_offload
 from yafsdp_compile.passes.dynamo import chunk_loss
 from yafsdp_compile.passes.dynamo.split_tokens import split_tokens
 from yafsdp_compile.passes.graphs import Context, DynamoGraph, Unit
 from yafsdp_compile.passes.pieces import Piece, Unshareable, join_pieces
 from yafsdp_compile.passes.running import run_passes
 from yafsdp_compile.passes.verify import ScheduleError
-from yafsdp_compile.runtime import activation_offload
 from yafsdp_compile.schedule.layout import Layout
 from yafsdp_compile.schedule.memory import Holdings, MemoryPlan, usable
 from yafsdp_compile.simulation.peak_planner import Option, Survey, plan_peak

@@ -15,11 +15,11 @@ from typing import NamedTuple
 
 from yafsdp_compile.cli.jobs import DTYPES, MOST_TOKENS, Job, explain_job
 from yafsdp_compile.cli.models import Model
+from yafsdp_compile.parameters.records import Precision
 from yafsdp_compile.passes.programs import INSTRUCTIONS, instruction_of
 from yafsdp_compile.report import Report
 from yafsdp_compile.report.explaining import find_setup
 from yafsdp_compile.report.tracing import Setup
-from yafsdp_compile.runtime.param_records import Precision
 from yafsdp_compile.schedule.costs import Costs
 from yafsdp_compile.schedule.hardware import Hardware
 from yafsdp_compile.schedule.memory import MemoryPlan

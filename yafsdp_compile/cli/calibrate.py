@@ -18,8 +18,8 @@ import torch.nn.functional as F
 
 from yafsdp_compile import _torch
 from yafsdp_compile.cli.console import check_writable, say, write_file
-from yafsdp_compile.runtime.streams import Streams
-from yafsdp_compile.runtime.transport import Gather, Transport
+from yafsdp_compile.collectives.transport import Gather, Transport
+from yafsdp_compile.distributed.streams import Streams
 from yafsdp_compile.schedule.hardware import Hardware, Link, profile_text
 from yafsdp_compile.testing.ranks import run_ranks
 

@@ -14,11 +14,11 @@ from yafsdp_compile import _torch
 from yafsdp_compile.backend.lowering import Target
 from yafsdp_compile.backend.options import parse_options
 from yafsdp_compile.errors import ShardingError
+from yafsdp_compile.parameters.records import Precision
 from yafsdp_compile.report.formats import Report
 from yafsdp_compile.report.live import latest_step
 from yafsdp_compile.report.planned_shards import find_weights
 from yafsdp_compile.report.tracing import Setup, trace_model
-from yafsdp_compile.runtime.param_records import Precision
 from yafsdp_compile.schedule.hardware import default_hardware
 from yafsdp_compile.schedule.memory import Holdings, Share
 from yafsdp_compile.schedule.mesh import MeshPlan

@@ -15,8 +15,8 @@ from torch.overrides import TorchFunctionMode
 from yafsdp_compile import _torch
 from yafsdp_compile.encodings.base import Encoding
 from yafsdp_compile.encodings.choosing import is_plain
+from yafsdp_compile.parameters.records import Precision
 from yafsdp_compile.report.planned_shards import Weight, ignored_parameters
-from yafsdp_compile.runtime.param_records import Precision
 from yafsdp_compile.schedule.layout import Layout
 from yafsdp_compile.sharding.experts import add_share
 from yafsdp_compile.sharding.parameter_access import Read, install_reads

@@ -13,9 +13,9 @@ from torch.fx import Node
 
 from yafsdp_compile import _torch
 from yafsdp_compile.backend.compiled_unit import CompiledUnit
+from yafsdp_compile.parameters.records import Record
 from yafsdp_compile.passes import attention_ops, loss_ops
 from yafsdp_compile.passes.nodes import example
-from yafsdp_compile.runtime.param_records import Record
 from yafsdp_compile.simulation import sizes
 
 aten = torch.ops.aten

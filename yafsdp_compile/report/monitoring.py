@@ -20,14 +20,14 @@ from torch import nn
 from torch.optim.optimizer import register_optimizer_step_post_hook
 
 from yafsdp_compile.backend.compiled_unit import CompiledUnit, listeners
+from yafsdp_compile.distributed.process_groups import Groups
+from yafsdp_compile.distributed.stopwatch import Lap, Stopwatch
+from yafsdp_compile.kernels import attention
 from yafsdp_compile.names import seconds, size
+from yafsdp_compile.parameters.records import Record
 from yafsdp_compile.progress import Progress
 from yafsdp_compile.report.explaining import explain
 from yafsdp_compile.report.model_work import Tally, Work
-from yafsdp_compile.runtime import attention
-from yafsdp_compile.runtime.param_records import Record
-from yafsdp_compile.runtime.process_groups import Groups
-from yafsdp_compile.runtime.stopwatch import Lap, Stopwatch
 from yafsdp_compile.schedule.hardware import peak_flops
 from yafsdp_compile.sharding import registry
 from yafsdp_compile.simulation import sizes

@@ -11,7 +11,7 @@ from torch import Tensor, nn
 
 from yafsdp_compile import _torch
 from yafsdp_compile.encodings.packed import Packed
-from yafsdp_compile.runtime.param_records import Precision
+from yafsdp_compile.parameters.records import Precision
 from yafsdp_compile.schedule.layout import Layout
 from yafsdp_compile.sharding import registry
 from yafsdp_compile.sharding.experts import Experts

@@ -21,6 +21,7 @@ from yafsdp_compile.backend.lowering import Target, lower
 from yafsdp_compile.backend.options import Options
 from yafsdp_compile.backend.stages import compile_graph, start_graph
 from yafsdp_compile.errors import ShardingError
+from yafsdp_compile.parameters.records import Precision
 from yafsdp_compile.passes import ops
 from yafsdp_compile.passes.dynamo.capture_weights import TOKEN_HEADER
 from yafsdp_compile.passes.graphs import AnyGraph, Context, Graphs, JointGraph, Unit
@@ -30,7 +31,6 @@ from yafsdp_compile.passes.running import run_passes
 from yafsdp_compile.report.model_copy import StandIn
 from yafsdp_compile.report.planned_shards import Weight
 from yafsdp_compile.report.region import Region, Replay
-from yafsdp_compile.runtime.param_records import Precision
 from yafsdp_compile.schedule.layout import Layout
 from yafsdp_compile.schedule.memory import Holdings, MemoryPlan
 

@@ -10,7 +10,7 @@ import torch
 from torch import Tensor
 
 from yafsdp_compile import _torch
-from yafsdp_compile.runtime.param_records import Record
+from yafsdp_compile.parameters.records import Record
 from yafsdp_compile.runtime.runtime import runtime_of
 
 

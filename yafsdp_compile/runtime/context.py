@@ -12,13 +12,13 @@ import torch.distributed as dist
 from torch import Tensor
 
 from yafsdp_compile import _torch
+from yafsdp_compile.distributed.meetings import Activity, digest, from_each, from_neighbour
+from yafsdp_compile.distributed.streams import Job
 from yafsdp_compile.errors import RankMismatchError
 from yafsdp_compile.passes import context_ops, ops
 from yafsdp_compile.passes.strides import order_of
 from yafsdp_compile.runtime.lazy_logits import Lazy
-from yafsdp_compile.runtime.meetings import Aim, digest, from_each, from_neighbour
 from yafsdp_compile.runtime.runtime import Runtime
-from yafsdp_compile.runtime.streams import Job
 
 contexts: list[ContextGroup] = []
 _INTEGERS = {1: torch.uint8, 2: torch.int16, 4: torch.int32, 8: torch.int64}
@@ -58,9 +58,9 @@ class ContextGroup:
         shapes, on_host = [(*one.shape, one.dtype) for one in tensors], [one for one in tensors if one.is_cpu]
         own = str(shapes), digest([int(_checksum(one)) for one in on_host]), digest(plan)
         facts, side = {"about to run": "a forward with context_ranks"}, self.groups.side
-        self.runtime.halt(Aim.OTHER, facts)
+        self.runtime.meet(Activity.OTHER, facts)
         differs = from_neighbour(side, digest(own), self.ranks) != digest(own)
-        if any(self.runtime.halt(Aim.OTHER, facts, [differs]) or ()):
+        if any(self.runtime.meet(Activity.OTHER, facts, [differs]) or ()):
             raise RankMismatchError(self._difference(from_each(side, own)))
         if on_device := [_checksum(one) * (2 * place + 1) for place, one in enumerate(tensors) if not one.is_cpu]:
             sums = on_device[0].new_empty(side.size() // self.ranks, self.ranks)
@@ -125,7 +125,7 @@ class _WhenRead(torch.autograd.Function):
         settings = ctx.settings
 
         def gather() -> Tensor:
-            context.runtime.halt(Aim.OTHER, {"about to run": "a read of all tokens"}, remedy=_LAZY_REMEDY)
+            context.runtime.meet(Activity.OTHER, {"about to run": "a read of all tokens"}, remedy=_LAZY_REMEDY)
             with torch.no_grad():
                 return context_ops.all_tokens(source.compute() if isinstance(source, Lazy) else source, *settings)
 
@@ -137,7 +137,7 @@ class _WhenRead(torch.autograd.Function):
     @staticmethod
     @_torch.dynamo.never_traced
     def backward(ctx: Any, gradient: Tensor) -> tuple[Tensor | None, ...]:
-        ctx.context.runtime.halt(Aim.OTHER, {"about to run": "the backward of all tokens"}, remedy=_LAZY_REMEDY)
+        ctx.context.runtime.meet(Activity.OTHER, {"about to run": "the backward of all tokens"}, remedy=_LAZY_REMEDY)
         total = ctx.context.exchange(
             _add_up, torch.empty_like(gradient, memory_format=torch.contiguous_format), gradient
         )

@@ -14,10 +14,10 @@ from torch import Tensor
 
 from yafsdp_compile import _torch
 from yafsdp_compile.errors import ShardingError
-from yafsdp_compile.runtime import kernels
+from yafsdp_compile.parameters.changes import refuse_changed, versions
+from yafsdp_compile.parameters.records import Record
+from yafsdp_compile.runtime import operators
 from yafsdp_compile.runtime.anchor import make_anchor
-from yafsdp_compile.runtime.changes import refuse_changed, versions
-from yafsdp_compile.runtime.param_records import Record
 from yafsdp_compile.runtime.player import Player
 from yafsdp_compile.runtime.runtime import runtime_of
 
@@ -80,7 +80,7 @@ def _forward(
 def _gathered(player: Player) -> list[Tensor]:
     player.executor.start()
     player.executor.wait_for_gather(0)
-    return player.slots(player.executor.cue.starts[0])
+    return player.slots(player.executor.call_plan.starts[0])
 
 
 def _backward(
@@ -128,7 +128,7 @@ class _Read(torch.autograd.Function):
     @_torch.dynamo.never_traced
     def backward(ctx: Any, gradient: Tensor | None) -> tuple[Tensor | None, ...]:
         def write(index: int, offset: int) -> None:
-            kernels.write_gradients(None, [index], [offset], [gradient.to_dense()])  # type: ignore[union-attr]
+            operators.write_gradients(None, [index], [offset], [gradient.to_dense()])  # type: ignore[union-attr]
 
         return None if gradient is None else _backward(ctx, gradient, write)[0], None, None
 
@@ -164,7 +164,7 @@ class _Embedding(torch.autograd.Function):
             rows = rows.masked_fill((indices == ctx.padding % ctx.records[0].shape[0]).unsqueeze(-1), 0)
 
         def write(index: int, offset: int) -> None:
-            kernels.write_rows(None, [index], [offset], indices, rows)
+            operators.write_rows(None, [index], [offset], indices, rows)
 
         return _backward(ctx, gradient, write, lookup=True)[0], None, None, None, None
 
@@ -192,9 +192,11 @@ class _Linear(torch.autograd.Function):
 
         def write(index: int, offset: int) -> None:
             if index == 0:
-                kernels.write_matmul(None, [0], [offset], rows.t(), x.reshape(count, x.shape[-1]).to(rows.dtype), False)
+                operators.write_matmul(
+                    None, [0], [offset], rows.t(), x.reshape(count, x.shape[-1]).to(rows.dtype), False
+                )
             else:
-                kernels.write_gradients(None, [1], [offset], [rows.sum(0)])
+                operators.write_gradients(None, [1], [offset], [rows.sum(0)])
 
         wanted = ctx.needs_input_grad[3]
         if wanted:

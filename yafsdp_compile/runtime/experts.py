@@ -10,15 +10,15 @@ from torch import Tensor
 from torch.distributed.device_mesh import DeviceMesh
 
 from yafsdp_compile import _torch
+from yafsdp_compile.distributed.meetings import Activity
+from yafsdp_compile.distributed.process_groups import Groups
+from yafsdp_compile.distributed.streams import Job
 from yafsdp_compile.errors import ShardingError
 from yafsdp_compile.passes import expert_ops, ops
-from yafsdp_compile.runtime.meetings import Aim
 from yafsdp_compile.runtime.player import active
-from yafsdp_compile.runtime.process_groups import Groups
 from yafsdp_compile.runtime.runtime import Runtime
-from yafsdp_compile.runtime.streams import Job
 
-teams: list[ExpertGroup] = []
+expert_groups: list[ExpertGroup] = []
 
 
 class ExpertGroup:
@@ -28,7 +28,7 @@ class ExpertGroup:
     """
 
     def __init__(self, runtime: Runtime, ranks: int) -> None:
-        self.runtime, self.ranks, self.number, whole = runtime, ranks, len(teams), runtime.groups.mesh
+        self.runtime, self.ranks, self.number, whole = runtime, ranks, len(expert_groups), runtime.groups.mesh
         if whole.size() != dist.get_world_size():
             raise ShardingError("expert_ranks needs a mesh of all ranks, and so cannot join tensor parallelism.")
         names = (*("experts_replicate", "experts_shard")[-whole.ndim :], "experts")
@@ -39,11 +39,13 @@ class ExpertGroup:
         self.groups.streams, self._group = runtime.groups.streams, self.mesh.get_group()
         # A rank that left the contract could send zeros for its gradients, but could not run its experts.
         runtime.coordinator.contracts.is_wary = True
-        teams.append(self)
+        expert_groups.append(self)
 
     @classmethod
     def of(cls, runtime: Runtime, ranks: int) -> ExpertGroup:
-        return next((one for one in teams if (one.runtime, one.ranks) == (runtime, ranks)), None) or cls(runtime, ranks)
+        return next((one for one in expert_groups if (one.runtime, one.ranks) == (runtime, ranks)), None) or cls(
+            runtime, ranks
+        )
 
     def all_to_all(self, received: Tensor, sent: Tensor, receiving: Any = None, sending: Any = None) -> None:
         def job() -> Job[None]:
@@ -52,16 +54,16 @@ class ExpertGroup:
             ]
 
         if not active:
-            self.runtime.halt(Aim.OTHER, {"about to run": "an exchange of tokens"})
+            self.runtime.meet(Activity.OTHER, {"about to run": "an exchange of tokens"})
         self.runtime.player.exchange(job())
 
 
 # After a graph break in a layer of experts, these are called where Dynamo would trace them.
 @_torch.dynamo.never_traced
-def _route(counts: Tensor, total: int, ranks: int, team: int) -> tuple[Tensor, Tensor]:
+def _route(counts: Tensor, total: int, ranks: int, group: int) -> tuple[Tensor, Tensor]:
     sent = counts.contiguous().view(ranks, -1)
     received = torch.empty_like(sent)
-    teams[team].all_to_all(received, sent)
+    expert_groups[group].all_to_all(received, sent)
     # The host waits here for the device, once in each layer's forward.
     sizes = torch.stack([sent, received]).sum(2).cpu()
     count = int(sizes[1].sum())
@@ -72,11 +74,11 @@ def _route(counts: Tensor, total: int, ranks: int, team: int) -> tuple[Tensor, T
 
 
 @_torch.dynamo.never_traced
-def _exchange(rows: Tensor, sizes: Tensor | None, count: int, ranks: int, team: int, back: bool) -> Tensor:
+def _exchange(rows: Tensor, sizes: Tensor | None, count: int, ranks: int, group: int, back: bool) -> Tensor:
     sent, received = [[count // ranks] * ranks] * 2 if sizes is None else sizes.tolist()[:: -1 if back else 1]
     result = rows.new_empty(count, *rows.shape[1:])
     result[sum(received) :].zero_()
-    teams[team].all_to_all(result[: sum(received)], rows[: sum(sent)].contiguous(), received, sent)
+    expert_groups[group].all_to_all(result[: sum(received)], rows[: sum(sent)].contiguous(), received, sent)
     return result
 
 

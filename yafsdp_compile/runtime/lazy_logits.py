@@ -11,12 +11,12 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from yafsdp_compile import _torch
+from yafsdp_compile.distributed.meetings import Activity
 from yafsdp_compile.errors import ShardingError
+from yafsdp_compile.parameters.changes import Writes
+from yafsdp_compile.parameters.records import Record
 from yafsdp_compile.passes.loss_ops import LossRecipe
 from yafsdp_compile.runtime import eager
-from yafsdp_compile.runtime.changes import Writes
-from yafsdp_compile.runtime.meetings import Aim
-from yafsdp_compile.runtime.param_records import Record
 from yafsdp_compile.runtime.runtime import runtime_of
 
 aten = torch.ops.aten
@@ -40,8 +40,8 @@ def lazy_logits(hidden: Tensor, records: tuple[Record, ...], recipe: LossRecipe,
             if Writes.count == writes and all(torch.equal(_piece(r, source), p) for r, p in zip(records, pieces)):
                 weights = [eager.read_weight(record).to(source.dtype) for record in records]
             else:
-                runtime_of(records[0]).halt(
-                    Aim.OTHER, {"about to run": "a read of logits after an update"}, remedy=_REMEDY
+                runtime_of(records[0]).meet(
+                    Activity.OTHER, {"about to run": "a read of logits after an update"}, remedy=_REMEDY
                 )
                 weights = [_whole(record, piece) for record, piece in zip(records, pieces)]
             return F.linear(source, *weights)

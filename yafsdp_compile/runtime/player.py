@@ -11,18 +11,18 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from yafsdp_compile.runtime.accumulation import Accumulation
-from yafsdp_compile.runtime.all_gather import BoundGather, BoundUpload, Gathering
-from yafsdp_compile.runtime.arena import Arena
-from yafsdp_compile.runtime.changes import ChangeDetector
-from yafsdp_compile.runtime.embedding_rows import Rows, look_up
-from yafsdp_compile.runtime.gradients import BackwardPass
-from yafsdp_compile.runtime.process_groups import Groups
-from yafsdp_compile.runtime.reduce_scatter import BoundReduce, Reducing
-from yafsdp_compile.runtime.streams import Copy, Job
-from yafsdp_compile.runtime.subclass_encoder import Encoder
-from yafsdp_compile.runtime.transport import Transport
-from yafsdp_compile.runtime.watchdog import labelled
+from yafsdp_compile.collectives.all_gather import BoundGather, BoundUpload, Gathering
+from yafsdp_compile.collectives.arena import Arena
+from yafsdp_compile.collectives.embedding_rows import Rows, look_up
+from yafsdp_compile.collectives.reduce_scatter import BoundReduce, Reducing
+from yafsdp_compile.collectives.subclass_encoder import Encoder
+from yafsdp_compile.collectives.transport import Transport
+from yafsdp_compile.distributed.process_groups import Groups
+from yafsdp_compile.distributed.streams import Copy, Job
+from yafsdp_compile.distributed.watchdog import labelled
+from yafsdp_compile.parameters.accumulation import Accumulation
+from yafsdp_compile.parameters.changes import ChangeDetector
+from yafsdp_compile.parameters.gradients import BackwardPass
 from yafsdp_compile.schedule.calls import Call, Range
 from yafsdp_compile.schedule.costs import Costs
 from yafsdp_compile.schedule.executor import Executor
@@ -71,7 +71,7 @@ class Player:
         if (key := (part, from_kept, keep)) not in self._bound:
             self._bind(key, BoundGather, self.encoder, self.transport, self.arena, *key)
         upload, self._upload = self._upload, None
-        return Gathering(self._bound[key], self.changes.interludes, upload)
+        return Gathering(self._bound[key], self.changes.user_code_runs, upload)
 
     def look_up(self, call: Call, table: int, indices: Tensor | None) -> Tensor:
         return look_up(call.binding.keys[table], call.binding.program.layouts[table].dtype, indices)

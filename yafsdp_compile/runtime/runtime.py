@@ -14,21 +14,22 @@ import torch
 from torch import nn
 
 from yafsdp_compile import _torch
+from yafsdp_compile.agreement.bindings import Bindings, Bound, Find, is_alive
+from yafsdp_compile.agreement.contracts import Epoch
+from yafsdp_compile.agreement.coordinator import OTHERS_LOST_WRITE, Coordinator
+from yafsdp_compile.agreement.replication import Replication
+from yafsdp_compile.agreement.turns import Turns
+from yafsdp_compile.collectives import activation_offload
+from yafsdp_compile.collectives.subclass_encoder import Encoder, FindEncoded
+from yafsdp_compile.distributed.meetings import Activity, Intent
+from yafsdp_compile.distributed.process_groups import Groups
 from yafsdp_compile.errors import RankMismatchError, ShardingError
-from yafsdp_compile.runtime import activation_offload
-from yafsdp_compile.runtime.accumulation import deferred, deferred_gradient
-from yafsdp_compile.runtime.agreement.contracts import Epoch
-from yafsdp_compile.runtime.agreement.coordinator import OTHERS_LOST_WRITE, Coordinator
-from yafsdp_compile.runtime.agreement.turns import Turns
-from yafsdp_compile.runtime.bindings import Bindings, Bound, Find, is_alive
-from yafsdp_compile.runtime.changes import ChangeDetector
-from yafsdp_compile.runtime.gradients import BackwardPass
-from yafsdp_compile.runtime.meetings import Aim, Intent
-from yafsdp_compile.runtime.param_records import Record
+from yafsdp_compile.kernels.attention.sequences import late_checks
+from yafsdp_compile.parameters.accumulation import deferred, deferred_gradient
+from yafsdp_compile.parameters.changes import ChangeDetector
+from yafsdp_compile.parameters.gradients import BackwardPass
+from yafsdp_compile.parameters.records import Record
 from yafsdp_compile.runtime.player import Player, active
-from yafsdp_compile.runtime.process_groups import Groups
-from yafsdp_compile.runtime.replication import Replication
-from yafsdp_compile.runtime.subclass_encoder import Encoder, FindEncoded
 from yafsdp_compile.schedule.calls import Call
 from yafsdp_compile.schedule.program import one_bucket
 
@@ -63,7 +64,7 @@ class Runtime:
         self.groups, runtimes[groups] = groups, self
         self.encoder, self.changes = Encoder(groups, find_encoded), ChangeDetector(groups.streams)
         self.bindings = Bindings(find, self._forget_deleted_models)
-        self.replication = Replication(groups, self.changes, self.halt, self.backward_pass)
+        self.replication = Replication(groups, self.changes, self.meet, self.backward_pass)
         self.coordinator = self._new_coordinator(nested=False)
         self.player = self.coordinator.player
         self.deferred = deferred[groups]
@@ -131,10 +132,11 @@ class Runtime:
             self._reset()
             raise
         active.append(player := coordinator.player)
+        late_checks.append(self.changes.suspect)
         try:
             return body(player)
         finally:
-            active.pop()
+            del active[-1], late_checks[-1]
             # Anything is left only if the call has raised, or a weight was idle.
             player.accumulation.written.clear()
             player.rows.clear()
@@ -145,7 +147,7 @@ class Runtime:
                 self.groups.streams.finish_reading()
 
     @contextlib.contextmanager
-    def without_interludes(self) -> Iterator[None]:
+    def without_user_code(self) -> Iterator[None]:
         """Says that none of the user's code runs between the calls in this context, so no shard changes."""
         before, self._follows_piece = self._follows_piece, False
         try:
@@ -165,14 +167,16 @@ class Runtime:
         """Says that shards may change now, even if a module call is still on the stack."""
         self._scope = self._pipeline_step = None
 
-    def halt(self, aim: Aim, facts: Intent | None = None, votes: Sequence[int] = (), **remedy: str) -> list[int] | None:
-        """Meets the other ranks outside any call. See `Coordinator.halt`."""
+    def meet(
+        self, activity: Activity, facts: Intent | None = None, votes: Sequence[int] = (), **remedy: str
+    ) -> list[int] | None:
+        """Meets the other ranks outside any call. See `Coordinator.meet`."""
         if self._phase is _Phase.BACKWARD and _torch.autograd.backward_id() is None:
             self._abandon_passes()
         self.groups.streams.follow_stream()
         try:
             with torch.no_grad():
-                return self.coordinator.halt(aim, facts, votes, **remedy)
+                return self.coordinator.meet(activity, facts, votes, **remedy)
         except RankMismatchError:
             self._reset()
             raise
@@ -186,14 +190,14 @@ class Runtime:
             return
         self._phase, self.outermost = _Phase.BETWEEN_PASSES, None
         lost_write = self.changes.after_forward()
-        votes = self.halt(Aim.RETURN, votes=[bool(lost_write)]) if self.coordinator.must_check_end else None
+        votes = self.meet(Activity.RETURN, votes=[bool(lost_write)]) if self.coordinator.must_check_end else None
         if lost_write or (votes and votes[0]):
             raise ShardingError(lost_write or OTHERS_LOST_WRITE)
 
     def collect_gradients(self) -> BackwardPass:
         backward = self.backward_pass()
         assert backward is not None
-        if self.coordinator.contracts.parted and len(self._passes) == 1:
+        if self.coordinator.contracts.diverged and len(self._passes) == 1:
             # Other ranks may have more to add, and hooks must see the whole mean.
             self._end_calls(backward)
         with self._lock:
@@ -218,7 +222,7 @@ class Runtime:
         self, coordinator: Coordinator, bound: Bound, deferring: bool, trains: bool, nested: bool
     ) -> None:
         if nested or not self._follows_piece:
-            self.changes.interludes += 1
+            self.changes.user_code_runs += 1
         scope = self._scope if nested or self._follows_piece else _torch.stack.outermost_call()
         self._follows_piece = None if self._follows_piece is None else True
         call, epoch = Call(bound, False, scope is not self._scope, trains=trains), None
@@ -317,11 +321,11 @@ class Runtime:
             self._reduce_deferred(backward)
         coordinator = self.coordinator
         if coordinator.must_check_end:
-            self.halt(Aim.END)
+            self.meet(Activity.END)
         backward.has_ended = True
-        if coordinator.contracts.parted:
+        if coordinator.contracts.diverged:
             votes = [backward.has_orphans(), coordinator.turns.read_other_weights()]
-            orphans, other_weights = self.halt(Aim.END, votes=votes) or votes
+            orphans, other_weights = self.meet(Activity.END, votes=votes) or votes
             coordinator.turns.end_epoch(retrace=not other_weights)
             if orphans:
                 self._reset()
@@ -337,7 +341,7 @@ class Runtime:
         """
 
         def reduce_zeros(player: Player) -> None:
-            player.write([0], player.executor.cue.binding.program.starts[0].offsets)[0].zero_()
+            player.write([0], player.executor.call_plan.binding.program.starts[0].offsets)[0].zero_()
             player.executor.start()
 
         if not backward.fills_grads:

@@ -5,9 +5,9 @@ from __future__ import annotations
 import contextlib
 from collections.abc import Iterator, Sequence
 
-from yafsdp_compile.runtime.bindings import Bound
-from yafsdp_compile.runtime.meetings import Aim
-from yafsdp_compile.runtime.param_records import Record
+from yafsdp_compile.agreement.bindings import Bound
+from yafsdp_compile.distributed.meetings import Activity
+from yafsdp_compile.parameters.records import Record
 from yafsdp_compile.runtime.runtime import Runtime, runtime_of
 from yafsdp_compile.schedule.calls import Call
 
@@ -50,7 +50,7 @@ class _Following:
             self._runtime.as_one_call(self._repeat)
 
     def _any_computes(self) -> bool:
-        votes = self._runtime.halt(Aim.OTHER, _FACTS, [not self._turns.only_follows])
+        votes = self._runtime.meet(Activity.OTHER, _FACTS, [not self._turns.only_follows])
         seen = tuple(self._runtime.coordinator.contracts.seen)
         # Other ranks' tokens would need this rank's experts to compute.
         if seen and not any(call.in_backward or call.binding.program.exchanges for call in seen):

@@ -70,7 +70,7 @@ class Range:
 _ranges: weakref.WeakValueDictionary[object, Range] = weakref.WeakValueDictionary()
 
 
-class Cue:
+class CallPlan:
     """A binding whose weights lie `base` bytes into the arena, and whose gradients are moved by `shift`.
 
     `ahead[i]` are gathers of later calls, which start once `i` of this program's own collectives have.
@@ -84,7 +84,7 @@ class Cue:
         self.writes: dict[tuple[int, ...], Range] = {}
 
     @classmethod
-    def alone(cls, binding: Binding) -> Cue:
+    def alone(cls, binding: Binding) -> CallPlan:
         """For a call whose neighbours are not known."""
         return cls(binding, 0, 0 if binding.program.weight_bytes else -binding.program.gradient_extent[0])
 

@@ -9,7 +9,7 @@ from collections import deque
 from collections.abc import Collection, Iterable, Sequence
 from typing import Any, Generic, Protocol, TypeVar
 
-from yafsdp_compile.schedule.calls import Call, Cue, Range
+from yafsdp_compile.schedule.calls import Call, CallPlan, Range
 from yafsdp_compile.schedule.mesh import MeshPlan
 from yafsdp_compile.schedule.program import Instruction
 
@@ -84,16 +84,16 @@ class Executor(Generic[G]):
             self.effects.allocate(nbytes)
             self.arena_bytes = nbytes
 
-    def enter(self, call: Call, cue: Cue, void: bool = False) -> None:
+    def enter(self, call: Call, call_plan: CallPlan, void: bool = False) -> None:
         """Begins a call. Its graph then gives the instructions, through `run` or the methods that it calls."""
         if call.opens and call.in_backward:
             # A shard may have been written to between two reads, and backward must see what the last one saw.
             read = self._read_from
             self.drop([part for part in self.weights if {*map(read.get, part.keys)} != {part}])
-        self.call, self.cue, self._void = call, cue, void
-        self._left = deque(zip(cue.starts, cue.ahead[1:]))
+        self.call, self.call_plan, self._void = call, call_plan, void
+        self._left = deque(zip(call_plan.starts, call_plan.ahead[1:]))
         self._lookups = deque(call.binding.program.lookups)
-        for part in cue.ahead[0]:
+        for part in call_plan.ahead[0]:
             self._gather(part)
 
     def start(self) -> None:
@@ -123,19 +123,19 @@ class Executor(Generic[G]):
 
     def write(self, weights: Sequence[int], offsets: Sequence[int]) -> Range:
         """Clears the range that these gradients are about to be written to."""
-        writes, key = self.cue.writes, (*weights, *offsets)
+        writes, key = self.call_plan.writes, (*weights, *offsets)
         if key not in writes:
-            writes[key] = self.cue.place(Instruction("write", -1, tuple(weights), tuple(offsets)))
+            writes[key] = self.call_plan.place(Instruction("write", -1, tuple(weights), tuple(offsets)))
         self._claim(writes[key])
         return writes[key]
 
-    def play_out(self, rest: Iterable[tuple[Call, Cue]]) -> None:
+    def play_out(self, rest: Iterable[tuple[Call, CallPlan]]) -> None:
         """Runs only the collectives: those left of a call that raised, then those of the `rest`."""
         self._void = True
         while self._left or self._lookups:
             self.look_up() if self._lookups and self._lookups[0][0] == len(self._left) else self.start()
-        for call, cue in rest:
-            self.enter(call, cue, void=True)
+        for call, call_plan in rest:
+            self.enter(call, call_plan, void=True)
             self.play()
 
     def play(self) -> None:

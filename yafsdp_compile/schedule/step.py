@@ -12,7 +12,7 @@ from dataclasses import dataclass
 from functools import cached_property, lru_cache
 from itertools import accumulate
 
-from yafsdp_compile.schedule.calls import Binding, Call, Cue, Range, first_gathers
+from yafsdp_compile.schedule.calls import Binding, Call, CallPlan, Range, first_gathers
 from yafsdp_compile.schedule.costs import Costs
 from yafsdp_compile.schedule.layout import ALIGNMENT
 from yafsdp_compile.schedule.planning.placement import minimum_bytes
@@ -26,7 +26,7 @@ _TINY_SHARE = 1 / 64
 
 @dataclass(frozen=True)
 class Step:
-    """All that a steady step does. Each of its `calls` has a cue, which places its instructions in the arena.
+    """All that a steady step does. Each of its `calls` has a plan, which places its instructions in the arena.
 
     No gather starts early across a position in `barriers`. With `keeps_uploads`, backward sends the offloaded shards
     that forward uploaded.
@@ -34,7 +34,7 @@ class Step:
 
     calls: tuple[Call, ...]
     barriers: frozenset[int]
-    cues: tuple[Cue, ...]
+    call_plans: tuple[CallPlan, ...]
     arena_bytes: int
     keeps_uploads: bool
 
@@ -50,7 +50,7 @@ class Step:
 
     @cached_property
     def reusable(self) -> list[Range]:
-        return first_gathers(part for cue in self.cues for part in cue.starts)
+        return first_gathers(part for call_plan in self.call_plans for part in call_plan.starts)
 
 
 def plan_step(
@@ -67,20 +67,22 @@ def plan_step(
     plan = _placement(tuple(buckets), tuple(stages), prices, room)
 
     placed = dict(zip(positions, _read_plan(plan)))
-    cues, wanted = [], []
+    call_plans, wanted = [], []
     for position, binding in enumerate(bindings):
         base, gradients, start = placed.get(position) or (plan.arena_bytes + bases[binding.keys], None, 0)
-        cues.append(Cue(binding, base, base if gradients is None else gradients - binding.program.gradient_extent[0]))
+        call_plans.append(
+            CallPlan(binding, base, base if gradients is None else gradients - binding.program.gradient_extent[0])
+        )
         wanted.append(positions[start] if start > 0 else 0)
-    _start_early(cues, wanted, {*barriers, *(position for position, call in enumerate(calls) if call.opens)})
+    _start_early(call_plans, wanted, {*barriers, *(position for position, call in enumerate(calls) if call.opens)})
 
     nbytes = max(plan.arena_bytes + pool_bytes, ALIGNMENT)
-    gathers = (part for cue in cues for part in cue.starts if not part.instruction.gradients)
+    gathers = (part for call_plan in call_plans for part in call_plan.starts if not part.instruction.gradients)
     layouts = {copy: layout for part in gathers for copy, layout in zip(part.copies, part.layouts)}.values()
     uploads = sum(layout.nbytes // layout.ranks for layout in layouts if layout.offload)
     spare = nbytes * _UPLOADS_SHARE if budget is None else budget - nbytes
     keeps_uploads = any(call.in_backward for call in calls) and uploads <= spare
-    return Step(tuple(calls), frozenset(barriers), tuple(cues), nbytes, keeps_uploads)
+    return Step(tuple(calls), frozenset(barriers), tuple(call_plans), nbytes, keeps_uploads)
 
 
 @lru_cache(maxsize=8)
@@ -159,20 +161,20 @@ def _read_plan(plan: Plan) -> Iterator[tuple[int, int | None, int]]:
         yield sum(bases[number] for number in stage.reads), next(map(reduces.get, stage.gradients), None), start
 
 
-def _start_early(cues: Sequence[Cue], wanted: Sequence[int], barriers: Collection[int]) -> None:
-    due: list[list[Range]] = [[] for _ in cues]
+def _start_early(call_plans: Sequence[CallPlan], wanted: Sequence[int], barriers: Collection[int]) -> None:
+    due: list[list[Range]] = [[] for _ in call_plans]
     earliest = 0
-    for position, cue in enumerate(cues):
+    for position, call_plan in enumerate(call_plans):
         earliest = position if position in barriers else max(earliest, wanted[position])
-        for part in cue.prologue:
-            clashes = (i for i in range(earliest, position) if any(map(part.overlaps, cues[i].starts)))
+        for part in call_plan.prologue:
+            clashes = (i for i in range(earliest, position) if any(map(part.overlaps, call_plans[i].starts)))
             # Gathers start in the order in which they are needed.
             if (earliest := max(clashes, default=earliest - 1) + 1) < position:
                 due[earliest].append(part)
-        if any(not part.instruction.gradients for part in cue.starts[len(cue.prologue) :]):
+        if any(not part.instruction.gradients for part in call_plan.starts[len(call_plan.prologue) :]):
             earliest = position
-    for cue, parts in zip(cues, due):
-        first = max((i + 1 for i, part in enumerate(cue.starts) if not part.instruction.gradients), default=0)
+    for call_plan, parts in zip(call_plans, due):
+        first = max((i + 1 for i, part in enumerate(call_plan.starts) if not part.instruction.gradients), default=0)
         # They take turns with the reduces. All at once they would hold up the first, whose memory is needed sooner.
         for number, part in enumerate(parts):
-            cue.ahead[first + number * (len(cue.starts) - first) // len(parts)].append(part)
+            call_plan.ahead[first + number * (len(call_plan.starts) - first) // len(parts)].append(part)

@@ -9,7 +9,7 @@ from torch import Tensor
 from torch.fx import GraphModule, Node
 
 from yafsdp_compile import _torch
-from yafsdp_compile.runtime.buffers import Use, key_of, uses
+from yafsdp_compile.agreement.buffers import Use, key_of, uses
 from yafsdp_compile.sharding import registry
 
 _ADDS_IN_PLACE = frozenset(["add_", "iadd", "index_add_", "isub", "scatter_add_", "sub_"])

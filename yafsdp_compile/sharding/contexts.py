@@ -11,9 +11,9 @@ from torch import Tensor, nn
 from torch.distributed.tensor import DTensor, Replicate
 
 from yafsdp_compile import _torch
+from yafsdp_compile.distributed.meetings import Activity
 from yafsdp_compile.errors import ShardingError, no_storage_message
-from yafsdp_compile.runtime.meetings import Aim
-from yafsdp_compile.runtime.param_records import Record
+from yafsdp_compile.parameters.records import Record
 from yafsdp_compile.runtime.runtime import runtime_of
 from yafsdp_compile.runtime.uneven import following
 from yafsdp_compile.sharding import host_meshes, registry, reshard
@@ -106,7 +106,7 @@ def _check_ranks_agree(records: list[Record]) -> None:
     for runtime in dict.fromkeys(runtime_of(record) for record in records):
         names = [record.name for record in records if runtime_of(record) is runtime]
         facts = {"about to run": "unsharded()", "about to gather": names}
-        runtime.halt(Aim.OTHER, facts, remedy="Every rank must enter unsharded(model).")
+        runtime.meet(Activity.OTHER, facts, remedy="Every rank must enter unsharded(model).")
         runtime.end_epoch()
 
 

@@ -17,9 +17,9 @@ from torch.distributed.device_mesh import DeviceMesh
 from torch.distributed.tensor import DTensor
 
 from yafsdp_compile import _torch
+from yafsdp_compile.distributed.process_groups import ORDERED_LAUNCHES, Groups
 from yafsdp_compile.errors import ShardingError
 from yafsdp_compile.runtime.context import ContextGroup
-from yafsdp_compile.runtime.process_groups import ORDERED_LAUNCHES, Groups
 from yafsdp_compile.runtime.runtime import Runtime
 from yafsdp_compile.schedule.mesh import MeshPlan
 from yafsdp_compile.sharding import registry

@@ -26,10 +26,10 @@ _CONTRACT = (
 
 @dataclass(frozen=True)
 class Experts:
-    """How a stack of experts is divided. `shape` is that of this rank's share, and `team` the number of its ranks."""
+    """How a stack of experts is divided. `shape` is that of this rank's share, and `group` the number of its ranks."""
 
     ranks: int
-    team: int
+    group: int
     shape: tuple[int, ...]
 
 
@@ -127,7 +127,7 @@ def on_any_rows(inner: Callable[..., Tensor]) -> Callable[..., Tensor]:
 
 def methods(base: Any, name: str, share: Experts, dry: bool) -> dict[str, Any]:
     """For a layer that has the parameter `name`. Inside `unsharded` it is whole, and the layer is what it was."""
-    ranks, team, own = share.ranks, share.team, share.shape[0]
+    ranks, group, own = share.ranks, share.group, share.shape[0]
     signature = inspect.signature(base.forward)
     keywords = tuple(signature.parameters)[1:]
 
@@ -135,23 +135,23 @@ def methods(base: Any, name: str, share: Experts, dry: bool) -> dict[str, Any]:
         args = (*args, *[kwargs[keyword] for keyword in keywords[len(args) :]])
         if not dry and not isinstance(_torch.tensors.own_parameters(layer)[name], DTensor):
             return base.forward(layer, *args)
-        return _at_experts(lambda *routed: base.forward(layer._yafsdp_share, *routed), own, ranks, team, *args)
+        return _at_experts(lambda *routed: base.forward(layer._yafsdp_share, *routed), own, ranks, group, *args)
 
     forward.__signature__ = signature  # type: ignore[attr-defined]
     return {"forward": forward, "_yafsdp_own_experts": own}
 
 
 def _at_experts(
-    compute: Callable[..., Tensor], own: int, ranks: int, team: int, tokens: Tensor, chosen: Tensor, weights: Tensor
+    compute: Callable[..., Tensor], own: int, ranks: int, group: int, tokens: Tensor, chosen: Tensor, weights: Tensor
 ) -> Tensor:
     """Each token travels once for each of its experts. The router's weights stay, and are applied on its return."""
     each, experts = chosen.shape[-1], chosen.reshape(-1).long()
     order = experts.argsort(stable=True)
     counts = experts.new_zeros(own * ranks).scatter_add(0, experts, torch.ones_like(experts))
-    sizes, theirs = expert_ops.route(counts, experts.shape[0], ranks, team)
+    sizes, theirs = expert_ops.route(counts, experts.shape[0], ranks, group)
     rows = tokens.reshape(-1, tokens.shape[-1])[order // each]
-    rows = expert_ops.exchange(rows, sizes, theirs.shape[0], ranks, team, False)
+    rows = expert_ops.exchange(rows, sizes, theirs.shape[0], ranks, group, False)
     rows = compute(rows, theirs.unsqueeze(1), weights.new_ones(theirs.shape[0], 1))
-    rows = expert_ops.exchange(rows, sizes, experts.shape[0], ranks, team, True)
+    rows = expert_ops.exchange(rows, sizes, experts.shape[0], ranks, group, True)
     rows = torch.empty_like(rows).index_copy(0, order, rows).view(*chosen.shape, rows.shape[-1])
     return (rows * weights.unsqueeze(-1)).sum(-2).to(tokens.dtype).view(*tokens.shape[:-1], rows.shape[-1])

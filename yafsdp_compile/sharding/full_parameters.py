@@ -10,10 +10,10 @@ import torch
 from torch import Tensor
 from torch.distributed.tensor import DTensor
 
-from yafsdp_compile.runtime.param_records import Record
+from yafsdp_compile.collectives.transport import Gather
+from yafsdp_compile.distributed.watchdog import labelled
+from yafsdp_compile.parameters.records import Record
 from yafsdp_compile.runtime.runtime import runtime_of
-from yafsdp_compile.runtime.transport import Gather
-from yafsdp_compile.runtime.watchdog import labelled
 from yafsdp_compile.sharding import host_meshes, registry
 
 

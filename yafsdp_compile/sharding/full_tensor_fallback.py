@@ -17,8 +17,8 @@ from torch.distributed.tensor import DTensor
 
 from yafsdp_compile import _torch
 from yafsdp_compile._torch.distributed import local_tensor
+from yafsdp_compile.distributed.meetings import Activity, agree, digest
 from yafsdp_compile.errors import RankMismatchError, ShardingError
-from yafsdp_compile.runtime.meetings import Aim, agree, digest
 from yafsdp_compile.runtime.runtime import Runtime
 from yafsdp_compile.sharding import device_mesh, host_meshes
 from yafsdp_compile.sharding.known_operators import is_partial, is_random
@@ -66,7 +66,7 @@ def _meet(tensors: Sequence[Any], operator: str, plain: Sequence[Tensor] = ()) -
     if plain:
         remedy += " For indices that differ between ranks, read `module.weight` inside a module's forward."
         _compare(runtime, facts | {"hash of its indices": " ".join(map(_hash, plain))}, remedy)
-    elif not runtime.coordinator.contracts.in_stretch:
+    elif not runtime.coordinator.contracts.between_meetings:
         _compare(runtime, facts, remedy)
 
 
@@ -76,9 +76,9 @@ def _hash(tensor: Tensor) -> str:
 
 
 def _compare(runtime: Runtime, facts: dict[str, str], remedy: str, votes: Sequence[int] = ()) -> list[int] | None:
-    if runtime.coordinator.contracts.in_stretch:
+    if runtime.coordinator.contracts.between_meetings:
         return agree(runtime.groups.side, digest(facts), facts.copy, remedy, votes)
-    return runtime.halt(Aim.OTHER, facts, votes, remedy=remedy)
+    return runtime.meet(Activity.OTHER, facts, votes, remedy=remedy)
 
 
 def as_plain(term: DTensor) -> Tensor:
@@ -173,7 +173,7 @@ def refuse_other_ranks_shards(pairs: Iterable[tuple[Any, Any]]) -> None:
         return
     is_foreign = any(_place(value, value.device_mesh) != _place(value, tensor.device_mesh) for tensor, value in loaded)
     remedy = "Load on every rank."
-    if any(runtime.halt(Aim.OTHER, {"about to run": "a load of shards"}, [is_foreign], remedy=remedy) or ()):
+    if any(runtime.meet(Activity.OTHER, {"about to run": "a load of shards"}, [is_foreign], remedy=remedy) or ()):
         raise ShardingError(
             "This state was saved by one rank and holds only that rank's shards, so the others cannot load it. Call "
             "yafsdp_compile.save_checkpoint(folder, model, optimizer) and load_checkpoint on every rank. For the "

@@ -11,10 +11,10 @@ import torch
 from torch import Tensor, nn
 
 from yafsdp_compile import _torch
+from yafsdp_compile.distributed.meetings import Activity
 from yafsdp_compile.errors import ShardingError
 from yafsdp_compile.names import parse_bytes
-from yafsdp_compile.runtime.meetings import Aim
-from yafsdp_compile.runtime.param_records import Record
+from yafsdp_compile.parameters.records import Record
 from yafsdp_compile.runtime.runtime import Runtime, runtime_of
 from yafsdp_compile.runtime.uneven import following
 from yafsdp_compile.schedule.layout import ALIGNMENT
@@ -73,7 +73,7 @@ def _all_keep(model: nn.Module, records: Sequence[Record]) -> bool:
     is_split = any(one.shape != one.live.shape and one.groups is runtime.groups for one in records)
     fits = needed <= room and not is_split and not any(one.live.is_meta for one in records)
     facts, remedy = {"about to run": "generate()"}, "Call generate() on every rank, or inside uneven() or unsharded()."
-    refuses, is_capped = runtime.halt(Aim.OTHER, facts, [not fits, allowed is not None], remedy=remedy) or (1, 0)
+    refuses, is_capped = runtime.meet(Activity.OTHER, facts, [not fits, allowed is not None], remedy=remedy) or (1, 0)
     if is_capped and not refuses:
         # The whole weights take the arena's place.
         runtime.player.executor.forget()

@@ -16,7 +16,7 @@ from torch.distributed.device_mesh import DeviceMesh
 from torch.distributed.tensor import DTensor
 
 from yafsdp_compile import _torch
-from yafsdp_compile.runtime.streams import host_empty
+from yafsdp_compile.distributed.streams import host_empty
 
 
 class Original(NamedTuple):

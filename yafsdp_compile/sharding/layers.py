@@ -8,8 +8,8 @@ import torch
 from torch import Tensor, nn
 
 from yafsdp_compile import _torch
+from yafsdp_compile.parameters.records import Record
 from yafsdp_compile.runtime import eager
-from yafsdp_compile.runtime.param_records import Record
 from yafsdp_compile.runtime.runtime import runtime_of
 from yafsdp_compile.sharding import registry
 

@@ -12,7 +12,7 @@ from torch import Tensor, nn
 
 from yafsdp_compile import _torch
 from yafsdp_compile.errors import ShardingError
-from yafsdp_compile.runtime.changes import Writes
+from yafsdp_compile.parameters.changes import Writes
 from yafsdp_compile.sharding import experts, full_tensor_fallback, generation, host_meshes, registry
 from yafsdp_compile.sharding.registry import set_aside
 from yafsdp_compile.sharding.sharded_tensor import adopt

@@ -21,7 +21,7 @@ from torch.optim.optimizer import register_optimizer_step_post_hook, register_op
 from yafsdp_compile import _torch
 from yafsdp_compile.errors import ShardingError
 from yafsdp_compile.names import listing
-from yafsdp_compile.runtime.changes import Writes
+from yafsdp_compile.parameters.changes import Writes
 from yafsdp_compile.sharding import device_mesh, full_tensor_fallback, generation, host_meshes, refusals, registry
 from yafsdp_compile.sharding.old_parameters import live_objects, map_state
 from yafsdp_compile.sharding.sharded_tensor import adopt

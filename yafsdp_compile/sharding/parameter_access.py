@@ -18,10 +18,10 @@ from yafsdp_compile._torch.tensors import PARAMETERS
 from yafsdp_compile.encodings.base import Encoding, decoded
 from yafsdp_compile.encodings.packed import Packed
 from yafsdp_compile.errors import ShardingError, no_storage_message
+from yafsdp_compile.parameters.records import Record
 from yafsdp_compile.passes.expert_ops import all_experts
 from yafsdp_compile.passes.markers import cast_weight, full_weight, gather_now
 from yafsdp_compile.runtime.eager import read_weight
-from yafsdp_compile.runtime.param_records import Record
 from yafsdp_compile.runtime.runtime import runtime_of
 from yafsdp_compile.sharding import experts, registry
 from yafsdp_compile.sharding.experts import Experts, OwnExperts
@@ -167,7 +167,7 @@ def _parameter_property(
     mesh, placements = (read.mesh, read.placements) if isinstance(read, TensorParallel) else (None, None)
     shape = read.shape if isinstance(read, (TensorParallel, Experts)) else None
     encoding, is_usual = read.number if isinstance(read, Encoding) else None, read is None
-    stack = (read.ranks, read.team) if isinstance(read, Experts) else None
+    stack = (read.ranks, read.group) if isinstance(read, Experts) else None
 
     def get(module: nn.Module) -> Any:
         # Dynamo traces this for every read, so the usual one is short.
@@ -209,8 +209,8 @@ def _parameter_property(
 
 
 @torch.compiler.disable
-def _join_eagerly(share: Tensor, parameter: Tensor, ranks: int, team: int) -> Tensor:
-    weight = all_experts(share, ranks, team)
+def _join_eagerly(share: Tensor, parameter: Tensor, ranks: int, group: int) -> Tensor:
+    weight = all_experts(share, ranks, group)
     if (record := registry.record_of(parameter)) is not None:
         runtime_of(record).changes.watch(record.name, weight)
     return like_parameter(weight, parameter)

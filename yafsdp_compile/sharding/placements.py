@@ -13,7 +13,7 @@ from yafsdp_compile import _torch
 from yafsdp_compile.encodings.base import Encoding
 from yafsdp_compile.encodings.choosing import find_encodings
 from yafsdp_compile.errors import ShardingError
-from yafsdp_compile.runtime.param_records import Precision
+from yafsdp_compile.parameters.records import Precision
 from yafsdp_compile.schedule.layout import Layout, choose_cut, is_tall_table
 from yafsdp_compile.sharding.experts import find_layers
 
@@ -52,18 +52,20 @@ def choose_forms(
     shares = {} if expert_ranks is None else find_layers(root, expert_ranks, ranks, {*map(id, parameters.values())})
     forms, tables = {}, set() if offload else _untied_tables(root)
     for name, parameter in parameters.items():
-        key, shape, teams, split = id(parameter), tuple(parameter.shape), 1, None
+        key, shape, expert_groups, split = id(parameter), tuple(parameter.shape), 1, None
         if key in encodings:
             forms[key] = Form(encodings[key].plain_shape, encoding=encodings[key])
             continue
         if key in shares:
-            shape, teams, split = shares[key], expert_ranks or 1, (0, expert_ranks or 1)
+            shape, expert_groups, split = shares[key], expert_ranks or 1, (0, expert_ranks or 1)
         elif isinstance(parameter, DTensor):
             shape = tuple(_torch.distributed.local_tensor(parameter).shape)
             inner = parameter.placements[0]
             split = (inner.dim, parameter.device_mesh.size()) if isinstance(inner, Shard) else None
         is_table = key in tables and not isinstance(parameter, DTensor) and is_tall_table(shape, ranks)
-        forms[key] = Form(shape, _cut(name, parameter, ranks // teams, split, placement, is_table), expert_ranks=teams)
+        forms[key] = Form(
+            shape, _cut(name, parameter, ranks // expert_groups, split, placement, is_table), expert_ranks=expert_groups
+        )
     return forms
 
 

@@ -8,7 +8,7 @@ import torch
 from torch import Tensor, nn
 
 from yafsdp_compile.errors import ShardingError
-from yafsdp_compile.runtime.param_records import Precision
+from yafsdp_compile.parameters.records import Precision
 
 _WRAPPERS = {
     "DistributedDataParallel": "DDP",

@@ -19,11 +19,11 @@ from torch.distributed.tensor import DTensor
 from torch.utils.weak import WeakTensorKeyDictionary
 
 from yafsdp_compile import _torch
+from yafsdp_compile.agreement.replication import is_replicated
 from yafsdp_compile.encodings.base import Encoding
 from yafsdp_compile.errors import ShardingError, mean_gradient
-from yafsdp_compile.runtime.experts import teams
-from yafsdp_compile.runtime.param_records import Precision, Record
-from yafsdp_compile.runtime.replication import is_replicated
+from yafsdp_compile.parameters.records import Precision, Record
+from yafsdp_compile.runtime.experts import expert_groups
 from yafsdp_compile.runtime.runtime import Runtime
 from yafsdp_compile.sharding import host_meshes
 from yafsdp_compile.sharding.experts import Experts
@@ -192,7 +192,7 @@ def _add_record(parameter: DTensor, mark: Mark, attribute: str, read: object) ->
             f"module. Copy its values into the parameter, as load_state_dict does without assign=True."
         )
     reference = weakref.ref(parameter, partial(_drop_record, _records, key))
-    groups = teams[read.team].groups if isinstance(read, Experts) else runtime.groups
+    groups = expert_groups[read.group].groups if isinstance(read, Experts) else runtime.groups
     facts = mark.sharding.precision, runtime.groups, mark.model_numel, parameter.dtype, groups, mark.sharding.offload
     shape = _full_weight_shape(parameter, dims, cut)
     _records[key] = Record(reference, name, mark.model, shape, *facts, cut, encoding)

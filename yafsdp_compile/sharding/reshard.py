@@ -10,8 +10,8 @@ from torch.distributed.tensor import DTensor
 
 from yafsdp_compile import _torch
 from yafsdp_compile.encodings.choosing import is_plain
-from yafsdp_compile.runtime.changes import Writes, as_integers
-from yafsdp_compile.runtime.param_records import Record
+from yafsdp_compile.parameters.changes import Writes, as_integers
+from yafsdp_compile.parameters.records import Record
 from yafsdp_compile.sharding import registry
 from yafsdp_compile.sharding.old_parameters import repoint_optimizers
 from yafsdp_compile.sharding.parameter_access import install_reads

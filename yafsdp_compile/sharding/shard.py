@@ -16,13 +16,13 @@ from torch.distributed.device_mesh import DeviceMesh
 from torch.distributed.tensor import DTensor
 
 from yafsdp_compile import _torch
+from yafsdp_compile.distributed.meetings import agree, digest
 from yafsdp_compile.encodings.choosing import is_plain
 from yafsdp_compile.encodings.four_bits import FourBits
 from yafsdp_compile.errors import ShardingError
 from yafsdp_compile.names import listing, nearest
+from yafsdp_compile.parameters.records import Precision
 from yafsdp_compile.runtime.experts import ExpertGroup
-from yafsdp_compile.runtime.meetings import agree, digest
-from yafsdp_compile.runtime.param_records import Precision
 from yafsdp_compile.sharding import device_mesh, optimizer_hooks, refusals, registry
 from yafsdp_compile.sharding.experts import Experts
 from yafsdp_compile.sharding.module_methods import claim_parameters, generates, saves_itself
@@ -169,9 +169,9 @@ def _convert(
     splitters = {1: splitter}
     for key, form in forms.items():
         if form.expert_ranks > 1:
-            team = ExpertGroup.of(sharding.runtime, form.expert_ranks)
-            splitters[team.ranks] = splitters.get(team.ranks) or Splitter(team.groups, team.groups.mesh, team.mesh)
-            reads[key] = Experts(team.ranks, team.number, form.shape)
+            group = ExpertGroup.of(sharding.runtime, form.expert_ranks)
+            splitters[group.ranks] = splitters.get(group.ranks) or Splitter(group.groups, group.groups.mesh, group.mesh)
+            reads[key] = Experts(group.ranks, group.number, form.shape)
         reads[key] = form.encoding or reads[key]
 
     optimizer_hooks.install()

@@ -16,10 +16,10 @@ from torch import Tensor, nn
 from torch.distributed.tensor import DTensor
 
 from yafsdp_compile import _torch
+from yafsdp_compile.distributed.meetings import digest
 from yafsdp_compile.errors import ShardingError, mean_gradient, mixed_tensors
-from yafsdp_compile.runtime.changes import Writes, stamp
-from yafsdp_compile.runtime.experts import teams
-from yafsdp_compile.runtime.meetings import digest
+from yafsdp_compile.parameters.changes import Writes, stamp
+from yafsdp_compile.runtime.experts import expert_groups
 from yafsdp_compile.sharding import full_tensor_fallback, host_meshes, known_operators, whole_copies
 
 aten = torch.ops.aten
@@ -117,7 +117,7 @@ class Term(Sharded):
         with _torch.tensors.plain_tensor_methods():
             leaves = _torch.tensors.tree_leaves((args, kwargs))
             # Divided experts have a mesh of their own.
-            is_mixed = bool(teams) and len({leaf.device_mesh for leaf in leaves if type(leaf) is Term}) > 1
+            is_mixed = bool(expert_groups) and len({leaf.device_mesh for leaf in leaves if type(leaf) is Term}) > 1
             if is_mixed or func is Tensor.backward or any(type(leaf) in _PLAIN for leaf in leaves):
                 args, kwargs = _torch.tensors.tree_map_only(Term, full_tensor_fallback.as_plain, (args, kwargs))
             return func(*args, **(kwargs or {}))
@@ -140,7 +140,7 @@ def _dispatch(func: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
         with _as_dtensors(ours):
             result = func(*args, **kwargs)
         return adopt(result) if func is aten.detach.default else result
-    spans_meshes = bool(teams) and len({one.device_mesh for one in ours}) > 1
+    spans_meshes = bool(expert_groups) and len({one.device_mesh for one in ours}) > 1
     if plain and not (torch.is_grad_enabled() and any(one.requires_grad for one in (*ours, *plain))):
         written = _torch.tensors.written_by(func, args, kwargs)
         if whole_copies.follows(func, args, written) and all(one._mean_for is None or _is_grad(one) for one in ours):

@@ -9,7 +9,7 @@ from torch.distributed.device_mesh import DeviceMesh
 from torch.distributed.tensor import DTensor, Placement, Replicate, Shard
 
 from yafsdp_compile import _torch
-from yafsdp_compile.runtime.process_groups import Groups
+from yafsdp_compile.distributed.process_groups import Groups
 from yafsdp_compile.schedule.layout import own_rows
 from yafsdp_compile.sharding import device_mesh, host_meshes
 from yafsdp_compile.sharding.sharded_tensor import adopt

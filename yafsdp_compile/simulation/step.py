@@ -117,14 +117,16 @@ class _Simulation:
         ]
         planned = Costs(regions[0].hardware, regions[0].topology)
         self.step = step = plan_step(calls, planned, budget)
-        self.cues = {call.binding: (call, cue) for call, cue in zip(calls, step.cues)}
+        self.call_plans = {call.binding: (call, call_plan) for call, call_plan in zip(calls, step.call_plans)}
         self.reusable = step.reusable if budget else []
         self.executor.reserve(step.arena_bytes)
         self.executor.keeps_uploads = step.keeps_uploads
 
     def update_weights(self) -> None:
         """Only frozen weights outlast the optimizer's step. Without a backward, none is known to be frozen."""
-        reduces = (part for _, cue in self.cues.values() for part in cue.starts if part.instruction.gradients)
+        reduces = (
+            part for _, call_plan in self.call_plans.values() for part in call_plan.starts if part.instruction.gradients
+        )
         trained = {key for part in reduces for key in part.keys}
         self.executor.forget(but=[part for part in self.reusable if trained and trained.isdisjoint(part.keys)])
         self.effects.begin_step(list(self.executor.weights.values()))
@@ -165,11 +167,11 @@ class _Simulation:
     def _run(self, graph: _Graph, backward: bool) -> None:
         effects, executor = self.effects, self.executor
         effects.region, effects.backward = graph.region, backward
-        if graph.binding in self.cues:
-            call, cue = self.cues[graph.binding]
-            for part in filter(executor.weights.__contains__, () if backward else cue.reusable):
+        if graph.binding in self.call_plans:
+            call, call_plan = self.call_plans[graph.binding]
+            for part in filter(executor.weights.__contains__, () if backward else call_plan.reusable):
                 effects.compare(part)
-            executor.enter(call, cue)
+            executor.enter(call, call_plan)
         for kernel in graph.kernels.kernels:
             instruction = instruction_of(kernel.node) if kernel.node.target in INSTRUCTIONS else None
             if instruction is None or instruction.writes:

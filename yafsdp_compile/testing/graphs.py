@@ -9,13 +9,13 @@ from typing import Any
 import torch
 from torch import nn
 
+from yafsdp_compile.parameters.records import Precision
 from yafsdp_compile.passes.graphs import AnyGraph, Graphs, Pass
 from yafsdp_compile.passes.pipeline import OPTIONS, default_passes
 from yafsdp_compile.report.explaining import find_setup
 from yafsdp_compile.report.graph_text import full_text, outline
 from yafsdp_compile.report.region import find_stage
 from yafsdp_compile.report.tracing import trace_model
-from yafsdp_compile.runtime.param_records import Precision
 
 
 def trace(

@@ -10,9 +10,9 @@ import torch
 import torch.distributed as dist
 from torch import Tensor
 
+from yafsdp_compile.distributed.meetings import Intent, agree, digest
+from yafsdp_compile.distributed.process_groups import world_side_group
 from yafsdp_compile.errors import RankMismatchError, ShardingError
-from yafsdp_compile.runtime.meetings import Intent, agree, digest
-from yafsdp_compile.runtime.process_groups import world_side_group
 from yafsdp_compile.sharding.device_mesh import has_other_ranks
 
 T = TypeVar("T")

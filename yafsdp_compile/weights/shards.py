@@ -11,9 +11,9 @@ from torch import Tensor, nn
 from torch.distributed.tensor import DTensor, Replicate, distribute_tensor
 
 from yafsdp_compile import _torch
+from yafsdp_compile.distributed.streams import host_empty
 from yafsdp_compile.encodings.packed import Packed
 from yafsdp_compile.errors import ShardingError
-from yafsdp_compile.runtime.streams import host_empty
 from yafsdp_compile.sharding import host_meshes, registry
 from yafsdp_compile.sharding.device_mesh import has_other_ranks
 from yafsdp_compile.weights import ranks

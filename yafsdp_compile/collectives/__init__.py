@@ -1,0 +1,1 @@
+"""Moves weights, gradients, tokens and activations between ranks, and to and from the host."""

@@ -1,0 +1,1 @@
+"""A rank's process groups, streams and memory, and the meetings in which ranks compare notes."""

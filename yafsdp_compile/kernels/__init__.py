@@ -1,0 +1,1 @@
+"""The kernels of our operators for attention and the loss. They know nothing of ranks."""
