@@ -159,8 +159,8 @@ def attend_across(query: Tensor, key: Tensor, value: Tensor, *rest: Any) -> Tens
     """
     ranges, keep, mask, dropout, is_causal, scale, dtype, queries, keys, ranks, group, *extras = rest
     heads, key_heads, own = int(query.shape[1]), int(key.shape[1]), query.shape[2]
-    parts = ranks // (expert_groups := math.gcd(ranks, heads))
-    each, run = heads // expert_groups, (own + parts - 1) // parts
+    parts = ranks // (head_groups := math.gcd(ranks, heads))
+    each, run = heads // head_groups, (own + parts - 1) // parts
 
     def exchange(x: Tensor) -> Tensor:
         """Of the shape [ranks, rows, tokens, heads, width]."""
@@ -170,7 +170,7 @@ def attend_across(query: Tensor, key: Tensor, value: Tensor, *rest: Any) -> Tens
         x = x.to(dtype).transpose(1, 2).unsqueeze(3)
         x = x.expand(-1, -1, -1, heads // key_heads // math.gcd(heads // key_heads, each), -1).flatten(2, 3)
         x = (
-            x.unflatten(2, (expert_groups, x.shape[2] // expert_groups))
+            x.unflatten(2, (head_groups, x.shape[2] // head_groups))
             .movedim(2, 0)
             .expand(parts, *[-1] * 5)
             .flatten(0, 1)
@@ -179,7 +179,7 @@ def attend_across(query: Tensor, key: Tensor, value: Tensor, *rest: Any) -> Tens
 
     x = (
         _resized(query.to(dtype).transpose(1, 2), 1, parts * run)
-        .unflatten(2, (expert_groups, each))
+        .unflatten(2, (head_groups, each))
         .unflatten(1, (parts, run))
     )
     x = exchange(x.permute(1, 3, 0, 2, 4, 5).flatten(0, 1)).movedim(0, 1).flatten(1, 2)
@@ -192,7 +192,7 @@ def attend_across(query: Tensor, key: Tensor, value: Tensor, *rest: Any) -> Tens
     if mask is not None and mask.shape[1] != 1:
         mask = mask.index_select(1, own_places(torch.arange(each, device=mask.device), group) % heads)
     if parts > 1:
-        part = own_places(torch.arange(1, device=query.device), group) // expert_groups
+        part = own_places(torch.arange(1, device=query.device), group) // head_groups
         within = (part * run + torch.arange(run, device=query.device)).clamp(max=own - 1)
         places = (torch.arange(ranks, device=query.device)[:, None] * own + within).flatten().clamp(max=queries - 1)
         if mask is not None and mask.shape[2] != 1:
@@ -215,5 +215,5 @@ def attend_across(query: Tensor, key: Tensor, value: Tensor, *rest: Any) -> Tens
         x = F.scaled_dot_product_attention(query, key, value, mask, dropout, is_causal, scale=scale, enable_gqa=grouped)
 
     x = exchange(_resized(x.transpose(1, 2), 1, ranks * run).unflatten(1, (ranks, run)).movedim(1, 0))
-    x = x.unflatten(0, (parts, expert_groups)).permute(2, 0, 3, 1, 4, 5).flatten(3, 4).flatten(1, 2)
+    x = x.unflatten(0, (parts, head_groups)).permute(2, 0, 3, 1, 4, 5).flatten(3, 4).flatten(1, 2)
     return _resized(x, 1, own).contiguous().transpose(1, 2)

@@ -37,6 +37,12 @@ def composite(signature: str) -> Callable[[Callable[..., Any]], Any]:
     return register
 
 
+def kernel(function: Callable[..., Any]) -> Callable[..., Any]:
+    """Makes a function the kernel of the operator with its name, on every device."""
+    library.impl(function.__name__, function, "CompositeExplicitAutograd")
+    return function
+
+
 def _define(schema: str) -> Any:
     # The kernels take any strides, so Inductor need not copy an input to restride it.
     return define(schema, torch.Tag.flexible_layout)

@@ -2,15 +2,19 @@
 
 from __future__ import annotations
 
+from collections import defaultdict
+from collections.abc import Sequence
 from typing import Any, cast
 
+import sympy
+from torch import SymInt, Tensor
 from torch.fx import Node
 
 from yafsdp_compile import _torch
 from yafsdp_compile.passes import context_ops, expert_ops, ops
 from yafsdp_compile.passes.graphs import Graphs
 from yafsdp_compile.passes.nodes import arguments
-from yafsdp_compile.schedule.program import Instruction, Program
+from yafsdp_compile.schedule.program import Count, Instruction, Program
 
 INSTRUCTIONS = (*ops.ARENA_OPS, *expert_ops.EXCHANGES, *context_ops.EXCHANGES)
 
@@ -38,5 +42,28 @@ def instruction_of(node: Node) -> Instruction:
 def program_of(graphs: Graphs, backward: bool) -> Program:
     """What will run, whichever passes made it."""
     module = graphs.backward if backward else graphs.forward
-    nodes = (node for node in (module.graph.nodes if module else ()) if node.target in INSTRUCTIONS)
-    return Program(graphs.weights, tuple(map(instruction_of, nodes)), backward)
+    nodes = [node for node in (module.graph.nodes if module else ()) if node.target in INSTRUCTIONS]
+    return Program(graphs.weights, tuple(map(instruction_of, nodes)), backward, _most_rows(graphs, nodes))
+
+
+def _most_rows(graphs: Graphs, nodes: Sequence[Node]) -> Count | None:
+    """Each lookup is an exchange, and so are all writes to one table's gradient together."""
+    counts: defaultdict[object, Any] = defaultdict(int)
+    for node, instruction in zip(nodes, map(instruction_of, nodes)):
+        if node.target in (ops.look_up, *ops.GRADIENT_WRITES):
+            for index in (index for index in instruction.weights if graphs.weights[index].looked_up):
+                if node.target not in (ops.look_up, ops.write_rows):
+                    return None
+                indices = arguments(node)[2 + instruction.writes].meta["val"]
+                counts[index if instruction.writes else node] += _torch.graphs.expression(indices.numel())
+    if not counts:
+        return None
+    formula, sources = sympy.Max(*counts.values()), dict[Any, tuple[int, int | None]]()
+    for position, node in enumerate(nodes[0].graph.find_nodes(op="placeholder")):
+        value = node.meta.get("val")
+        for dim, size in enumerate(value.shape) if isinstance(value, Tensor) else [(None, value)]:
+            if isinstance(size, SymInt):
+                sources.setdefault(_torch.graphs.expression(size), (position, dim))
+    if formula.free_symbols - sources.keys():
+        return None
+    return Count(formula, tuple((symbol, *sources[symbol]) for symbol in formula.free_symbols))

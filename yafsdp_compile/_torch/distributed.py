@@ -2,10 +2,11 @@
 
 from __future__ import annotations
 
+import contextlib
 import os
 import sys
 import threading
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from datetime import timedelta
 from typing import Any
 
@@ -171,8 +172,43 @@ def collectives_issued() -> dict[str, int]:
     }
 
 
+class _Gloo(dist.ProcessGroupGloo):
+    def __init__(self, store: dist.Store, rank: int, size: int, timeout: timedelta, **_: Any) -> None:
+        gloo: Any = type(self)
+        options, interfaces = gloo._Options(), os.environ.get("GLOO_SOCKET_IFNAME", "").split(",")
+        devices = [gloo.create_device(interface=name) for name in interfaces if name]
+        options._devices, options._threads, options._timeout = devices or [gloo.create_default_device()], 1, timeout
+        super().__init__(store, rank, size, options)
+
+
+@contextlib.contextmanager
+def one_gloo_worker() -> Iterator[None]:
+    """The gloo groups that are made in this context get one worker thread, in place of two.
+
+    Two note each finished collective in one string, with no lock (`ProcessGroupGloo::runLoop`). That can corrupt the
+    heap when many small collectives run on a busy host.
+    """
+    c10d: Any = dist.distributed_c10d
+    usual, c10d.ProcessGroupGloo = c10d.ProcessGroupGloo, _Gloo
+    try:
+        yield
+    finally:
+        c10d.ProcessGroupGloo = usual
+
+
+@contextlib.contextmanager
+def lazy_gloo() -> Iterator[None]:
+    """The gloo groups that are made in this context connect two ranks when they first talk, and not all at once."""
+    before, os.environ[_LAZY] = os.environ.get(_LAZY), "1"
+    try:
+        with one_gloo_worker():
+            yield
+    finally:
+        os.environ.pop(_LAZY) if before is None else os.environ.update({_LAZY: before})
+
+
 def unlisted_gloo_group(name: str, ranks: list[int], timeout: timedelta) -> dist.ProcessGroup:
-    """A group that only `ranks` make, and that torch does not count. It connects two ranks when they first talk.
+    """A lazy group that only `ranks` make, and that torch does not count.
 
     `new_group` names a group by how many came before it, so it hangs if ranks have made different numbers.
     """
@@ -180,11 +216,6 @@ def unlisted_gloo_group(name: str, ranks: list[int], timeout: timedelta) -> dist
     place = ranks.index(dist.get_rank()), len(ranks)
     group, kind = dist.ProcessGroup(store, *place), dist.ProcessGroup.BackendType.GLOO
     group._set_default_backend(kind)
-    # gloo reads this when it makes its device. Asking for a device ourselves would ignore GLOO_SOCKET_IFNAME.
-    before = os.environ.get(_LAZY)
-    os.environ[_LAZY] = "1"
-    try:
-        group._register_backend(torch.device("cpu"), kind, dist.ProcessGroupGloo(store, *place, timeout))
-    finally:
-        os.environ.pop(_LAZY) if before is None else os.environ.update({_LAZY: before})
+    with lazy_gloo():
+        group._register_backend(torch.device("cpu"), kind, _Gloo(store, *place, timeout))
     return group

@@ -1,53 +1,41 @@
-"""What `torch.distributed.pipelining` is doing, as its frames show. It tells only DDP and FSDP2 by itself."""
+"""`torch.distributed.pipelining` tells only DDP and FSDP2 what it is doing, so we wrap the methods that know."""
 
 from __future__ import annotations
 
 import functools
-import sys
-import threading
-import weakref
-from collections.abc import Iterator
-from types import FrameType
-from typing import Any, Literal, NamedTuple
+from collections.abc import Callable
+from contextlib import AbstractContextManager
+from typing import Any
 
-_SCHEDULES, _STAGE = "torch.distributed.pipelining.schedules", "torch.distributed.pipelining.stage"
+Scope = Callable[..., AbstractContextManager[Any]]
 
 
-class StageBackward(NamedTuple):
-    """One microbatch's. A zero-bubble schedule wants the gradients of the "input" first, and a "weight" later."""
+def install(step: Scope, backward: Scope, may_scale: Callable[[Any], bool]) -> None:
+    """Runs a schedule's step in `step(is_final)`, and a microbatch's backward in `backward(module, wants, is_last)`.
 
-    wants: Literal["full", "input", "weight"]
-    is_last: bool
+    A stage divides its module's gradients by the number of microbatches only if it `may_scale`.
+    """
+    from torch.distributed.pipelining.schedules import PipelineScheduleMulti, PipelineScheduleSingle
+    from torch.distributed.pipelining.stage import _PipelineStageBase
 
+    def in_step(usual: Any, *args: Any, **kwargs: Any) -> Any:
+        with step(kwargs.get("finalize_gradients", True)):
+            return usual(*args, **kwargs)
 
-def current_step() -> object:
-    """An object that stays the same throughout a schedule's step, or `None` outside any."""
-    found = [*_frames(sys._getframe(), _SCHEDULES)]
-    return found[-1].f_locals.setdefault("<yafsdp>", object()) if found else None
+    def in_backward(usual: Any, stage: Any, backward_type: str, bwd_kwargs: Any, last_backward: bool = False) -> Any:
+        with backward(stage.submod, backward_type, last_backward):
+            return usual(stage, backward_type, bwd_kwargs, last_backward)
 
+    def scale(usual: Any, stage: Any, grad_scale_factor: int) -> None:
+        if may_scale(stage.submod):
+            usual(stage, grad_scale_factor)
 
-def current_backward() -> StageBackward | None:
-    """It also has the stage, which is thus known to be sharded, scale its gradients as under FSDP2."""
-    # On a GPU, autograd has a thread of its own.
-    threads = (threading.get_ident(), threading.main_thread().ident) if _STAGE in sys.modules else ()
-    for frame in (frame for thread in threads for frame in _frames(sys._current_frames().get(thread or 0), _STAGE)):
-        if frame.f_code.co_name == "backward_maybe_with_nosync":
-            stage = frame.f_locals["self"]
-            vars(stage).setdefault("scale_grads", functools.partial(_scale_if_final, weakref.ref(stage)))
-            return StageBackward(frame.f_locals["backward_type"], frame.f_locals["last_backward"])
-    return None
-
-
-def _scale_if_final(reference: weakref.ref[Any], factor: int) -> None:
-    """Only for FSDP2 does torch put this off under `finalize_gradients=False`. It would divide earlier steps again."""
-    schedules = (frame.f_locals.get("self") for frame in _frames(sys._getframe(), _SCHEDULES))
-    if all(getattr(schedule, "_finalize_gradients", True) for schedule in schedules):
-        stage: Any = reference()
-        type(stage).scale_grads(stage, factor)
+    _wrap(PipelineScheduleSingle, "step", in_step)
+    _wrap(PipelineScheduleMulti, "step", in_step)
+    _wrap(_PipelineStageBase, "backward_maybe_with_nosync", in_backward)
+    _wrap(_PipelineStageBase, "scale_grads", scale)
 
 
-def _frames(frame: FrameType | None, module: str) -> Iterator[FrameType]:
-    while frame is not None and module in sys.modules:
-        if frame.f_globals.get("__name__") == module:
-            yield frame
-        frame = frame.f_back
+def _wrap(kind: type, name: str, wrapper: Callable[..., Any]) -> None:
+    usual = getattr(kind, name)
+    setattr(kind, name, functools.wraps(usual)(lambda *args, **kwargs: wrapper(usual, *args, **kwargs)))

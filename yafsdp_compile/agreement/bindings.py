@@ -10,7 +10,7 @@ from yafsdp_compile.distributed.meetings import Intent, digest
 from yafsdp_compile.parameters.records import Record
 from yafsdp_compile.schedule.calls import Binding
 from yafsdp_compile.schedule.hardware import Hardware
-from yafsdp_compile.schedule.program import Kind, Program
+from yafsdp_compile.schedule.program import Instruction, Kind, Program
 
 
 @dataclass(frozen=True, eq=False)
@@ -27,10 +27,14 @@ class RunOptions:
 
 @dataclass(eq=False)
 class Bound(Binding):
-    """Code that is not compiled has no `settings` of its own, and follows the latest."""
+    """Code that is not compiled has no `settings` of its own, and follows the latest.
+
+    An exchange of tokens outside the graphs that read weights has no `keys`, and a `purpose` in their place.
+    """
 
     keys: tuple[Record, ...]
     settings: RunOptions | None = None
+    purpose: str = ""
 
     @cached_property
     def fingerprint(self) -> int:
@@ -39,7 +43,7 @@ class Bound(Binding):
         steps = [(each.kind, each.offsets, [names[index] for index in each.weights]) for each in program.collectives]
         dtypes = [program.layouts[index].gradient_dtype for index in program.members("reduce_start")]
         dtypes += [program.layouts[index].dtype for index in program.members("gather_start")]
-        return digest((steps, dtypes, program.backward, program.routes, self.summary))
+        return digest((steps, dtypes, program.backward, program.routes, self.summary, self.purpose))
 
     @cached_property
     def reduced(self) -> list[tuple[int, Record]]:
@@ -58,6 +62,8 @@ class Bound(Binding):
         return [record.name + (f" (of model {record.model + 1})" if record.model else "") for record in records]
 
     def describe(self) -> Intent:
+        if self.purpose:
+            return {"about to run": self.purpose}
         return {
             "about to run": "backward" if self.program.backward else "forward",
             "about to gather": self.names("gather_start"),
@@ -77,6 +83,11 @@ class Bindings:
 
     def __init__(self, find: Find, on_deletion: Callable[[], None]) -> None:
         self.find, self._on_deletion, self.known = find, on_deletion, dict[object, Bound]()
+
+    def exchange(self, purpose: str) -> Bound:
+        if purpose not in self.known:
+            self.known[purpose] = Bound(Program((), (Instruction("exchange"),), False), (), None, purpose)
+        return self.known[purpose]
 
     def bind(self, program: Program, records: tuple[Record, ...], settings: RunOptions | None = None) -> Bound:
         """A graph that was compiled again for other shapes gets the same binding, and so keeps to the contract."""

@@ -18,11 +18,14 @@ from yafsdp_compile.schedule.step import Step
 
 
 class Epoch(NamedTuple):
-    """What tells an epoch's contract from others that begin with the same call."""
+    """What tells an epoch's contract from others that begin with the same call.
+
+    One that `keeps_weights` has several microbatches, and room for all its weights.
+    """
 
     defers: bool
     has_deferred: bool
-    is_pipelined: bool
+    keeps_weights: bool
 
 
 @dataclass(eq=False)
@@ -48,14 +51,12 @@ class Contracts:
         self.current: Contract | None = None
         self.seen: list[Call] = []
         self._key: object = None
-        self._is_pipelined = False
+        self._keeps_weights = False
         self._position = 0
         self._barriers: set[int] = set()
         self._is_steady = False
         # Whether ranks have wanted different things in this epoch.
         self.diverged = False
-        # Whether they meet before every call, however often it has been the same.
-        self.is_wary = False
 
     def copy(self) -> Contracts:
         """One that a `begin` or a `call_plan` of this one leaves as it is."""
@@ -74,12 +75,12 @@ class Contracts:
         elif seen:
             breaches = 0 if old is None else old.breaches + (not old.probation)
             self.known[self._key] = Contract(seen, frozenset(self._barriers), breaches, max(2 * breaches, 1))
-        self._key, self._is_pipelined = (call, epoch), epoch.is_pipelined
+        self._key, self._keeps_weights = (call, epoch), epoch.keeps_weights
         self.current = self.known.get(self._key)
         self.seen, self._position, self._barriers, self.diverged = [], 0, set(), False
         self._is_steady = self.current is not None and not self.current.probation
         if self.current is not None and self.current.step is None:
-            self.current.step = self._plan(self.current.calls, self.current.barriers, self._is_pipelined)
+            self.current.step = self._plan(self.current.calls, self.current.barriers, self._keeps_weights)
 
     def plan_again(self) -> None:
         """The room in the arena has changed, before this epoch's first call."""
@@ -87,7 +88,7 @@ class Contracts:
             contract.step = None
         self._position = 0
         if self.current is not None:
-            self.current.step = self._plan(self.current.calls, self.current.barriers, self._is_pipelined)
+            self.current.step = self._plan(self.current.calls, self.current.barriers, self._keeps_weights)
 
     def forget(self) -> None:
         self.known.clear()
@@ -114,13 +115,9 @@ class Contracts:
         return len(self.seen), self._position
 
     @property
-    def _trusted(self) -> bool:
-        return self._is_steady and not self.is_wary
-
-    @property
     def ends_unchecked(self) -> bool:
         """Whether a forward or backward that ends here is one that all ranks are known to end here."""
-        return self._trusted and not self.between_meetings
+        return self._is_steady and not self.between_meetings
 
     @property
     def state(self) -> tuple[int, ...]:
@@ -135,7 +132,7 @@ class Contracts:
     @property
     def between_meetings(self) -> bool:
         """Whether other ranks may be running calls unchecked, on their way to a meeting in mid-contract."""
-        return self._trusted and self.step is not None and self._position not in self.step.ends
+        return self._is_steady and self.step is not None and self._position not in self.step.ends
 
     @property
     def may_wait(self) -> bool:
@@ -144,14 +141,14 @@ class Contracts:
 
     def plan_without_meeting(self, call: Call) -> CallPlan | None:
         step, position = self.step, self._position
-        if not self._trusted or step is None or position in step.meetings or step.calls[position] != call:
+        if not self._is_steady or step is None or position in step.meetings or step.calls[position] != call:
             return None
         return step.call_plans[position]
 
     def rest(self) -> list[tuple[Call, CallPlan]]:
         """The calls that the other ranks may run before they next meet. Afterwards ranks meet at every call."""
         step, first = self.step, self._position
-        if not self._trusted or step is None or first in step.meetings:
+        if not self._is_steady or step is None or first in step.meetings:
             return []
         self._is_steady = False
         last = min(meeting for meeting in step.meetings if meeting > first)

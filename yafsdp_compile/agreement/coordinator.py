@@ -3,20 +3,24 @@
 from __future__ import annotations
 
 import functools
+import math
 import weakref
 from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple, Protocol
 
+from yafsdp_compile.agreement import batches
 from yafsdp_compile.agreement.bindings import RunOptions
-from yafsdp_compile.agreement.contracts import Contracts, Epoch
+from yafsdp_compile.agreement.contracts import Contracts
 from yafsdp_compile.agreement.replication import Replication
 from yafsdp_compile.agreement.turns import Position, Request, Turns
+from yafsdp_compile.collectives.embedding_rows import UNKNOWN_ROWS, Tables
 from yafsdp_compile.collectives.subclass_encoder import Encoder
+from yafsdp_compile.collectives.tokens import Journal
 from yafsdp_compile.collectives.transport import Transport
-from yafsdp_compile.distributed.meetings import Activity, Divergence, Intent, agree, digest
+from yafsdp_compile.distributed.meetings import Activity, BatchMismatch, Divergence, Intent, agree, digest
 from yafsdp_compile.distributed.process_groups import Groups
 from yafsdp_compile.distributed.watchdog import labelled
-from yafsdp_compile.errors import ShardingError
+from yafsdp_compile.errors import RankMismatchError, ShardingError
 from yafsdp_compile.parameters.changes import ChangeDetector
 from yafsdp_compile.parameters.records import Record
 from yafsdp_compile.schedule.calls import Call, CallPlan, Range
@@ -31,7 +35,10 @@ _REMEDY = (
     "parameters at the same points: between calls, or after the same calls. Evaluate or generate on some ranks "
     "only inside `with yafsdp_compile.unsharded(model):`. Before going on, zero the gradients."
 )
-_WITH_TOKENS = " With expert_ranks or context_ranks, every rank must call each layer that exchanges tokens."
+_WITH_TOKENS = (
+    " With expert_ranks or context_ranks, every rank must call each layer that exchanges tokens. With the latter, each "
+    "rank holds a part of the logits and hidden states. Read them on every rank."
+)
 OTHERS_LOST_WRITE = "Another rank's model wrote to a gathered weight. See its log."
 _CURRENT, _STALE, _LOST_WRITE = range(3)
 
@@ -44,9 +51,11 @@ class _Votes(NamedTuple):
     negated_held: int
     contract: int
     negated_contract: int
-    shares_buffers: int
-    negated_room: int = 0
-    cannot_defer: int = 0
+    buffers: int
+    negated_buffers: int
+    negated_room: int
+    cannot_defer: int
+    rows: int
 
 
 class _Player(Protocol):
@@ -55,6 +64,8 @@ class _Player(Protocol):
     executor: Executor[Any]
     groups: Groups
     encoder: Encoder
+    tables: Tables
+    journal: Journal
     undecided: list[Any]
 
     def use(self, transport: Transport) -> None: ...
@@ -75,6 +86,9 @@ class Coordinator:
         self._agreed_room: int | None = None
         # Whether there is room for the full gradients of `no_sync`. Without, it reduces. Equal on all ranks.
         self.may_defer = True
+        # What the next meeting compares, and whether the last call has yet to return.
+        self.batch: batches.Batch | None = None
+        self.is_in_call = False
 
     @property
     def costs(self) -> Costs:
@@ -87,14 +101,17 @@ class Coordinator:
     def fail(self, message: str) -> None:
         """Raises on all ranks unless all fail here, which leaves that to the caller."""
         if self._checks:
-            intent = {"failed": message, **self._leave()}
             try:
+                intent = {"failed": message, **self._leave()}
                 self._agree((digest("failed"),), intent.copy, lambda: None, (), (), "")
             finally:
                 self.reset()
 
-    def enter(self, call: Call, deferring: bool, epoch: Epoch | None = None) -> None:
-        """A call that begins an epoch says what else tells its contract from others."""
+    def enter(self, request: Request) -> None:
+        """Once the call has returned, clear `is_in_call`."""
+        if self.batch is not None:
+            request = request._replace(call=request.call._replace(checks_batch=True))
+        call = request.call
         call_plan = None if call.opens else self.contracts.plan_without_meeting(call)
         stale = (
             self.changes.find_stale(call_plan.reusable, self.executor.weights, call.in_backward, False)
@@ -102,10 +119,10 @@ class Coordinator:
             else []
         )
         if call_plan is None or stale:
-            call, call_plan = self._meet(Request(call, deferring, epoch), stale)
+            call, call_plan = self._meet(request, stale)
         else:
             self.contracts.advance(call)
-        self.turns.last = call
+        self.turns.last, self.is_in_call = call, True
         self.executor.enter(call, call_plan)
 
     @property
@@ -149,15 +166,27 @@ class Coordinator:
 
     @property
     def _checks(self) -> bool:
-        return self.settings.check_ranks or self.contracts.diverged
+        return self.settings.check_ranks or self.contracts.diverged or self.batch is not None
 
     def _leave(self) -> Intent:
         """Plays out what other ranks may be running unchecked, and says what that was."""
+        journal, has_raised, self.is_in_call = self.player.journal, self.is_in_call, False
+        journal.close()
         if not self.contracts.between_meetings:
             return {}
         rest = self.contracts.rest()
-        self.executor.play_out(rest)
-        return {"left the usual order before": [record.name for call, _ in rest[:1] for record in call.binding.keys]}
+        left = {"left the usual order before": [record.name for call, _ in rest[:1] for record in call.binding.keys]}
+        if not self.groups.token_ranks or not (rest or has_raised):
+            self.executor.play_out(rest)
+            return left
+        follow = journal.leave()
+        self.executor.play_out(rest, follow)
+        follow(math.inf)
+        if journal.has_sent_zeros:
+            # Others have computed with those. No rank's facts equal these, so all raise.
+            intent = {"about to run": "nothing, since it has left out exchanges of tokens", **left}
+            self._agree((digest(intent), self.groups.side.rank()), intent.copy, lambda: None, (), ())
+        return left
 
     def _meet(self, request: Request, stale: list[Range]) -> tuple[Call, CallPlan]:
         unchecked, left = self.contracts.between_meetings, self._leave()
@@ -174,7 +203,8 @@ class Coordinator:
 
     def _propose(self, request: Request, stale: list[Range], unchecked: bool, left: Intent) -> CallPlan:
         """Prepares the call as if all ranks wanted it, so that one exchange settles everything if they do."""
-        (call, deferring, epoch), bound, contracts, executor = request, request.bound, self.contracts, self.executor
+        call, deferring, epoch, rows = request
+        bound, contracts, executor = request.bound, self.contracts, self.executor
         position, lost_write = self._standing(bool(stale)), None if epoch is None else self.changes.settle()
         call_plan = self._find_plan(request)
         doubtful = list(executor.weights) if epoch is not None else call_plan.reusable
@@ -192,14 +222,14 @@ class Coordinator:
 
         held, state = hash(tuple([part.start for part in executor.weights])) >> 2, hash(contracts.state) >> 2
         shards = _LOST_WRITE if lost_write else _STALE if stale else _CURRENT
-        shares = call.opens_forward and self._replication.wants_broadcast(bound.keys[0].model, contracts.may_wait)
+        buffers = call.opens_forward and self._replication.propose_broadcast(bound.keys[0].model, contracts.may_wait)
         plans = self.plans if (fits := epoch is not None and self.settings.fits_peak) else ()
         room, cannot_defer = min((plan.room for plan in plans), default=0), any(not plan.may_defer for plan in plans)
-        votes = _Votes(shards, held, -held, state, -state, shares, -room, cannot_defer)
-        if must_meet or fits:
+        votes = _Votes(shards, held, -held, state, -state, buffers, -buffers, -room, cannot_defer, UNKNOWN_ROWS)
+        if must_meet or fits or buffers:
             facts = bound.fingerprint, *call[1:], deferring, position.calls, position.collectives
             proposal = functools.partial(self.turns.proposal, request, position) if not lost_write else lambda: None
-            votes = _Votes(*self._agree(facts, intent, proposal, bound.keys, votes))
+            votes = _Votes(*self._agree(facts, intent, proposal, bound.keys, votes._replace(rows=rows)))
         if votes.shards == _STALE or votes.held != -votes.negated_held:
             executor.forget()
         if votes.contract != -votes.negated_contract:
@@ -210,7 +240,9 @@ class Coordinator:
             call_plan = self._make_room(-votes.negated_room or None, call, call_plan) if fits else call_plan
         if votes.shards == _LOST_WRITE:
             raise ShardingError(lost_write or OTHERS_LOST_WRITE)
-        self._commit(request, call_plan, votes.shards == _STALE, bool(votes.shares_buffers))
+        if votes.buffers:
+            self._replication.broadcast_buffers(bound.keys[0].model, votes.buffers == -votes.negated_buffers)
+        self._commit(request, call_plan, votes.shards == _STALE, votes.rows)
         return call_plan
 
     def _make_room(self, room: int | None, call: Call, call_plan: CallPlan) -> CallPlan:
@@ -234,7 +266,9 @@ class Coordinator:
             return activity
         call_plan = self._find_plan(request)
         self.contracts.diverge(self.contracts.place[1], True)
-        self._commit(request, call_plan, False, True)
+        if request.call.opens_forward:
+            self._replication.broadcast_buffers(request.bound.keys[0].model, False)
+        self._commit(request, call_plan, False, UNKNOWN_ROWS)
         if is_own:
             return request.call, call_plan
         self.executor.play_out([(request.call, call_plan)])
@@ -242,7 +276,7 @@ class Coordinator:
         return activity
 
     def _find_plan(self, request: Request) -> CallPlan:
-        call, _, epoch = request
+        call, epoch = request.call, request.epoch
         self._use(request.bound.settings or self.settings)
         if epoch is not None:
             self.contracts.begin(call, epoch)
@@ -253,15 +287,17 @@ class Coordinator:
             self.executor.forget(but=(self.contracts.step or call_plan).reusable if self.room else ())
         return call_plan
 
-    def _commit(self, request: Request, call_plan: CallPlan, was_stale: bool, may_broadcast: bool) -> None:
+    def _commit(self, request: Request, call_plan: CallPlan, was_stale: bool, rows: int) -> None:
         step, executor = self.contracts.step, self.executor
         if request.call.opens_forward:
-            self._replication.broadcast_buffers(request.bound.keys[0].model, may_broadcast)
+            self._replication.note_forward(request.bound.keys[0].model)
         if request.epoch is not None and self.player.encoder.expire():
             executor.forget()
         executor.keeps_uploads = step is not None and step.keeps_uploads
         executor.reserve(max(call_plan.arena_bytes, step.arena_bytes if step else ALIGNMENT), self.room)
         self.contracts.advance(request.call, was_stale)
+        self.player.tables.longest = rows
+        self.player.journal.begin()
 
     def _standing(self, stale: bool = False) -> Position:
         return Position(*self.contracts.place, self.executor.collectives, len(self.player.undecided), stale)
@@ -276,12 +312,22 @@ class Coordinator:
         remedy: str = _REMEDY,
     ) -> list[int]:
         groups = self.groups
-        remedy += _WITH_TOKENS * (self.contracts.is_wary and remedy is _REMEDY)
+        remedy += _WITH_TOKENS * (bool(groups.token_ranks) and remedy is _REMEDY)
         if not groups.streams.queues and (groups.replica or groups.topology.host_ranks):
             # On gloo a reduce starts its next collective when it is waited for, and another rank may need that.
             self.executor.finish_reduces()
-        meet = functools.partial(agree, groups.side, hash(facts) >> 2, intent, remedy, votes, proposal)
-        votes = labelled("rank_check", records, lambda: groups.streams.waiting(meet))
+        batch = self.batch.facts if self.batch else ()
+        fingerprint = hash((*facts, bool(batch))) >> 2
+        meet = functools.partial(agree, groups.side, fingerprint, intent, remedy, votes, proposal, batch)
+        try:
+            votes = labelled("rank_check", records, lambda: groups.streams.waiting(meet))
+        except BatchMismatch as mismatch:
+            raise RankMismatchError(batches.difference(*mismatch.args)) from None
+        finally:
+            self.player.journal.begin()
+        if self.batch is not None:
+            self.batch.compare_on_device(self.changes)
+            self.batch = None
         if self.player.undecided:
             self.player.decide(0)
         self.turns.agreed()

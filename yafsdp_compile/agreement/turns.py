@@ -30,6 +30,7 @@ class Proposal:
     `expects` are the programs that followed this one when the rank last ran it. A call that `repeats` begins
     another batch although the last has had no backward. `modes` must be the same on all ranks that state them.
     `writes` counts changes to parameters since ranks last agreed, and `calls` the calls that the epoch has had.
+    Nobody can serve a call that `exchanges` tokens.
     """
 
     activity: Activity
@@ -42,6 +43,7 @@ class Proposal:
     modes: tuple[tuple[object, object], ...] = ()
     writes: int = 0
     calls: int = 0
+    exchanges: bool = False
 
     def joins(self, other: Proposal) -> bool:
         return (self.activity, self.program, self.variant) == (other.activity, other.program, other.variant)
@@ -66,21 +68,22 @@ def choose_rank(proposals: Sequence[Proposal]) -> int | None:
     return rank if first.activity is Activity.BACKWARD and Activity.OTHER not in activities else None
 
 
-def _urgency(proposal: Proposal, proposals: Sequence[Proposal]) -> tuple[int, bool, bool, bool]:
+def _urgency(proposal: Proposal, proposals: Sequence[Proposal]) -> tuple[int, ...]:
     # What another rank will come to can wait for it, and then needs no serving.
     is_expected = any(proposal.program in other.expects for other in proposals if not other.joins(proposal))
-    return list(Activity).index(proposal.activity), is_expected, proposal.opens, proposal.trains
+    return list(Activity).index(proposal.activity), proposal.exchanges, is_expected, proposal.opens, proposal.trains
 
 
 log = logging.getLogger("yafsdp_compile")
 
 
 class Request(NamedTuple):
-    """`epoch` is set if the call begins one."""
+    """`epoch` is set if the call begins one. It exchanges at most so many `rows` of a table at a time."""
 
     call: Call
     deferring: bool
     epoch: Epoch | None
+    rows: int = 0
 
     @property
     def bound(self) -> Bound:
@@ -138,7 +141,9 @@ class Turns:
         program = bound.fingerprint
         while (program := self._next.get(program, bound.fingerprint)) not in (bound.fingerprint, *expects):
             expects.add(program)
-        modes: list[tuple[object, object]] = [(("options", bound.keys[0].model), bound.summary)] * bool(bound.settings)
+        modes: list[tuple[object, object]] = (
+            [(("options", bound.keys[0].model), bound.summary)] if bound.settings else []
+        )
         if bound.reduced and (backward := self._backward()) is not None:
             modes += [(("no_sync", bound.keys[0].model), request.deferring), ("fills .grad", backward.fills_grads)]
         proposal = Proposal(
@@ -152,6 +157,7 @@ class Turns:
             tuple(modes),
             Writes.count - self._writes + position.stale,
             position.calls,
+            bound.program.exchanges,
         )
         return None if self._nested else (proposal, position)
 

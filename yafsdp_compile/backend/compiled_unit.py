@@ -17,6 +17,7 @@ from yafsdp_compile.agreement.bindings import Bound
 from yafsdp_compile.backend.caching import Interface
 from yafsdp_compile.backend.lowering import Target, lower
 from yafsdp_compile.backend.options import Options
+from yafsdp_compile.collectives.embedding_rows import UNKNOWN_ROWS
 from yafsdp_compile.errors import ShardingError, no_storage_message
 from yafsdp_compile.kernels import attention, loss  # noqa: F401  (importing registers their kernels)
 from yafsdp_compile.names import listing
@@ -156,7 +157,8 @@ class CompiledUnit:
             if is_backward:
                 refuse_changed(records, saved, range(len(records)) if len(records) < len(saved) else gathered)
             bound = runtime.bindings.bind(program, records, self.settings) if is_new else bounds[number, is_backward]
-            outputs = runtime.run(bound, body, bool(deferring), trains, interface.idle)
+            rows = program.rows.of(args) if program.rows else UNKNOWN_ROWS * program.has_tables
+            outputs = runtime.run(bound, body, bool(deferring), trains, interface.idle, rows)
             bounds[number, is_backward] = bound
             return outputs
 

@@ -72,8 +72,9 @@ def _run_split(
     parts: dict[int, Tokens],
     *args: Any,
 ) -> Any:
-    group.check_batch([args[place] for place in batch], choices)
-    outputs, values = list(run(*args)), {symbol: args[place] for symbol, place in sizes.items()}
+    with group.checking_batch([args[place] for place in batch], choices):
+        outputs = list(run(*args))
+    values = {symbol: args[place] for symbol, place in sizes.items()}
     spans = {tokens: [int(size.subs(values)) for size in tokens.span] for tokens in set(parts.values())}
     for place, tokens in parts.items():
         with torch.enable_grad():

@@ -1,13 +1,14 @@
 """Exchanges an embedding's rows in place of its table.
 
 A rank holds some columns of every row. It gets all ranks' indices, and sends each rank its columns of their rows.
-Gradients go the other way. The ranks' hosts first agree on the longest list of indices, so no size is read from
-the device, and a rank that only serves the others takes part with none.
+Gradients go the other way. The ranks' hosts agree on the longest list of indices at the call's meeting, so no size is
+read from the device, and a rank that only serves the others takes part with none.
 """
 
 from __future__ import annotations
 
 from collections.abc import Sequence
+from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
 import torch
@@ -22,6 +23,8 @@ from yafsdp_compile.distributed.watchdog import labelled
 from yafsdp_compile.parameters.records import Record
 
 _REMEDY = "Call the embedding equally often on every rank, or leave the option check_ranks on."
+# In place of the longest list, if some rank cannot tell before the call. Each exchange then has a meeting of its own.
+UNKNOWN_ROWS = 2**60
 
 
 class Rows(NamedTuple):
@@ -39,11 +42,19 @@ class Rows(NamedTuple):
         return cls(indices.to(torch.int64, copy=True, memory_format=torch.contiguous_format).view(-1), columns)
 
 
-def look_up(record: Record, dtype: torch.dtype, indices: Tensor | None) -> Tensor:
+@dataclass
+class Tables:
+    """Of the running call: the `longest` list of indices that any rank has, and its `gradients` by weights' indices."""
+
+    longest: int = UNKNOWN_ROWS
+    gradients: dict[int, list[Rows]] = field(default_factory=dict)
+
+
+def look_up(record: Record, dtype: torch.dtype, indices: Tensor | None, longest: int) -> Tensor:
     groups, width = record.groups, record.shape[1]
     if indices is None:
         indices = torch.empty(0, dtype=torch.int64, device=groups.device)
-    own = _padded(indices.reshape(-1).long(), 0, longest := _longest(record, indices.numel()))
+    own = _padded(indices.reshape(-1).long(), 0, longest := _longest(record, indices.numel(), longest))
     received = own.new_empty((groups.ranks, longest, width // groups.ranks), dtype=dtype)
 
     def job() -> Job[None]:
@@ -63,12 +74,12 @@ def look_up(record: Record, dtype: torch.dtype, indices: Tensor | None) -> Tenso
 class RowReduce:
     """Averages a table's gradient, of which this rank's is the sum of `parts`. It holds what is in flight."""
 
-    def __init__(self, record: Record, parts: Sequence[Rows]) -> None:
+    def __init__(self, record: Record, parts: Sequence[Rows], longest: int) -> None:
         groups = record.groups
         nothing = torch.empty(0, dtype=torch.int64, device=groups.device)
         parts = parts or [Rows.of(record, nothing, nothing.new_empty(0, record.shape[1]))]
         indices, columns = parts[0] if len(parts) == 1 else map(torch.cat, zip(*parts), (0, 1))
-        longest = _longest(record, len(indices))
+        longest = _longest(record, len(indices), longest)
         self._record, self._own = record, Rows(_padded(indices, 0, longest), _padded(columns, 1, longest))
 
     def start(self) -> Task[list[Tensor]]:
@@ -86,7 +97,10 @@ def _sum_dtype(record: Record) -> torch.dtype:
     return torch.promote_types(record.dtype, torch.float32)
 
 
-def _longest(record: Record, count: int) -> int:
+def _longest(record: Record, count: int, agreed: int) -> int:
+    if agreed != UNKNOWN_ROWS:
+        assert count <= agreed
+        return agreed
     intent = {"about to run": f"an exchange of the rows of {record.name}"}
     side = record.mesh_groups.side
     return labelled("rank_check", [record], lambda: agree(side, digest(intent), intent.copy, _REMEDY, [count]))[0]

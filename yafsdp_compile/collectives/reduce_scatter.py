@@ -11,7 +11,7 @@ from torch import Tensor
 
 from yafsdp_compile import _torch
 from yafsdp_compile.collectives.arena import Arena
-from yafsdp_compile.collectives.embedding_rows import RowReduce, Rows
+from yafsdp_compile.collectives.embedding_rows import RowReduce, Tables
 from yafsdp_compile.collectives.transport import Transport, average_replicas
 from yafsdp_compile.distributed.process_groups import Groups
 from yafsdp_compile.distributed.streams import Copy, Job, Task, host_empty
@@ -98,9 +98,9 @@ class _Batch:
 class _TableBatch(_Batch):
     """The gradient of a table that is looked up, which is some of its rows."""
 
-    def __init__(self, record: Record, parts: Sequence[Rows]) -> None:
+    def __init__(self, record: Record, rows: RowReduce) -> None:
         self.groups, self.dtype, self.offload, self.records = record.groups, record.dtype, False, [record]
-        self._rows, self._has_second_level = RowReduce(record, parts), False
+        self._rows, self._has_second_level = rows, False
 
     def start(self) -> Task[list[Tensor]]:
         return self._rows.start()
@@ -129,7 +129,7 @@ class BoundReduce:
         backward: BackwardPass | None,
         void: bool,
         written: dict[int, Sum],
-        rows: dict[int, list[Rows]],
+        rows: Tables,
     ) -> Reducing:
         """If it is `void`, it sends zeros. Without a `backward`, the result is lost.
 
@@ -138,7 +138,7 @@ class BoundReduce:
         if void and self._members:
             _torch.tensors.foreach_zero_([member.rows for member in self._members.values()])
         tables: list[_Batch] = [
-            _TableBatch(record, () if void else rows.pop(index))
+            _TableBatch(record, RowReduce(record, () if void else rows.gradients.pop(index), rows.longest))
             for index, record in self._tables.items()
             if not call.idle >> index & 1
         ]

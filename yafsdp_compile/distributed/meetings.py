@@ -19,7 +19,7 @@ from yafsdp_compile.names import listing
 # What a rank is about to do, by topic. A list of names is compared name by name.
 Intent = Mapping[str, str | Sequence[str]]
 # Ranks that disagree must still send messages of one size.
-_VOTES = 8
+_VOTES = 12
 
 
 class Divergence(Exception):
@@ -29,12 +29,23 @@ class Divergence(Exception):
         self.error, self.proposals = error, proposals
 
 
+class BatchMismatch(RankMismatchError):
+    """Its argument has each rank's batch."""
+
+
 @dataclass
 class Attendance:
-    """How many meetings this rank has entered in one group. Whoever is in one holds the `lock`."""
+    """How many meetings this rank has entered in one group. Whoever is in one holds the `lock`.
+
+    While the rank stands still, its watchdog calls each of the `responders`, for as long as any returns true.
+    """
 
     count: int = 0
     lock: Any = field(default_factory=threading.RLock)
+    compares_batches: bool = False
+    # Whether the stream of the compute has work left, if collectives return before they have run.
+    is_device_busy: Callable[[], bool] = lambda: False
+    responders: list[Callable[[], bool]] = field(default_factory=list)
 
 
 attendance: defaultdict[dist.ProcessGroup, Attendance] = defaultdict(Attendance)
@@ -52,12 +63,23 @@ def agree(
     remedy: str,
     votes: Sequence[int] = (),
     proposal: Callable[[], object] = lambda: None,
+    batch: tuple[Any, ...] = (),
 ) -> list[int]:
-    """Returns the highest of any rank for each vote, or raises on all ranks if their fingerprints differ."""
-    padding = [0] * (_VOTES - len(votes))
+    """Returns the highest of any rank for each vote, or raises on all ranks if their fingerprints differ.
+
+    Neighbours whose `batch` begins with the same number must have the same.
+    """
+    padding, differs = [0] * (_VOTES - len(votes)), False
     with (own := attendance[group]).lock:
         own.count += 1
-        highest, negated_lowest, *counts = _maximum(group, [fingerprint, -fingerprint, *votes, *padding])
+        if own.compares_batches:
+            theirs = _swap(group, mine := [batch[0] if batch else -1, digest(batch)], 1)
+            differs = theirs[0] == mine[0] and theirs != mine
+        highest, negated_lowest, any_differs, *counts = _maximum(
+            group, [fingerprint, -fingerprint, differs, *votes, *padding]
+        )
+        if any_differs:
+            raise BatchMismatch(from_each(group, batch))
         if highest == -negated_lowest:
             return counts[: len(votes)]
         ranks, intents, proposals = zip(*from_each(group, (dist.get_rank(), intent(), proposal())))
@@ -72,27 +94,20 @@ def from_each(group: dist.ProcessGroup, value: object) -> list[Any]:
     return values
 
 
-def from_neighbour(group: dist.ProcessGroup, value: int, ranks: int) -> int:
-    """The value of the rank before this one, in a ring of so many neighbours."""
-    first = (rank := group.rank()) - rank % ranks
-    return _swap(group, [value], first + (rank + 1) % ranks, first + (rank - 1) % ranks)[0]
-
-
-def _swap(group: dist.ProcessGroup, values: list[int], receiver: int, sender: int) -> list[int]:
-    mine = torch.tensor(values, device="cpu")
+def _swap(group: dist.ProcessGroup, values: list[int], distance: int) -> list[int]:
+    """The values of the rank that lies so far before this one, in a ring."""
+    mine, rank, size = torch.tensor(values, device="cpu"), group.rank(), group.size()
     theirs = torch.empty_like(mine)
-    receiving = group.recv([theirs], sender, 0)
-    group.send([mine], receiver, 0).wait()
+    receiving = group.recv([theirs], (rank - distance) % size, 0)
+    group.send([mine], (rank + distance) % size, 0).wait()
     receiving.wait()
     return theirs.tolist()
 
 
 def _maximum(group: dist.ProcessGroup, values: list[int]) -> list[int]:
     """An all-reduce in log2(ranks) exchanges on the calling thread, where gloo's ring takes two per rank."""
-    rank, size, distance = group.rank(), group.size(), 1
-    while distance < size:
-        values = list(map(max, values, _swap(group, values, (rank + distance) % size, (rank - distance) % size)))
-        distance *= 2
+    for step in range((group.size() - 1).bit_length()):
+        values = list(map(max, values, _swap(group, values, 2**step)))
     return values
 
 

@@ -16,7 +16,7 @@ from torch.distributed.device_mesh import DeviceMesh
 
 from yafsdp_compile import _torch
 from yafsdp_compile.distributed import watchdog
-from yafsdp_compile.distributed.meetings import agree, digest
+from yafsdp_compile.distributed.meetings import agree, attendance, digest
 from yafsdp_compile.distributed.memory_limits import device_capacity, host_capacity
 from yafsdp_compile.distributed.streams import Streams
 from yafsdp_compile.errors import ShardingError
@@ -34,7 +34,8 @@ _sides: dict[tuple[object, ...], dist.ProcessGroup] = {}
 class Groups:
     """`shard` splits a weight, `replica` joins equal shards, `secondary` regathers in backward.
 
-    `context` shares a batch. `side` spans the mesh and runs on CPU, so ranks can compare notes without the device.
+    Tokens travel among each count of neighbours in `token_ranks`. `side` spans the mesh and runs on CPU, so ranks can
+    compare notes without the device.
     `hardware` is the profile that all ranks plan for unless the user names one. The capacities are the least memory
     that any rank had on its device, and on its host, when the groups were made.
     """
@@ -66,7 +67,7 @@ class Groups:
 
         for group in mesh.get_all_groups():
             _torch.distributed.adopt_job_timeout(group, self.device)
-        self._timeout = timeout = _torch.distributed.group_timeout(self.shard, self.device)
+        self.timeout = timeout = _torch.distributed.group_timeout(self.shard, self.device)
         plan, members = (
             MeshPlan.of(mesh.size(), len(rows), secondary_ranks, context_ranks),
             sorted(itertools.chain(*rows)),
@@ -101,10 +102,12 @@ class Groups:
         self.topology = plan.on_hosts(counts.pop() if even and len(counts) == 1 else None, not unordered)
         self.streams = Streams(self.device, queues=self.backend != "gloo", concurrent=not unordered)
         if self.backend == "nccl":
-            watchdog.is_device_busy[self.side] = self.streams.is_busy
+            attendance[self.side].is_device_busy = self.streams.is_busy
+        attendance[self.side].compares_batches |= context_ranks > 1
         self._connect(self.shard)
-        self.secondary = None if plan.secondary_ranks is None else self._own_group("secondary")
-        self.context: Any = None if context_ranks == 1 else self._own_group("context")
+        self._made: dict[tuple[int, bool], dist.ProcessGroup] = {}
+        self.token_ranks: set[int] = set()
+        self.secondary = None if plan.secondary_ranks is None else self.neighbours(plan.secondary_ranks)
 
     def free_bytes(self) -> int:
         """What this rank could allocate now."""
@@ -118,19 +121,30 @@ class Groups:
     @cached_property
     def levels(self) -> tuple[dist.ProcessGroup, dist.ProcessGroup | None]:
         """The ranks of a weight that share this host, and this rank's counterparts on the other hosts, if any."""
-        if self.topology.host_ranks is None:
+        if (count := self.topology.host_ranks) is None:
             return self.shard, None
-        return self._own_group("host"), self._own_group("across hosts")
+        return self.neighbours(count), self.neighbours(count, counterparts=True)
 
-    def _own_group(self, kind: Any) -> dist.ProcessGroup:
-        """Makes the process group of this kind that this rank is in."""
+    def neighbours(self, count: int, counterparts: bool = False) -> dist.ProcessGroup:
+        """The group of this rank's neighbours, or of their `counterparts`. All ranks must first ask for it together."""
+        if (count, counterparts) not in self._made:
+            places = self.topology.counterparts(count) if counterparts else self.topology.neighbours(count)
+            with _torch.distributed.one_gloo_worker():
+                self._made[count, counterparts] = self._connect(self._new_group(places))
+        return self._made[count, counterparts]
+
+    def token_group(self, count: int) -> dist.ProcessGroup:
+        self.token_ranks.add(count)
+        return self.neighbours(count)
+
+    def _new_group(self, places: list[list[int]]) -> Any:
         ranks = self.mesh.mesh.flatten().tolist()
-        parts = [[ranks[place] for place in places] for places in self.topology.groups(kind)]
+        parts = [[ranks[place] for place in part] for part in places]
         if sum(map(len, parts)) == dist.get_world_size():
             # Every rank is here, so all can take part, as NCCL needs when it splits the job's communicator.
-            return self._connect(dist.new_subgroups_by_enumeration(parts, self._timeout, self._implementation)[0])
+            return dist.new_subgroups_by_enumeration(parts, self.timeout, self._implementation)[0]
         own = next(part for part in parts if dist.get_rank() in part)
-        return self._connect(dist.new_group(own, self._timeout, self._implementation, use_local_synchronization=True))
+        return dist.new_group(own, self.timeout, self._implementation, use_local_synchronization=True)
 
     def _connect(self, group: Any) -> dist.ProcessGroup:
         """c10d may make a communicator at its first use, which must precede registration and lie outside a launch."""

@@ -53,10 +53,8 @@ def labelled(action: str, records: Sequence[Any], function: Callable[[], T]) -> 
         _current = None
 
 
-_SECONDS = 2.0
+_SECONDS, POLL_SECONDS = 2.0, 0.01
 _KEY = "waiting at a meeting"
-# For each group of meetings: whether the device still has work on the stream of the compute.
-is_device_busy: dict[dist.ProcessGroup, Callable[[], bool]] = {}
 _REMEDY = "Call the model as often on every rank before it, or evaluate inside `with yafsdp_compile.uneven(model):`."
 
 
@@ -93,11 +91,14 @@ def _watch(side: dist.ProcessGroup, ended: threading.Event) -> None:
                 side.get_group_store().set(_KEY, json.dumps([said := count, rank, issued]))
             elif now == before and stuck:
                 _join_if_awaited(side, count, stuck)
+            stack.close()
+            while now == before and any(respond() for respond in own.responders) and not ended.wait(POLL_SECONDS):
+                pass
             before = now
 
 
 def _queued_collectives(side: dist.ProcessGroup) -> dict[str, int] | None:
-    return _torch.distributed.collectives_issued() if side in is_device_busy and is_device_busy[side]() else None
+    return _torch.distributed.collectives_issued() if attendance[side].is_device_busy() else None
 
 
 def _join_if_awaited(side: dist.ProcessGroup, count: int, stuck: tuple[str, list[int]] | dict[str, int]) -> None:

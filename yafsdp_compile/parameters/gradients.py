@@ -12,7 +12,7 @@ from torch import Tensor
 from torch.distributed.tensor import DTensor
 
 from yafsdp_compile import _torch
-from yafsdp_compile.parameters.accumulation import add_shard_to_deferred, deferred_gradient, no_term
+from yafsdp_compile.parameters.accumulation import add_shard_to_deferred, deferred_gradient
 from yafsdp_compile.parameters.records import Record
 
 
@@ -22,16 +22,13 @@ class BackwardPass:
     A GPU's thread may let go of one that has raised only after the caller has gone on. Until then it `is_abandoned`.
     """
 
-    def __init__(self, anchors: Sequence[Any]) -> None:
-        """`anchors` are the nodes of all that are alive."""
-        # A pipeline's stage reduces in its last backward. What it asks `autograd.grad` for, it adds to `.grad` itself.
-        stage = _torch.pipelines.current_backward()
-        self.defers = stage is not None and not stage.is_last
-        self._is_split = stage is not None and stage.wants != "full"
-        self.fills_grads = _torch.autograd.backward_fills_grads() and not self._is_split
-        self.accumulates = self.fills_grads or (stage is not None and stage.wants == "weight")
+    def __init__(self, anchors: Sequence[Any], defers: bool = False) -> None:
+        """`anchors` are the nodes of all that are alive. One that `defers` acts as under `no_sync`."""
+        self.defers = defers
+        self.fills_grads = self.accumulates = _torch.autograd.backward_fills_grads()
         self.has_ended = self.is_abandoned = False
-        self.reduced_models: set[int] = set()
+        # The models that it has called, and those of them that it has reduced.
+        self.models, self.reduced_models = set[int](), set[int]()
         self.pending: dict[Record, Tensor] = {}
         self.anchors = list(filter(_torch.autograd.will_run, anchors))
         # The weights whose gradients this rank got by serving others, and those with hooks on their accumulators.
@@ -44,15 +41,15 @@ class BackwardPass:
 
     def is_unwanted(self, record: Record) -> bool:
         """Whether every rank is known to ask for this gradient in another pass."""
-        return self._is_split and record not in self._own
+        return False
 
     @functools.cached_property
-    def _own(self) -> set[Record]:
+    def wanted(self) -> set[Record]:
         return {record for node in self.anchors for record in node.records}
 
     def has_orphans(self) -> bool:
         """Whether another rank's `autograd.grad` or `backward(inputs=...)` may take what nothing here asks for."""
-        return not self.fills_grads and bool(self._own) and not self.served <= self._own
+        return not self.fills_grads and bool(self.wanted) and not self.served <= self.wanted
 
     def hand_over_rest(self) -> None:
         """Gives autograd what no anchor took, because only other ranks used those weights."""
@@ -64,7 +61,7 @@ class BackwardPass:
 
     def take(self, record: Record, parameter: Tensor) -> Tensor | None:
         if (shard := self.pending.pop(record, None)) is None:
-            return no_term(record) if self._is_split else None
+            return None
         gradient: Any = _torch.distributed.wrap_like(shard, parameter)
         if not self.fills_grads and _torch.autograd.is_returned(parameter):
             gradient._mean_for = weakref.ref(parameter)

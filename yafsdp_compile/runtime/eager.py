@@ -89,9 +89,12 @@ def _backward(
     write: Callable[[int, int], None],
     read: Callable[[Tensor], T] | None = None,
     cast: torch.dtype | None = None,
-    lookup: bool = False,
+    rows: int | None = None,
 ) -> tuple[Tensor | None, T | None]:
-    """Calls `read(weight)`, then `write(index, offset)` for each gradient. Returns the anchor's and `read`'s result."""
+    """Calls `read(weight)`, then `write(index, offset)` for each gradient. Returns the anchor's and `read`'s result.
+
+    An embedding's gradient has only so many `rows`.
+    """
     reduced = ctx.trained if ctx.node is not None and _torch.autograd.will_run(ctx.node) else ()
     if reduced and torch.is_grad_enabled() and gradient.requires_grad:
         raise ShardingError(
@@ -110,8 +113,8 @@ def _backward(
     if not reduced and read is None:
         return None, None
     runtime = runtime_of(ctx.records[0])
-    bound = runtime.bind_layer(ctx.records, read is not None, reduced, cast, lookup)
-    result = runtime.run(bound, body, ctx.deferring)
+    bound = runtime.bind_layer(ctx.records, read is not None, reduced, cast, rows is not None)
+    result = runtime.run(bound, body, ctx.deferring, rows=rows or 0)
     return torch.zeros((), dtype=torch.float32, device=gradient.device) if reduced else None, result
 
 
@@ -151,7 +154,7 @@ class _Embedding(torch.autograd.Function):
             _gathered(player)
             return rows
 
-        return runtime.run(bound, body, trains=trains)
+        return runtime.run(bound, body, trains=trains, rows=indices.numel())
 
     @staticmethod
     @_torch.dynamo.never_traced
@@ -166,7 +169,7 @@ class _Embedding(torch.autograd.Function):
         def write(index: int, offset: int) -> None:
             operators.write_rows(None, [index], [offset], indices, rows)
 
-        return _backward(ctx, gradient, write, lookup=True)[0], None, None, None, None
+        return _backward(ctx, gradient, write, rows=indices.numel())[0], None, None, None, None
 
 
 class _Linear(torch.autograd.Function):

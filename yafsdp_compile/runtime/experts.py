@@ -2,20 +2,16 @@
 
 from __future__ import annotations
 
-from typing import Any
-
 import torch
 import torch.distributed as dist
 from torch import Tensor
 from torch.distributed.device_mesh import DeviceMesh
 
 from yafsdp_compile import _torch
-from yafsdp_compile.distributed.meetings import Activity
+from yafsdp_compile.collectives.tokens import TokenExchange
 from yafsdp_compile.distributed.process_groups import Groups
-from yafsdp_compile.distributed.streams import Job
 from yafsdp_compile.errors import ShardingError
 from yafsdp_compile.passes import expert_ops, ops
-from yafsdp_compile.runtime.player import active
 from yafsdp_compile.runtime.runtime import Runtime
 
 expert_groups: list[ExpertGroup] = []
@@ -31,14 +27,13 @@ class ExpertGroup:
         self.runtime, self.ranks, self.number, whole = runtime, ranks, len(expert_groups), runtime.groups.mesh
         if whole.size() != dist.get_world_size():
             raise ShardingError("expert_ranks needs a mesh of all ranks, and so cannot join tensor parallelism.")
-        names = (*("experts_replicate", "experts_shard")[-whole.ndim :], "experts")
+        groups, names = runtime.groups, (*("experts_replicate", "experts_shard")[-whole.ndim :], "experts")
+        made = [*whole.get_all_groups()[:-1], groups.neighbours(ranks, counterparts=True), groups.token_group(ranks)]
         places = whole.mesh.view(*whole.shape[:-1], -1, ranks)
-        root = DeviceMesh(whole.device_type, places, mesh_dim_names=names)
+        root = DeviceMesh.from_group(made, whole.device_type, places, mesh_dim_names=names)
         self.mesh, self.groups = root[names[-1]], Groups(root[names[:-1]], None)
         # On one stream, the collectives of all communicators run in the order in which every rank starts them.
-        self.groups.streams, self._group = runtime.groups.streams, self.mesh.get_group()
-        # A rank that left the contract could send zeros for its gradients, but could not run its experts.
-        runtime.coordinator.contracts.is_wary = True
+        self.groups.streams = groups.streams
         expert_groups.append(self)
 
     @classmethod
@@ -47,23 +42,13 @@ class ExpertGroup:
             runtime, ranks
         )
 
-    def all_to_all(self, received: Tensor, sent: Tensor, receiving: Any = None, sending: Any = None) -> None:
-        def job() -> Job[None]:
-            yield [
-                dist.all_to_all_single(received, sent, receiving, sending, self._group, not self.groups.streams.queues)
-            ]
-
-        if not active:
-            self.runtime.meet(Activity.OTHER, {"about to run": "an exchange of tokens"})
-        self.runtime.player.exchange(job())
-
 
 # After a graph break in a layer of experts, these are called where Dynamo would trace them.
+@ops.kernel
 @_torch.dynamo.never_traced
-def _route(counts: Tensor, total: int, ranks: int, group: int) -> tuple[Tensor, Tensor]:
+def route(counts: Tensor, total: int, ranks: int, group: int) -> tuple[Tensor, Tensor]:
     sent = counts.contiguous().view(ranks, -1)
-    received = torch.empty_like(sent)
-    expert_groups[group].all_to_all(received, sent)
+    received = expert_groups[group].runtime.exchange(TokenExchange("all_to_all", ranks, torch.empty_like(sent), sent))
     # The host waits here for the device, once in each layer's forward.
     sizes = torch.stack([sent, received]).sum(2).cpu()
     count = int(sizes[1].sum())
@@ -73,14 +58,13 @@ def _route(counts: Tensor, total: int, ranks: int, group: int) -> tuple[Tensor, 
     return sizes, experts
 
 
+@ops.kernel
 @_torch.dynamo.never_traced
-def _exchange(rows: Tensor, sizes: Tensor | None, count: int, ranks: int, group: int, back: bool) -> Tensor:
+def exchange(rows: Tensor, sizes: Tensor | None, count: int, ranks: int, group: int, back: bool) -> Tensor:
     sent, received = [[count // ranks] * ranks] * 2 if sizes is None else sizes.tolist()[:: -1 if back else 1]
     result = rows.new_empty(count, *rows.shape[1:])
     result[sum(received) :].zero_()
-    expert_groups[group].all_to_all(result[: sum(received)], rows[: sum(sent)].contiguous(), received, sent)
+    width, operands = rows.shape[1:].numel(), (result[: sum(received)], rows[: sum(sent)].contiguous())
+    splits = [width * one for one in received], [width * one for one in sent]
+    expert_groups[group].runtime.exchange(TokenExchange("all_to_all", ranks, *operands, splits))
     return result
-
-
-ops.library.impl("route", _route, "CompositeExplicitAutograd")
-ops.library.impl("exchange", _exchange, "CompositeExplicitAutograd")

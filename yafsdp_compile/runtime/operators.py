@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from typing import Any
 
 import torch
@@ -16,27 +16,22 @@ from yafsdp_compile.runtime.player import Player, active
 Indices = Sequence[int]
 
 
-def _kernel(function: Callable[..., Any]) -> Callable[..., Any]:
-    ops.library.impl(function.__name__, function, "CompositeExplicitAutograd")
-    return function
-
-
-@_kernel
+@ops.kernel
 def gather_start(arena: object, bucket: int, weights: Indices, offsets: Indices, kept: bool) -> None:
     active[-1].executor.start()
 
 
-@_kernel
+@ops.kernel
 def gather_wait(arena: object, bucket: int) -> None:
     active[-1].executor.wait_for_gather(bucket)
 
 
-@_kernel
+@ops.kernel
 def look_up(arena: object, weight: int, indices: Tensor, width: int, dtype: torch.dtype) -> Tensor:
     return active[-1].executor.look_up(indices)
 
 
-@_kernel
+@ops.kernel
 def write_gradients(arena: object, weights: Indices, offsets: Indices, gradients: list[Tensor]) -> None:
     player = active[-1]
     slots, call = player.write(weights, offsets), player.executor.call
@@ -53,7 +48,7 @@ def write_gradients(arena: object, weights: Indices, offsets: Indices, gradients
         slot.copy_(gradient) if into is None else into.add(gradient)
 
 
-@_kernel
+@ops.kernel
 def write_matmul(arena: object, weights: Indices, offsets: Indices, a: Tensor, b: Tensor, transposed: bool) -> None:
     if transposed:
         a, b = b.t(), a.t()
@@ -71,7 +66,7 @@ def write_matmul(arena: object, weights: Indices, offsets: Indices, a: Tensor, b
         into.add(torch.mm(a, b, out=slot if slot.dtype == a.dtype else None).view(into.total.shape))
 
 
-@_kernel
+@ops.kernel
 def write_rows(
     arena: object, weights: Indices, offsets: Indices, indices: Tensor, rows: Tensor, add: bool = False
 ) -> None:
@@ -102,24 +97,24 @@ def write_rows(
 
 def _note_rows(player: Player, index: int, indices: Tensor, rows: Tensor) -> None:
     record = player.executor.call.binding.keys[index]
-    player.rows.setdefault(index, []).append(Rows.of(record, indices, rows))
+    player.tables.gradients.setdefault(index, []).append(Rows.of(record, indices, rows))
 
 
-@_kernel
+@ops.kernel
 def reduce_start(arena: object, bucket: int, weights: Indices, offsets: Indices) -> None:
     active[-1].executor.start()
 
 
-@_kernel
+@ops.kernel
 def reduce_wait(arena: object, bucket: int) -> None:
     active[-1].executor.wait_for_reduce(bucket)
 
 
-@_kernel
+@ops.kernel
 def reduce_defer(arena: object, bucket: int) -> None:
     pass
 
 
-@_kernel
+@ops.kernel
 def copy_out(weight: Tensor) -> Tensor:
     return weight.clone(memory_format=torch.contiguous_format)

@@ -13,13 +13,13 @@ from torch import Tensor
 
 from yafsdp_compile.collectives.all_gather import BoundGather, BoundUpload, Gathering
 from yafsdp_compile.collectives.arena import Arena
-from yafsdp_compile.collectives.embedding_rows import Rows, look_up
+from yafsdp_compile.collectives.embedding_rows import Tables, look_up
 from yafsdp_compile.collectives.reduce_scatter import BoundReduce, Reducing
 from yafsdp_compile.collectives.subclass_encoder import Encoder
+from yafsdp_compile.collectives.tokens import Journal, TokenExchange
 from yafsdp_compile.collectives.transport import Transport
 from yafsdp_compile.distributed.process_groups import Groups
-from yafsdp_compile.distributed.streams import Copy, Job
-from yafsdp_compile.distributed.watchdog import labelled
+from yafsdp_compile.distributed.streams import Copy
 from yafsdp_compile.parameters.accumulation import Accumulation
 from yafsdp_compile.parameters.changes import ChangeDetector
 from yafsdp_compile.parameters.gradients import BackwardPass
@@ -40,8 +40,7 @@ class Player:
         self.transport = Transport.choose("auto", groups.backend, Costs(groups.hardware, groups.topology))
         self.arena = Arena(0, groups)
         self.accumulation = Accumulation()
-        # The running call's gradients of tables that are looked up, by their weights' indices.
-        self.rows: dict[int, list[Rows]] = {}
+        self.tables, self.journal = Tables(), Journal(groups, lambda: self.executor.collectives)
         self._upload: Copy | None = None
         self._bound: dict[tuple[object, ...], Any] = {}
         # The void reduces since the last meeting.
@@ -74,10 +73,12 @@ class Player:
         return Gathering(self._bound[key], self.changes.user_code_runs, upload)
 
     def look_up(self, call: Call, table: int, indices: Tensor | None) -> Tensor:
-        return look_up(call.binding.keys[table], call.binding.program.layouts[table].dtype, indices)
+        return look_up(
+            call.binding.keys[table], call.binding.program.layouts[table].dtype, indices, self.tables.longest
+        )
 
-    def exchange(self, tokens: Job[None]) -> None:
-        labelled("token_exchange", (), lambda: self.groups.streams.run(tokens).wait())
+    def exchange(self, tokens: TokenExchange) -> None:
+        self.journal.run(tokens)
 
     def write(self, weights: Sequence[int], offsets: Sequence[int]) -> list[Tensor]:
         """The places of these gradients, which are then free to be written to."""
@@ -86,7 +87,7 @@ class Player:
     def reduce(self, part: Range, call: Call, void: bool) -> Reducing:
         if (key := (part,)) not in self._bound:
             self._bind(key, BoundReduce, self.transport, self.arena, part)
-        reducing = self._bound[key].start(call, self._backward(), void, self.accumulation.written, self.rows)
+        reducing = self._bound[key].start(call, self._backward(), void, self.accumulation.written, self.tables)
         if void:
             self.undecided.append(reducing)
         return reducing

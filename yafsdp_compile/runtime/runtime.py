@@ -8,20 +8,21 @@ import threading
 import weakref
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import replace
-from typing import Any, TypeVar
+from typing import Any, ClassVar, TypeVar
 
 import torch
-from torch import nn
+from torch import Tensor, nn
 
 from yafsdp_compile import _torch
 from yafsdp_compile.agreement.bindings import Bindings, Bound, Find, is_alive
 from yafsdp_compile.agreement.contracts import Epoch
 from yafsdp_compile.agreement.coordinator import OTHERS_LOST_WRITE, Coordinator
 from yafsdp_compile.agreement.replication import Replication
-from yafsdp_compile.agreement.turns import Turns
+from yafsdp_compile.agreement.turns import Request, Turns
 from yafsdp_compile.collectives import activation_offload
 from yafsdp_compile.collectives.subclass_encoder import Encoder, FindEncoded
-from yafsdp_compile.distributed.meetings import Activity, Intent
+from yafsdp_compile.collectives.tokens import TokenExchange
+from yafsdp_compile.distributed.meetings import Activity, Intent, attendance
 from yafsdp_compile.distributed.process_groups import Groups
 from yafsdp_compile.errors import RankMismatchError, ShardingError
 from yafsdp_compile.kernels.attention.sequences import late_checks
@@ -57,16 +58,20 @@ class _Caller(nn.Module):
 class Runtime:
     """An epoch lasts from one outermost forward call to the next, so it includes the backward.
 
-    A pipeline's step is one epoch, with all its microbatches. Between epochs the user may do anything to the shards.
+    Between epochs the user may do anything to the shards.
     """
+
+    # Makes the record of a run of autograd from the anchors that are alive.
+    new_pass: ClassVar[Callable[[Sequence[Any]], BackwardPass]] = BackwardPass
 
     def __init__(self, groups: Groups, find: Find, find_encoded: FindEncoded) -> None:
         self.groups, runtimes[groups] = groups, self
         self.encoder, self.changes = Encoder(groups, find_encoded), ChangeDetector(groups.streams)
         self.bindings = Bindings(find, self._forget_deleted_models)
         self.replication = Replication(groups, self.changes, self.meet, self.backward_pass)
-        self.coordinator = self._new_coordinator(nested=False)
-        self.player = self.coordinator.player
+        self.player = Player(groups, self.encoder, self.changes, self.backward_pass)
+        self.coordinator = self._new_coordinator(self.player, nested=False)
+        attendance[groups.side].responders.append(self.player.journal.publish_if_asked)
         self.deferred = deferred[groups]
         self.anchors: list[weakref.ref[Any]] = []
         # The id of the module whose return ends the forward, unless a compiled call's does.
@@ -77,7 +82,8 @@ class Runtime:
         # Among the pieces of one graph: whether one has run already. Elsewhere it is `None`.
         self._follows_piece: bool | None = None
         self._scope: object = None
-        self._pipeline_step: object = None
+        # Inside `one_epoch`: whether that has begun. Elsewhere it is `None`.
+        self._continues_epoch: bool | None = None
         self._passes: weakref.WeakValueDictionary[int, BackwardPass] = weakref.WeakValueDictionary()
         # Autograd accumulates offloaded gradients on the CPU's thread, so hooks and the end of a nested backward may
         # run there while the device's thread is in a call.
@@ -106,40 +112,56 @@ class Runtime:
         return self.bindings.known[key]
 
     def run(
-        self, bound: Bound, body: Callable[[Player], T], deferring: bool = False, trains: bool = False, idle: int = 0
+        self,
+        bound: Bound,
+        body: Callable[[Player], T],
+        deferring: bool = False,
+        trains: bool = False,
+        idle: int = 0,
+        rows: int = 0,
     ) -> T:
         """`body` gives the program's instructions to the executor, and computes between them."""
         if torch.is_grad_enabled():
             with torch.no_grad():
-                return self.run(bound, body, deferring, trains, idle)
+                return self.run(bound, body, deferring, trains, idle, rows)
         with self._lock:
-            return self._run(bound, body, deferring, trains, idle)
+            return self._run(Request(Call(bound, trains=trains, idle=idle), deferring, None, rows), body)
 
-    def _run(self, bound: Bound, body: Callable[[Player], T], deferring: bool, trains: bool, idle: int) -> T:
+    def exchange(self, tokens: TokenExchange, purpose: str = "an exchange of tokens") -> Tensor:
+        """An instruction of the running call. Between calls, it is a call of its own."""
+        if active and active[-1].groups is self.groups:
+            active[-1].executor.exchange(tokens)
+        else:
+            self.run(self.bindings.exchange(purpose), lambda player: player.executor.exchange(tokens))
+        return tokens.result
+
+    def _run(self, request: Request, body: Callable[[Player], T]) -> T:
         self.groups.streams.follow_stream()
         self.changes.release_unused()
-        coordinator, nested = self.coordinator, self.player in active
-        if nested:
+        coordinator, player = self.coordinator, self.player
+        if nested := player in active:
             # An operator has called a module in mid-graph, while the arena is in use.
-            self.coordinator.contracts.distrust()
-            coordinator = self._new_coordinator(nested=True)
+            coordinator.contracts.distrust()
+            player = Player(self.groups, self.encoder, self.changes, self.backward_pass)
+            coordinator = self._new_coordinator(player, nested=True)
         try:
             if (backward := self.backward_pass()) is None:
-                self._enter_forward(coordinator, bound, deferring, trains, nested)
+                self._enter_forward(coordinator, request, nested)
             else:
-                self._enter_backward(coordinator, backward, bound, deferring, idle)
+                self._enter_backward(coordinator, request, backward)
         except RankMismatchError:
             self._reset()
             raise
-        active.append(player := coordinator.player)
+        active.append(player)
         late_checks.append(self.changes.suspect)
         try:
-            return body(player)
+            result, coordinator.is_in_call = body(player), False
+            return result
         finally:
             del active[-1], late_checks[-1]
             # Anything is left only if the call has raised, or a weight was idle.
             player.accumulation.written.clear()
-            player.rows.clear()
+            player.tables.gradients.clear()
             if nested:
                 player.executor.drain()
                 player.allocate(0)
@@ -156,6 +178,15 @@ class Runtime:
             self._follows_piece = before
             self.groups.streams.finish_reading()
 
+    @contextlib.contextmanager
+    def one_epoch(self) -> Iterator[None]:
+        """All forwards and backwards in this context are one epoch, and weights stay gathered between them."""
+        before, self._continues_epoch = self._continues_epoch, bool(self._continues_epoch)
+        try:
+            yield
+        finally:
+            self._continues_epoch = None if before is None else self._continues_epoch
+
     def as_one_call(self, function: Callable[[], T]) -> T:
         """Runs it as if it were a module's forward."""
         result = self._caller(function)
@@ -165,7 +196,7 @@ class Runtime:
 
     def end_epoch(self) -> None:
         """Says that shards may change now, even if a module call is still on the stack."""
-        self._scope = self._pipeline_step = None
+        self._scope, self._continues_epoch = None, self._continues_epoch and False
 
     def meet(
         self, activity: Activity, facts: Intent | None = None, votes: Sequence[int] = (), **remedy: str
@@ -214,19 +245,21 @@ class Runtime:
         if (number := _torch.autograd.backward_id()) is None:
             return None
         if (current := self._passes.get(number)) is None:
-            self._passes[number] = current = BackwardPass([node for anchor in self.anchors if (node := anchor())])
+            self._passes[number] = current = Runtime.new_pass([node for anchor in self.anchors if (node := anchor())])
             _torch.autograd.after_backward(lambda: self._end_backward(number, current))
         return current
 
-    def _enter_forward(
-        self, coordinator: Coordinator, bound: Bound, deferring: bool, trains: bool, nested: bool
-    ) -> None:
+    def _enter_forward(self, coordinator: Coordinator, request: Request, nested: bool) -> None:
         if nested or not self._follows_piece:
             self.changes.user_code_runs += 1
         scope = self._scope if nested or self._follows_piece else _torch.stack.outermost_call()
+        bound, opens = request.bound, scope is not self._scope
+        if opens and bound.purpose:
+            # It belongs to no model, and so to no epoch.
+            self.meet(Activity.OTHER, bound.describe())
+            return
         self._follows_piece = None if self._follows_piece is None else True
-        call, epoch = Call(bound, False, scope is not self._scope, trains=trains), None
-        if call.opens:
+        if opens:
             if self.before_forward is not None:
                 self.before_forward()
             # Whatever is still in flight was mispredicted, or belongs to a step that raised.
@@ -234,14 +267,14 @@ class Runtime:
             self.anchors = [anchor for anchor in self.anchors if anchor()]
             module = _torch.stack.after_outermost_call(self.end_forward)
             self._phase, self.outermost = _Phase.FORWARD, None if module is None else id(module)
-            earlier, self._pipeline_step = self._pipeline_step, (step := _torch.pipelines.current_step())
-            if step is None or step is not earlier:
-                epoch = Epoch(bound.keys[0].deferring, bound.keys[0].model in self.deferred, step is not None)
-        coordinator.enter(call, deferring, epoch)
+            first, is_long = bound.keys[0], self._continues_epoch is not None
+            epoch = None if self._continues_epoch else Epoch(first.deferring, first.model in self.deferred, is_long)
+            request = request._replace(call=request.call._replace(opens=True), epoch=epoch)
+            self._continues_epoch = is_long or None
+        coordinator.enter(request)
 
-    def _enter_backward(
-        self, coordinator: Coordinator, backward: BackwardPass, bound: Bound, deferring: bool, idle: int
-    ) -> None:
+    def _enter_backward(self, coordinator: Coordinator, request: Request, backward: BackwardPass) -> None:
+        bound, deferring, idle = request.bound, request.deferring, request.call.idle
         opens, self._phase = self._phase is not _Phase.BACKWARD, _Phase.BACKWARD
         if opens:
             self.changes.post(before_step=True)
@@ -258,10 +291,10 @@ class Runtime:
                 merges |= backward.accumulates and deferred_gradient(record) is not None
         if not defers:
             backward.reduced_models |= bound.reduced_models
+        backward.models.update(record.model for record in bound.keys[:1])
         backward.has_ended = False
-        coordinator.enter(
-            Call(bound, True, opens, unsent, merges, False, idle, opens * len(backward.anchors)), deferring
-        )
+        call = Call(bound, True, opens, unsent, merges, False, idle, opens * len(backward.anchors))
+        coordinator.enter(Request(call, deferring, None, request.rows))
 
     def _forget_passes(self, scope: object = None) -> None:
         """No backward is under way, and a forward only if it has this `scope`."""
@@ -278,8 +311,7 @@ class Runtime:
         self.end_epoch()
         self.coordinator.reset()
 
-    def _new_coordinator(self, nested: bool) -> Coordinator:
-        player = Player(self.groups, self.encoder, self.changes, self.backward_pass)
+    def _new_coordinator(self, player: Player, nested: bool) -> Coordinator:
         turns = Turns(self.groups.side, self.bindings, self.backward_pass, nested)
         return Coordinator(player, self.changes, turns, self.replication)
 
@@ -307,7 +339,8 @@ class Runtime:
             self._end_calls(finished)
             executor.drain()
             finished.hand_over_rest()
-            self.replication.after_backward()
+            is_alike = finished.fills_grads and not self.coordinator.contracts.diverged
+            self.replication.after_backward(finished.models if is_alike else ())
         for model in [model for model, records in self.deferred.items() if not _hold_terms(records)]:
             del self.deferred[model]
         self._forget_passes()

@@ -27,6 +27,7 @@ class Call(NamedTuple):
     `no_sync` holds back, and `merges` says that gradients which were held back now travel too. `trains` tells
     apart the steps that begin with the same program. `idle` has a bit for each weight that no gradient has reached.
     A backward opens with the number of `anchors` that it will reach, so ranks know at once if theirs differ.
+    Before one that `checks_batch`, the ranks of each context group compare their batches.
     """
 
     binding: Binding
@@ -37,6 +38,7 @@ class Call(NamedTuple):
     trains: bool = False
     idle: int = 0
     anchors: int = 0
+    checks_batch: bool = False
 
     @property
     def opens_forward(self) -> bool:

@@ -6,7 +6,7 @@ Every decision follows from the sequence of calls alone, so all ranks make the s
 from __future__ import annotations
 
 from collections import deque
-from collections.abc import Collection, Iterable, Sequence
+from collections.abc import Callable, Collection, Iterable, Sequence
 from typing import Any, Generic, Protocol, TypeVar
 
 from yafsdp_compile.schedule.calls import Call, CallPlan, Range
@@ -75,6 +75,7 @@ class Executor(Generic[G]):
         self._left: deque[tuple[Range, list[Range]]] = deque()
         self._lookups: deque[tuple[int, int]] = deque()
         self._started: dict[tuple[bool, int], Range] = {}
+        self._follow: Callable[[int], None] | None = None
 
     def reserve(self, nbytes: int, most: int | None = None) -> None:
         """Makes the arena at least `nbytes` large, and shrinks it if it is larger than `most`."""
@@ -112,8 +113,11 @@ class Executor(Generic[G]):
 
     def look_up(self, indices: Any = None) -> Any:
         """Runs the program's next lookup."""
-        self.collectives += 1
+        self._count()
         return self.effects.look_up(self.call, self._lookups.popleft()[1], indices)
+
+    def exchange(self, tokens: Any) -> None:
+        self.effects.exchange(tokens)
 
     def wait_for_gather(self, bucket: int) -> None:
         self.weights[self._started[False, bucket]].wait()
@@ -129,14 +133,20 @@ class Executor(Generic[G]):
         self._claim(writes[key])
         return writes[key]
 
-    def play_out(self, rest: Iterable[tuple[Call, CallPlan]]) -> None:
-        """Runs only the collectives: those left of a call that raised, then those of the `rest`."""
-        self._void = True
-        while self._left or self._lookups:
-            self.look_up() if self._lookups and self._lookups[0][0] == len(self._left) else self.start()
-        for call, call_plan in rest:
-            self.enter(call, call_plan, void=True)
-            self.play()
+    def play_out(self, rest: Iterable[tuple[Call, CallPlan]], follow: Callable[[int], None] | None = None) -> None:
+        """Runs only the collectives: those left of a call that raised, then those of the `rest`.
+
+        Exchanges of tokens are left to `follow`, which hears before each other collective how many there have been.
+        """
+        self._void, self._follow = True, follow
+        try:
+            while self._left or self._lookups:
+                self.look_up() if self._lookups and self._lookups[0][0] == len(self._left) else self.start()
+            for call, call_plan in rest:
+                self.enter(call, call_plan, void=True)
+                self.play()
+        finally:
+            self._follow = None
 
     def play(self) -> None:
         """Runs the collectives of the call that has been entered, and none of its compute."""
@@ -156,8 +166,8 @@ class Executor(Generic[G]):
                 self.write(instruction.weights, instruction.offsets)
             case "look_up":
                 self.look_up(operand)
-            case "exchange":
-                self.effects.exchange(operand)
+            case "exchange" if operand is not None:
+                self.exchange(operand)
 
     def drop(self, parts: Iterable[Range]) -> None:
         for part in parts:
@@ -180,11 +190,16 @@ class Executor(Generic[G]):
         for gathering in self.weights.values():
             gathering.wait()
 
+    def _count(self) -> None:
+        if self._follow is not None:
+            self._follow(self.collectives)
+        self.collectives += 1
+
     def _gather(self, part: Range) -> None:
         if part in self.weights:
             return
         self._claim(part)
-        self.collectives += 1
+        self._count()
         from_kept = self.call.in_backward and self._kept.issuperset(part.copies)
         may_keep = (self.keeps_uploads and part.offloaded) or self.topology.secondary_ranks is not None
         keep = may_keep and not self.call.in_backward
@@ -198,7 +213,7 @@ class Executor(Generic[G]):
 
     def _reduce(self, part: Range) -> None:
         self._claim(part)
-        self.collectives += 1
+        self._count()
         self._reducing[part] = self.effects.reduce(part, self.call, self._void)
         if part.offloaded:
             self._reducing[part].download()

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 from dataclasses import dataclass, replace
-from typing import Literal
 
 from yafsdp_compile.errors import SettingError
 
@@ -62,11 +61,11 @@ class MeshPlan:
             return self
         return MeshPlan(self.shard_ranks // ranks, self.replicas, concurrent=self.concurrent, expert_ranks=ranks)
 
-    def groups(self, kind: Literal["secondary", "context", "host", "across hosts"]) -> list[list[int]]:
-        """The members of each such group, by their places in the mesh."""
-        sizes = {"secondary": self.secondary_ranks, "context": self.context_ranks}
-        size = sizes.get(kind, self.host_ranks) or self.shard_ranks
-        if kind != "across hosts":
-            return [[*range(first, first + size)] for first in range(0, self.world_size, size)]
+    def neighbours(self, count: int) -> list[list[int]]:
+        """The groups of so many neighbours, by their places in the mesh."""
+        return [[*range(first, first + count)] for first in range(0, self.world_size, count)]
+
+    def counterparts(self, count: int) -> list[list[int]]:
+        """The groups of a weight's ranks that have the same place among so many neighbours."""
         rows = range(0, self.world_size, self.shard_ranks)
-        return [[*range(row + place, row + self.shard_ranks, size)] for row in rows for place in range(size)]
+        return [[*range(row + place, row + self.shard_ranks, count)] for row in rows for place in range(count)]

@@ -2,10 +2,11 @@
 
 from __future__ import annotations
 
-from dataclasses import dataclass
+from collections.abc import Sequence
+from dataclasses import dataclass, field
 from functools import cached_property
 from itertools import accumulate, takewhile
-from typing import Literal
+from typing import Any, Literal
 
 from yafsdp_compile.schedule.layout import Layout, align
 
@@ -41,10 +42,25 @@ class Instruction:
 
 
 @dataclass(frozen=True)
+class Count:
+    """A formula of sympy's. Each symbol is the argument at a position, or its size in a dimension."""
+
+    formula: Any
+    sources: tuple[tuple[Any, int, int | None], ...] = ()
+
+    def of(self, args: Sequence[Any]) -> int:
+        values = {symbol: args[at] if dim is None else args[at].shape[dim] for symbol, at, dim in self.sources}
+        return int(self.formula.xreplace(values))
+
+
+@dataclass(frozen=True)
 class Program:
+    """It exchanges at most so many `rows` of a table at a time, if its arguments tell."""
+
     layouts: tuple[Layout, ...]
     instructions: tuple[Instruction, ...]
     backward: bool
+    rows: Count | None = field(default=None, compare=False)
 
     def extent(self, instruction: Instruction) -> tuple[int, int]:
         """The first byte of the arena that the instruction covers, and the one after its last."""
@@ -64,6 +80,11 @@ class Program:
     @cached_property
     def exchanges(self) -> bool:
         return any(each.kind == "exchange" for each in self.instructions)
+
+    @cached_property
+    def has_tables(self) -> bool:
+        """Whether it exchanges rows of a table, or of its gradient."""
+        return bool(self.lookups) or any(self.layouts[index].looked_up for index in self.members("reduce_start"))
 
     @cached_property
     def routes(self) -> tuple[int, ...]:

@@ -45,8 +45,12 @@ class Step:
 
     @cached_property
     def meetings(self) -> set[int]:
-        """The positions of the calls before which ranks make sure that they agree."""
-        return {*self.ends, *(end - 1 for end in self.ends), *self.barriers}
+        """The positions of the calls before which ranks make sure that they agree.
+
+        Batches are compared, and tables' rows counted, at a meeting too. In most models that is one of the four.
+        """
+        counting = (i for i, call in enumerate(self.calls) if call.checks_batch or call.binding.program.has_tables)
+        return {*self.ends, *(end - 1 for end in self.ends), *self.barriers, *counting}
 
     @cached_property
     def reusable(self) -> list[Range]:

@@ -19,6 +19,7 @@ from torch.distributed.tensor import DTensor
 from yafsdp_compile import _torch
 from yafsdp_compile.distributed.process_groups import ORDERED_LAUNCHES, Groups
 from yafsdp_compile.errors import ShardingError
+from yafsdp_compile.runtime import pipelines
 from yafsdp_compile.runtime.context import ContextGroup
 from yafsdp_compile.runtime.runtime import Runtime
 from yafsdp_compile.schedule.mesh import MeshPlan
@@ -30,7 +31,6 @@ runtimes: dict[tuple[object, ...], Runtime] = {}
 # The meshes that shards are on, by id. A tensor from a file has a copy, with the place of the rank that saved it.
 meshes: weakref.WeakValueDictionary[int, DeviceMesh] = weakref.WeakValueDictionary()
 _trainers_device: ContextVar[torch.device | None] = ContextVar("trainers_device", default=None)
-_LAZY_GLOO = "TORCH_GLOO_LAZY_INIT"
 
 
 def has_other_ranks() -> bool:
@@ -120,17 +120,10 @@ def _is_gloo(group: dist.ProcessGroup, device: torch.device) -> bool:
 
 def _make_process_group(kind: str) -> None:
     os.environ.setdefault(ORDERED_LAUNCHES, "1")
-    if (backend := dist.get_default_backend_for_device(kind)) == "gloo":
-        dist.init_process_group(backend)
-    else:
-        # `dcp.async_save` needs gloo too. Unless it is lazy, it connects every pair of ranks at once.
-        was_set = _LAZY_GLOO in os.environ
-        os.environ.setdefault(_LAZY_GLOO, "1")
-        try:
-            dist.init_process_group(f"cpu:gloo,{kind}:{backend}")
-        finally:
-            if not was_set:
-                del os.environ[_LAZY_GLOO]
+    backend = dist.get_default_backend_for_device(kind)
+    # `dcp.async_save` needs gloo too.
+    with _torch.distributed.one_gloo_worker() if backend == "gloo" else _torch.distributed.lazy_gloo():
+        dist.init_process_group(backend if backend == "gloo" else f"cpu:gloo,{kind}:{backend}")
     atexit.register(lambda: dist.is_initialized() and dist.destroy_process_group())  # type: ignore[func-returns-value]
 
 
@@ -161,6 +154,7 @@ def runtime_for(mesh: DeviceMesh, secondary_ranks: int | None, context_ranks: in
     plan = MeshPlan.of(mesh.size(), mesh.size() // mesh.shape[-1], secondary_ranks, context_ranks)
     key = (*mesh.get_all_groups(), mesh.device_type, plan)
     if key not in runtimes:
+        pipelines.install()
         runtimes[key] = Runtime(
             Groups(mesh, plan.secondary_ranks, plan.context_ranks),
             lambda names: registry.find(runtimes[key], names),
