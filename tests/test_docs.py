@@ -1,6 +1,8 @@
-"""The snippets, names and links in the docs are real."""
+"""The snippets and names in the docs are real. `make docs` checks the links."""
 
+import contextlib
 import inspect
+import io
 import os
 import re
 from pathlib import Path
@@ -13,7 +15,7 @@ from torch.distributed.tensor import DTensor
 
 import yafsdp_compile
 from benchmarks.model_zoo import ARCHITECTURES
-from yafsdp_compile import passes, testing
+from yafsdp_compile import integrations, passes, testing
 from yafsdp_compile.backend.options import OPTION_NAMES
 from yafsdp_compile.testing import run_ranks
 
@@ -25,11 +27,21 @@ def page(name):
     return (ROOT / "docs" / name).read_text("utf-8")
 
 
-def run_the_migration_page():
-    def compile_quickly(model, *, options=(), compile=torch.compile, **kwargs):
-        torch.compiler.reset()
-        return compile(model, options={**dict(options), "inductor": False}, **kwargs)
+def compile_quickly(model, *, options=(), compile=torch.compile, **kwargs):
+    torch.compiler.reset()
+    return compile(model, options={**dict(options), "inductor": False}, **kwargs)
 
+
+def run_the_first_page():
+    text, names = page("index.md"), {}
+    with mock.patch("torch.compile", compile_quickly), contextlib.redirect_stdout(io.StringIO()) as printed:
+        exec(FENCE.search(text)[2], names)
+    assert f"`{printed.getvalue().strip().partition(', ')[2]}`" in text
+    # Guessing among the 100 tokens gives 4.6.
+    assert names["loss"] < 2
+
+
+def run_the_migration_page():
     text, names, curves = page("migrating.md"), {}, {}
     with mock.patch("torch.compile", compile_quickly):
         for snippet in (match for match in FENCE.finditer(text) if match[1] == "python"):
@@ -47,6 +59,10 @@ def run_the_migration_page():
     assert names["norm"].full_tensor() > 0
     assert not any(isinstance(value, DTensor) for value in names["weights"].values())
     assert [value.shape for value in names["weights"].values()] == [p.shape for p in names["build"]().parameters()]
+
+
+def test_the_first_page_trains_and_prints_what_it_says():
+    run_ranks(run_the_first_page, 2, timeout=240)
 
 
 def test_the_migration_snippets_train_alike():
@@ -79,17 +95,16 @@ def test_the_models_page_lists_the_sweep():
 
 def test_the_api_page_lists_every_name_and_option():
     listed = set(re.findall(r"`(\w+)[`(]", page("api.md")))
-    assert not {*yafsdp_compile.__all__, *passes.__all__, *testing.__all__, *OPTION_NAMES} - listed
+    exported = {name for module in (yafsdp_compile, integrations, passes, testing) for name in module.__all__}
+    assert not {*exported, *OPTION_NAMES} - listed
 
 
-@pytest.mark.parametrize("path", sorted([*ROOT.glob("*.md"), *ROOT.glob("docs/*.md")]), ids=lambda path: path.name)
-def test_links_lead_somewhere(path):
-    def prose(file):
-        return FENCE.sub("", file.read_text("utf-8"))
+def test_the_reference_has_just_the_names_of_the_api_page():
+    def rows(heading):
+        table = page("api.md").split(f"## {heading}\n\n")[1].split("\n\n")[0]
+        return [[re.findall(r"`([\w.]+)[`(]", cell) for cell in row.split("|")[1:3]] for row in table.splitlines()[2:]]
 
-    for name, anchor in re.findall(r"\]\((?!https:)([^)#]*)#?([^)]*)\)", prose(path)):
-        target = path.parent / name if name else path
-        assert target.is_file()
-        if anchor:
-            headings = re.findall(r"^#+ (.*)$", prose(target), re.MULTILINE)
-            assert anchor in [re.sub(r"[^\w -]", "", text).lower().replace(" ", "-") for text in headings]
+    listed = [name for names, _ in rows("`yafsdp_compile`") for name in names]
+    # The row "Its passes" names no module.
+    listed += [f"{(module or ['passes'])[0]}.{name}" for module, names in rows("Submodules") for name in names]
+    assert sorted(re.findall(r"^::: yafsdp_compile\.(.*)$", page("reference.md"), re.MULTILINE)) == sorted(listed)

@@ -12,7 +12,7 @@ if TYPE_CHECKING:
     from yafsdp_compile.report import explain, monitor
     from yafsdp_compile.verification import verify
 
-__version__ = "0.1.0"
+__version__ = "0.2.0"
 __all__ = [
     "RankMismatchError",
     "ShardingError",
