@@ -87,5 +87,4 @@ plugins:
             docstring_section_style: list
             docstring_options: { warnings: false } # The build checks links, and leaves a docstring's style alone.
             members: false
-            inherited_members: true
             merge_init_into_class: true
