@@ -1,7 +1,6 @@
 # `make docs` builds this. A warning fails the build, and every broken link or anchor is one.
 site_name: yafsdp_compile
 site_description: A torch.compile backend for fully sharded data-parallel training
-site_dir: build/site
 use_directory_urls: false
 strict: true
 exclude_docs: "*.py\n__pycache__/"
@@ -65,8 +64,8 @@ markdown_extensions:
 
 plugins:
   - search:
-      # `memory` also finds `peak_memory`, and `shard` finds `yafsdp_compile.shard(model)`.
-      separator: '[\s\-_.,:=()\[\]"`/]+'
+      # So that `shard` finds `yafsdp_compile.shard(model)`.
+      separator: '[\s\-.,:=()\[\]"`/]+'
   - mkdocstrings:
       handlers:
         python:

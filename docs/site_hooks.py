@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import os
 import re
+import textwrap
 from pathlib import Path
 from typing import Any
 
@@ -56,9 +57,16 @@ def on_files(files: Files, config: MkDocsConfig) -> Files:
 
 
 class DescribePasses(griffe.Extension):
-    """A pass has a file of its own, whose docstring says what it does. The function's only adds to that."""
+    """A pass with a file of its own is described by that file's docstring, to which the function's only adds."""
 
     def on_function_instance(self, *, func: griffe.Function, **_: Any) -> None:
-        if func.path.startswith("yafsdp_compile.passes.") and func.name == func.parent.name:
-            texts = (one.docstring.value for one in (func.parent, func) if one.docstring)
-            func.docstring = griffe.Docstring("\n\n".join(texts), parent=func)
+        if not func.path.startswith("yafsdp_compile.passes."):
+            return
+        owners = (func.parent, func) if func.name == func.parent.name else (func,)
+        if parts := [part for one in owners if one.docstring for part in one.docstring.value.split("\n\n")]:
+            func.docstring = griffe.Docstring("\n\n".join(map(_graph_as_code, parts)), parent=func)
+
+
+def _graph_as_code(paragraph: str) -> str:
+    """A graph is set in columns. The formatter takes away its indentation if no sentence follows it."""
+    return textwrap.indent(paragraph, "    ") if re.match(r"\S.*\S {3,}\S", paragraph.splitlines()[-1]) else paragraph
