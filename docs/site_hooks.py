@@ -64,7 +64,8 @@ class DescribePasses(griffe.Extension):
             return
         owners = (func.parent, func) if func.name == func.parent.name else (func,)
         if parts := [part for one in owners if one.docstring for part in one.docstring.value.split("\n\n")]:
-            func.docstring = griffe.Docstring("\n\n".join(map(_graph_as_code, parts)), parent=func)
+            # After an empty first line, the summary sets the margin, so a graph keeps its indentation.
+            func.docstring = griffe.Docstring("\n" + "\n\n".join(map(_graph_as_code, parts)), parent=func)
 
 
 def _graph_as_code(paragraph: str) -> str:
