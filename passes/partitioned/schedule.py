@@ -39,13 +39,14 @@ def schedule(
 
     Where it pays, it also narrows a weight's `gradient_dtype`, and has an embedding `looked_up` and not gathered.
 
-    To fix a choice instead of searching it, replace this pass with a `functools.partial` of it:
+    To fix a choice instead of searching it, replace this pass with a `functools.partial` of it.
 
-    bucket_bytes: the most bytes of weights in one collective. Larger saves latency and takes memory.
-    prefetch: how many stages ahead a gather starts. 0 exposes every gather.
-    reduces_in_flight: for how many stages a reduce may run. 0 exposes every reduce.
-    keep: whether weights stay gathered for their next use while there is room.
-    pool: whether small weights share one gather and one reduce.
+    Args:
+        bucket_bytes: the most bytes of weights in one collective. Larger saves latency and takes memory.
+        prefetch: how many stages ahead a gather starts. 0 exposes every gather.
+        reduces_in_flight: for how many stages a reduce may run. 0 exposes every reduce.
+        keep: whether weights stay gathered for their next use while there is room.
+        pool: whether small weights share one gather and one reduce.
     """
     costs, weights = Costs(graphs.hardware, graphs.topology), list(graphs.weights)
     for marker in calls_of(graphs.backward.graph, ops.reduce_grad) if graphs.backward else ():

@@ -51,12 +51,11 @@ def explain(
     It runs in one process, never communicates, and leaves the model as it is. The model may be on the meta
     device. With no inputs, it reports the graphs that a compiled model ran in its latest step.
 
+    The inputs are one rank's batch, or with `context_ranks` one group's. A keyword that `shard` has means the same.
+
     Args:
-        args, kwargs: one rank's batch, or with `context_ranks` one group's.
         world_size: by default that of the sharded model, else that of the process group, else 8.
         options: as for `torch.compile`.
-        param_dtype, reduce_dtype, wire_dtype, secondary_ranks, offload, placement, expert_ranks, context_ranks: as for
-            `shard`.
         replicas: the first dimension of a two-dimensional mesh.
         device: the device type to plan for. If this machine lacks it, the CPU's operators stand in.
     """

@@ -15,6 +15,8 @@ File = str | os.PathLike[str] | None
 
 
 class Report(Summary):
+    """What `explain` returns. Print it, or read its figures. Times and peaks are simulated, for one rank."""
+
     def __str__(self) -> str:
         return text.render(self)
 

@@ -60,7 +60,7 @@ def monitor(model: nn.Module, every: int | None = 10, peak_flops: float | None =
 
 
 class Monitor:
-    """It works until it is closed, or its model is deleted."""
+    """What `monitor` returns. It works until it is closed, or its model is deleted."""
 
     def __init__(self, model: nn.Module, every: int | None, peak_flops: float | None) -> None:
         self._model, self._every, self._peak_flops = weakref.ref(model), every, peak_flops

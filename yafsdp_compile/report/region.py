@@ -52,8 +52,9 @@ class Replay:
 
 @dataclass(eq=False)
 class Region:
-    """`graphs` are the final graphs, which `passes` made out of `traced`, after the `earlier` stages.
+    """A block of a report's model, or the part before or after the blocks.
 
+    `graphs` are the final graphs, which `passes` made out of `traced`, after the `earlier` stages.
     An `eager` region stands for one read of a weight outside any graph.
     """
 
@@ -95,9 +96,11 @@ class Region:
         return graphs
 
     def before(self, step: Pass | str) -> Any:
+        """The graphs as a pass of any stage received them. `"name#2"` is the second pass of that name."""
         return self._around(step)[1]
 
     def after(self, step: Pass | str) -> Any:
+        """The graphs as that pass left them."""
         return self._around(step)[2]
 
     def diff(self, step: Pass | str) -> str:

@@ -34,12 +34,12 @@ def trace(
 
     By default those are the `Graphs` that the last stage begins with.
 
-    It needs no process group, and leaves the model as it is. The call must make one graph.
+    It needs no process group, and leaves the model as it is. The call must make one graph. The dtypes and
+    `context_ranks` are as for `shard`.
 
     Args:
         before: a pass of any stage, or its name. Those ahead of it run.
         options: as for `torch.compile`. `{"inductor": False}` is quicker, and leaves operators undecomposed.
-        param_dtype, reduce_dtype, context_ranks: as for `shard`.
     """
     if not isinstance(model, nn.Module):
         raise TypeError(f"trace takes an nn.Module, not {type(model).__name__}.")
