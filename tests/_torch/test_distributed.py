@@ -3,6 +3,8 @@
 import threading
 import time
 from datetime import timedelta
+from types import SimpleNamespace
+from unittest import mock
 
 import torch
 import torch.distributed as dist
@@ -46,6 +48,14 @@ def another_thread_sees_a_blocking_collective():
     assert seen == [("barrier", [0, 1])] * (dist.get_rank() == 0)
 
 
+def a_collective_in_an_unlisted_group_is_not_the_users():
+    group = _torch.distributed.unlisted_gloo_group("own", [0, 1], timedelta(seconds=77))
+    code = SimpleNamespace(co_name="all_gather")
+    frame = SimpleNamespace(f_globals=vars(dist.distributed_c10d), f_code=code, f_locals={"group": group})
+    with mock.patch("sys._current_frames", lambda: {threading.main_thread().ident: frame}):
+        assert _torch.distributed.blocking_collective() is None
+
+
 def the_quick_ways_to_a_dtensor_give_what_the_public_ones_do():
     whole = torch.arange(15.0).view(5, 3)
     model = distribute_tensor(whole, init_device_mesh("cpu", (2,)), [Shard(0)])
@@ -72,6 +82,7 @@ def test_on_two_ranks():
         2,
         our_gloo_groups_have_one_worker,
         another_thread_sees_a_blocking_collective,
+        a_collective_in_an_unlisted_group_is_not_the_users,
         the_quick_ways_to_a_dtensor_give_what_the_public_ones_do,
         coalesced_collectives_work_in_place,
     )

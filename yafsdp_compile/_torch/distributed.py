@@ -160,7 +160,9 @@ def blocking_collective() -> tuple[str, list[int]] | None:
         return None
     if not (name := frame.f_code.co_name).startswith(("barrier", "all_", "reduce_scatter")):
         return None
-    return name, dist.get_process_group_ranks(frame.f_locals.get("group") or dist.group.WORLD)
+    # Our own groups for meetings are not listed.
+    ranks = dist.distributed_c10d._world.pg_group_ranks.get(frame.f_locals.get("group") or dist.group.WORLD)
+    return None if ranks is None else (name, [*ranks])
 
 
 def collectives_issued() -> dict[str, int]:
