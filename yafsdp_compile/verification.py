@@ -5,10 +5,8 @@ from __future__ import annotations
 import contextlib
 import functools
 import logging
-import random
-import sys
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from typing import Any, NamedTuple
+from typing import Any
 
 import torch
 from torch import Tensor, nn
@@ -21,6 +19,7 @@ from yafsdp_compile.errors import ShardingError
 from yafsdp_compile.parameters import accumulation
 from yafsdp_compile.sharding import device_mesh, registry
 from yafsdp_compile.sharding.shard import shard
+from yafsdp_compile.weights import random_states
 
 log = logging.getLogger("yafsdp_compile")
 
@@ -85,14 +84,9 @@ def verify_step(model: nn.Module, step: Callable[[], Tensor]) -> None:
         )
 
 
-class _Run(NamedTuple):
-    """This rank's loss and shards of the gradients, and the rounding of the narrowest dtype that was seen."""
-
-    tensors: list[Tensor]
-    rounding: float
-
-
 class _Runs:
+    """A run gives this rank's loss and its shards of the gradients."""
+
     def __init__(self, model: nn.Module, step: Callable[[], Tensor]) -> None:
         self._model, self._step, self.draws = model, step, False
         self._weights = {name: one for name, one in model.named_parameters() if one.requires_grad}
@@ -103,12 +97,12 @@ class _Runs:
 
     def compare(self, reseeds: bool = False) -> list[str]:
         """What differs, in the same words on all ranks."""
-        compiled, plain = self._compiled(), self._plain()
-        sizes, errors = self._norms(plain.tensors), self._norms(compiled.tensors, plain.tensors)
+        compiled, (plain, own_rounding) = self._compiled(), self._plain()
+        sizes, errors = self._norms(plain), self._norms(compiled, plain)
         if not sizes.isfinite().all():
             raise ShardingError("Uncompiled, the loss or a gradient is not finite. Verify with another batch.")
-        rounding = max(self._from_each(plain.rounding))
-        allowed, moved = _ALLOWED * rounding * self._scales(plain.tensors, sizes), torch.zeros_like(sizes)
+        rounding = max(self._from_each(own_rounding))
+        allowed, moved = _ALLOWED * rounding * self._scales(plain, sizes), torch.zeros_like(sizes)
         reseeds &= self.draws
         # In a deep model roundings add up, and one may send a token to another expert.
         for trial in range(1, _TRIALS + 1):
@@ -118,8 +112,8 @@ class _Runs:
                 log.warning(
                     "yafsdp: the model draws random numbers even in eval mode, so verify sees only gross faults."
                 )
-            shaken = self._plain(trial, _SHAKE * rounding, reseeds)
-            moved = torch.maximum(moved, self._norms(shaken.tensors, plain.tensors).nan_to_num(0, 0))
+            shaken, _ = self._plain(trial, _SHAKE * rounding, reseeds)
+            moved = torch.maximum(moved, self._norms(shaken, plain).nan_to_num(0, 0))
         limits, names = allowed + _MARGIN * moved, ["the loss", *map(_torch.stack.plain_name, self._weights)]
         return [
             f"{name} (off by {error / size:.2%}, where {limit / size:.2%} is allowed)"
@@ -127,7 +121,7 @@ class _Runs:
             if not error <= limit
         ]
 
-    def _compiled(self) -> _Run:
+    def _compiled(self) -> list[Tensor]:
         calls = list[None]()
         listeners.append(listener := lambda *_: calls.append(None))
         try:
@@ -138,9 +132,10 @@ class _Runs:
             raise ShardingError(
                 'No compiled graph ran. Pass verify what torch.compile(model, backend="yafsdp") returns.'
             )
-        return _Run(tensors, 0)
+        return tensors
 
-    def _plain(self, trial: int = 0, shake: float = 0, reseeds: bool = False) -> _Run:
+    def _plain(self, trial: int = 0, shake: float = 0, reseeds: bool = False) -> tuple[list[Tensor], float]:
+        """Also gives the rounding of the narrowest dtype that was seen."""
         dtypes = {one.dtype for one in self._weights.values()}
         dtypes |= {dtype for one in self._records for dtype in (one.layout.dtype, one.layout.gradient_dtype)}
 
@@ -164,15 +159,18 @@ class _Runs:
                 stack.enter_context(module.register_forward_hook(functools.partial(hook, number * _TRIALS + trial)))
             tensors = self._run(trial if reseeds else None)
         narrow = (torch.finfo(one).eps for one in dtypes if one.is_floating_point and one.itemsize > 1)
-        return _Run(tensors, max([_FINEST.get(self._device.type, 0), *narrow]))
+        return tensors, max([_FINEST.get(self._device.type, 0), *narrow])
 
     def _run(self, seed: int | None = None) -> list[Tensor]:
-        with _restoring_state(self._model), _restoring_random_state(self._device) as has_drawn, torch.enable_grad():
+        before = random_states.get(self._device)
+        with _restoring_state(self._model) as stack, torch.enable_grad():
+            stack.callback(random_states.put, self._device, before)
             if seed is not None:
-                for generator in _generators(self._device):
-                    generator.manual_seed(generator.initial_seed() // 2 + seed)
+                random_states.seed_torch(self._device, torch.initial_seed() // 2 + seed)
             (loss := self._step()).backward()
-            self.draws = any(self._from_each(has_drawn()))
+            # Only torch's states count, which are tensors. Python and NumPy draw alike in every run.
+            after = {name: one for name, one in random_states.get(self._device).items() if isinstance(one, Tensor)}
+            self.draws = any(self._from_each(any(not one.equal(before[name]) for name, one in after.items())))
             gradients = (torch.zeros_like(one) if one.grad is None else one.grad for one in self._weights.values())
             return [_torch.distributed.local_tensor(one).detach().to_dense() for one in (loss, *gradients)]
 
@@ -216,7 +214,7 @@ def _without_dropout(model: nn.Module) -> Iterator[None]:
 
 
 @contextlib.contextmanager
-def _restoring_state(model: nn.Module) -> Iterator[None]:
+def _restoring_state(model: nn.Module) -> Iterator[contextlib.ExitStack]:
     """Meanwhile there are no gradients, and no hooks that could step an optimizer in backward."""
     gradients = {one: one.grad for one in model.parameters()}
     tables = [(table := _torch.tensors.own_buffers(module), dict(table)) for module in model.modules()]
@@ -226,7 +224,7 @@ def _restoring_state(model: nn.Module) -> Iterator[None]:
             parameter.grad = None
             stack.enter_context(_torch.tensors.only_accumulation_hooks(parameter, replication.is_own_hook))
         try:
-            yield
+            yield stack
         finally:
             for parameter, gradient in gradients.items():
                 parameter.grad = gradient
@@ -238,20 +236,3 @@ def _restoring_state(model: nn.Module) -> Iterator[None]:
             for buffer, value in values.items():
                 if not torch.equal(buffer, value):
                     buffer.data = value if buffer.shape != value.shape else buffer.data.copy_(value)
-
-
-def _generators(device: torch.device) -> list[torch.Generator]:
-    return [torch.default_generator, *([torch.cuda.default_generators[device.index]] if device.type == "cuda" else [])]
-
-
-@contextlib.contextmanager
-def _restoring_random_state(device: torch.device) -> Iterator[Callable[[], bool]]:
-    """Gives a function that says whether torch has drawn. Python and NumPy draw alike in every run."""
-    states = {generator: generator.get_state() for generator in _generators(device)}
-    with contextlib.ExitStack() as stack:
-        stack.callback(random.setstate, random.getstate())
-        if numpy := sys.modules.get("numpy"):
-            stack.callback(numpy.random.set_state, numpy.random.get_state())
-        for generator, state in states.items():
-            stack.callback(generator.set_state, state)
-        yield lambda: any(not torch.equal(generator.get_state(), state) for generator, state in states.items())

@@ -34,6 +34,8 @@ safetensors = pytest.importorskip("safetensors.torch")
 
 STORED, LATER = RELEASES = [Path(__file__).parent / name for name in ("ce2f468", "2350fc2")]
 each_size = pytest.mark.parametrize("ranks", [2, 3])
+# An export does not know how many ranks wrote it.
+any_size = pytest.mark.parametrize("ranks", [pytest.param(2, marks=pytest.mark.slow), 3])
 
 
 def _whole(state):
@@ -127,7 +129,7 @@ def _tensors(folder):
     return {name: t for file in folder.glob("*.safetensors") for name, t in safetensors.load_file(file).items()}
 
 
-@each_size
+@any_size
 @pytest.mark.parametrize("build", [Net, *(pytest.param(build, marks=pytest.mark.extras) for build in (llama, lora))])
 def test_an_export_opens_and_is_written_alike(tmp_path, build, ranks):
     if build is not Net:

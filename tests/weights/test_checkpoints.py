@@ -2,10 +2,13 @@
 
 import contextlib
 import errno
+import functools
+import gc
 import itertools
 import os
 import random
 import signal
+import threading
 from unittest import mock
 
 import pytest
@@ -18,7 +21,8 @@ from torch.distributed.device_mesh import init_device_mesh
 from torch.distributed.fsdp import fully_shard
 from torch.distributed.tensor import Shard
 
-from tests.harness import Stack, plain_step, whole
+from tests.harness import Stack, plain_step, run_cases, whole
+from tests.weights.kills import states_during
 from yafsdp_compile import ShardingError, load_checkpoint, save_checkpoint, shard
 from yafsdp_compile.testing import RankFailure, run_ranks
 
@@ -128,7 +132,7 @@ def _numbered(number):
 def _save(folder, number, victim=None, countdown=None):
     """The victim dies before so many calls that touch the disk."""
     model, optimizer, _ = _numbered(number)
-    left = itertools.count(countdown, -1) if dist.get_rank() == victim else itertools.repeat(1)
+    left = itertools.count(countdown, -1) if victim is not None and dist.get_rank() == victim else itertools.repeat(1)
 
     def dying(function):
         return lambda *args, **kwargs: function(*args, **kwargs) if next(left) else os.kill(os.getpid(), signal.SIGKILL)
@@ -151,7 +155,14 @@ def _whole_step(folder):
     return number
 
 
-@pytest.mark.parametrize("victim", [0, 1])
+def test_a_save_that_stops_anywhere_leaves_the_old_checkpoint_or_the_new(tmp_path):
+    _save(folder := tmp_path / "saved", 1)
+    model, optimizer, _ = _numbered(2)
+    copies = states_during(lambda: save_checkpoint(folder, model, optimizer, step=2), folder)
+    assert [step for step, _ in itertools.groupby(map(_whole_step, copies))] == [1, 2]
+
+
+@pytest.mark.parametrize("victim", [pytest.param(0, marks=pytest.mark.slow), 1])
 def test_a_kill_at_any_point_leaves_the_old_checkpoint_or_the_new(tmp_path, victim):
     found = []
     for countdown in itertools.count():
@@ -180,9 +191,28 @@ def _fills_the_disk(folder, background):
     assert _whole_step(folder) == 1 and len([*folder.iterdir()]) == 2
 
 
-@pytest.mark.parametrize("background", [False, True])
-def test_a_full_disk_leaves_the_old_checkpoint(tmp_path, background):
-    run_ranks(_fills_the_disk, 2, tmp_path, background)
+def _destroys_the_group_too_soon(folder):
+    _save(folder, 1)
+    model, optimizer, _ = _numbered(2)
+    written, destroyed, save = threading.Event(), threading.Event(), dcp.save
+
+    def pausing(*args, **kwargs):
+        save(*args, **kwargs)
+        written.set()
+        destroyed.wait(60)
+
+    with mock.patch.object(dcp, "save", pausing):
+        saving = save_checkpoint(folder, model, optimizer, background=True, step=2)
+        assert written.wait(60)
+        dist.barrier()
+        dist.destroy_process_group()
+        destroyed.set()
+        return saving.exception() is None
+
+
+def test_a_background_save_that_outlives_its_process_group_leaves_a_whole_checkpoint(tmp_path):
+    is_saved, _ = run_ranks(_destroys_the_group_too_soon, 2, tmp_path)
+    assert _whole_step(tmp_path) == 1 + is_saved
 
 
 def _mistakes(folder):
@@ -197,14 +227,16 @@ def _mistakes(folder):
         "has no scheduler": lambda: load_checkpoint(folder / "saved", model, optimizer, scheduler=scheduler),
         "that the model lacks": lambda: save_checkpoint(folder / "saved", model, wider[1]),
         "is a file": lambda: save_checkpoint(folder / "saved/.metadata", model, optimizer),
+        "Give the path": lambda: save_checkpoint(folder / "saved/.metadata", model, optimizer, background=True),
     }
     for message, call in calls.items():
         with pytest.raises(ShardingError, match=message):
             call()
 
 
-def test_mistakes_are_named_on_every_rank(tmp_path):
-    run_ranks(_mistakes, 2, tmp_path)
+def test_a_full_disk_leaves_the_old_checkpoint_and_mistakes_are_named_on_every_rank(tmp_path):
+    disks = (functools.partial(_fills_the_disk, tmp_path / str(background), background) for background in (False, True))
+    run_cases(2, *disks, functools.partial(_mistakes, tmp_path), setup=gc.freeze)
 
 
 def _rows_then_columns(folder):
@@ -241,7 +273,7 @@ def _rows_then_columns(folder):
 
 @pytest.mark.extras
 @pytest.mark.inductor
-@pytest.mark.slow
+@pytest.mark.long
 def test_a_checkpoint_of_an_embedding_by_rows_resumes_by_columns(tmp_path):
     pytest.importorskip("torchao")
     run_ranks(_rows_then_columns, 2, tmp_path, timeout=300)

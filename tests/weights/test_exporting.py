@@ -1,7 +1,6 @@
 import itertools
 import json
 import os
-import shutil
 from unittest import mock
 
 import pytest
@@ -9,6 +8,7 @@ import torch
 import torch.distributed as dist
 from torch.distributed.algorithms._checkpoint.checkpoint_wrapper import checkpoint_wrapper
 
+from tests.weights.kills import states_during
 from tests.weights.models import Odd, assert_same, compiled, on_cpu, on_meta, plain, refusal
 from yafsdp_compile.errors import ShardingError
 from yafsdp_compile.testing import run_ranks
@@ -56,18 +56,7 @@ def test_an_export_killed_at_any_moment_leaves_one_whole_model(tmp_path, old, ne
     mine = ["tokenizer.json", "config.json", "model-notes.safetensors", "model-00001-of-00009.safetensors"]
     for name in mine:
         (folder / name).write_text("mine")
-    moments = []
-
-    def after_a_snapshot(function):
-        def call(*args, **options):
-            moments.append(shutil.copytree(folder, tmp_path / str(len(moments))))
-            return function(*args, **options)
-
-        return call
-
-    steps = {name: after_a_snapshot(getattr(os, name)) for name in ("replace", "unlink", "fsync")}
-    with mock.patch.multiple(os, **steps):
-        _export(plain(Odd, seed=1), folder, new)
+    moments = states_during(lambda: _export(plain(Odd, seed=1), folder, new), folder)
 
     states = [dict(plain(Odd, seed=seed).state_dict()) for seed in (0, 1)]
     seen = []
@@ -100,7 +89,7 @@ def test_files_follow_the_umask(tmp_path, umask, mode):
 def _fail_each_way(folder):
     model = on_cpu(Odd, seed=1)
     messages = []
-    targets = ["safetensors.torch.save_file", "os.replace", f"{exporting.__name__}._own_copy"]
+    targets = ["safetensors.torch.save_file", "os.replace", "yafsdp_compile.weights.weight_files.Writer.add"]
     for target in targets:
         failure = mock.patch(target, side_effect=OSError("No space left on device"))
         with failure, pytest.raises(ShardingError, match=r"On rank 0: OSError: No space left"):

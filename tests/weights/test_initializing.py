@@ -167,7 +167,6 @@ def _train_with_early_optimizer():
     return start, whole(model)
 
 
-@pytest.mark.slow
 def test_an_optimizer_made_on_the_meta_device_trains_the_model():
     start, end = run_ranks(_train_with_early_optimizer, 2)[0]
     reference = Odd()

@@ -157,7 +157,6 @@ def _load_tensor_parallel(folder):
     return whole(model)
 
 
-@pytest.mark.slow
 def test_strided_and_column_shards(tmp_path):
     state = dict(plain(_pair).state_dict())
     folder = _save(tmp_path / "model", state)

@@ -44,10 +44,10 @@ def _call(root, call, victim, place):
 @pytest.mark.parametrize(
     ("call", "victim", "place", "state", "seed"),
     [
-        (export, 1, "yafsdp_compile.weights.module_tree.distinct_tensors", "still has its earlier weights", 0),
-        (export, 1, "yafsdp_compile.weights.shards.gather", "still has its earlier weights", 0),
-        (export, 0, "os.replace", "either its earlier weights or the new ones", 0),
-        (export, 1, EXCHANGE, "has the new weights", 1),
+        (export, 1, "yafsdp_compile.weights.module_tree.distinct_tensors", "holds what it did before", 0),
+        (export, 1, "yafsdp_compile.weights.shards.gather", "holds what it did before", 0),
+        (export, 0, "os.replace", "either the earlier files or the new ones", 0),
+        (export, 1, EXCHANGE, "holds the new files", 1),
         (load, 0, "yafsdp_compile.weights.module_tree.distinct_tensors", "Nothing was loaded.", 0),
         (load, 1, "yafsdp_compile.weights.shards.install", "the model is incomplete", 0),
         (initialize, 1, "yafsdp_compile.weights.module_tree.distinct_tensors", "Nothing was initialised.", 0),

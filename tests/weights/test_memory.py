@@ -46,7 +46,7 @@ def measure(shape, world_size, folder, file_bytes):
     return [{**made, **loaded} for made, loaded in zip(*runs)]
 
 
-@pytest.mark.slow
+@pytest.mark.long
 def test_no_rank_holds_the_whole_model(tmp_path):
     for peaks in measure(LlamaShape(512, 8, 8, 1408, 1024), 4, tmp_path, 8 * MIB):
         for call, limit in (("initialize", 0.4), ("load", 0.4), ("export", 0.75)):

@@ -48,7 +48,7 @@ def _initialize_each(builders):
     return [whole(model) for model in models]
 
 
-@pytest.mark.slow
+@pytest.mark.long
 def test_initial_values_have_the_plain_models_distribution():
     builders = [*(partial(build, kind) for kind in MODELS), with_lora]
     for builder, values in zip(builders, run_ranks(_initialize_each, 2, builders)[1]):
@@ -75,7 +75,7 @@ def _round_trip_each(root):
     return results
 
 
-@pytest.mark.slow
+@pytest.mark.long
 def test_load_and_export_agree_with_transformers(tmp_path):
     for kind in MODELS:
         plain(build, kind).save_pretrained(tmp_path / kind, max_shard_size=30_000)
@@ -94,7 +94,7 @@ def _load_one(builder, folder):
     return whole(model)
 
 
-@pytest.mark.slow
+@pytest.mark.long
 def test_old_checkpoints_load(tmp_path):
     gpt2, bert = plain(build, "gpt2"), plain(build, "bert")
     without_prefix = {**gpt2.transformer.state_dict(), "h.0.attn.bias": torch.ones(1, 1, 4, 4)}
@@ -116,7 +116,7 @@ def _refusals(root):
     ]
 
 
-@pytest.mark.slow
+@pytest.mark.long
 def test_refusals(tmp_path):
     build("mixtral").save_pretrained(tmp_path)
     state = {name: t for name, t in _stored(tmp_path).items() if ".experts.4.w1." not in name}

@@ -456,7 +456,7 @@ def _across_topologies(folder):
                     assert cuts[0] == cuts[1], (saver, wrap)
 
 
-@pytest.mark.slow
+@pytest.mark.long
 def test_state_passes_between_topologies(tmp_path):
     run_ranks(_across_topologies, 4, tmp_path, timeout=280)
 

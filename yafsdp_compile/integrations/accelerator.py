@@ -19,16 +19,17 @@ from torch.optim import Optimizer
 
 from yafsdp_compile import _torch
 from yafsdp_compile.errors import ShardingError
-from yafsdp_compile.integrations import staging, states
+from yafsdp_compile.integrations import states
 from yafsdp_compile.integrations.adafactor import shard_estimates
 from yafsdp_compile.integrations.context_groups import GroupedAccelerator
 from yafsdp_compile.integrations.preparing import Preparer, other_engine, refuse_setup
 from yafsdp_compile.integrations.verifying import verify_first_call
 from yafsdp_compile.integrations.versions import require_methods
 from yafsdp_compile.sharding import registry
-from yafsdp_compile.weights import adapters, module_tree, pretrained, ranks, shards
+from yafsdp_compile.weights import adapters, atomic, module_tree, pretrained, ranks, shards
 
 _OPTIMIZER_FILE = f"{OPTIMIZER_NAME}.bin"
+_OTHER_ENGINES = "parallelism_config", "fsdp_plugin", "deepspeed_plugin", "deepspeed_plugins", "megatron_lm_plugin"
 
 
 class Accelerator(GroupedAccelerator):
@@ -56,13 +57,7 @@ class Accelerator(GroupedAccelerator):
         dynamo_plugin: TorchDynamoPlugin | None = None,
         **kwargs: Any,
     ) -> None:
-        for name in (
-            "parallelism_config",
-            "fsdp_plugin",
-            "deepspeed_plugin",
-            "deepspeed_plugins",
-            "megatron_lm_plugin",
-        ):
+        for name in _OTHER_ENGINES:
             if kwargs.get(name) is not None:
                 raise other_engine(name)
         plugin = copy.copy(dynamo_plugin) or TorchDynamoPlugin(backend="no")
@@ -143,23 +138,19 @@ class Accelerator(GroupedAccelerator):
     def save_state(self, output_dir: str | None = None, *args: Any, **kwargs: Any) -> Any:
         """Call it on all ranks, with a folder that they share. A kill leaves the earlier state or the new one."""
         project = self.project_configuration
-        if project.save_on_each_node:
-            raise ShardingError(
-                "save_on_each_node cannot work with shards, since no node has them all. Turn it off, and save to "
-                "a file system that all nodes share."
-            )
+        states.refuse_saving_on_each_node(project.save_on_each_node)
         numbered = Path(project.project_dir, "checkpoints") if project.automatic_checkpoint_naming else None
         folder = numbered / f"checkpoint_{project.iteration}" if numbered else Path(output_dir)  # type: ignore[arg-type]
         if numbered and ranks.from_each(folder.exists())[0]:
             raise ValueError(f"{folder} exists. Set project_configuration.iteration to a number that is free.")
         # Accelerate would delete old states before it has written the new one.
         with (
-            staging.staged(folder, (numbered or folder).parent) as place,
+            atomic.staged(folder, states.CHECKPOINT, (numbered or folder).parent) as place,
             mock.patch.object(project, "automatic_checkpoint_naming", False),
             self._apart() as (models, optimizers),
         ):
             self._custom_objects = states.save_registered(self._custom_objects, models, place)
-            with ranks.together(f"Could not save to {folder}."):
+            with ranks.together(atomic.unchanged(folder)):
                 super().save_state(str(place), *args, **kwargs)
             for number, model in enumerate(models):
                 states.save_model(model, _file(place, SAFE_WEIGHTS_NAME, number))
@@ -175,7 +166,7 @@ class Accelerator(GroupedAccelerator):
         """Call it on all ranks. There may be more or fewer of them than saved the state."""
 
         def load(_: object, folder: str) -> None:
-            staging.finish(Path(folder))
+            atomic.finish(Path(folder), states.CHECKPOINT)
             for number, model in enumerate(models):
                 states.load_model(model, _file(folder, SAFE_WEIGHTS_NAME, number))
             for number, optimizer in enumerate(optimizers):

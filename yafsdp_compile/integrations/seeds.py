@@ -2,13 +2,9 @@
 
 from __future__ import annotations
 
-import random
-from typing import Any
-
-import numpy as np
 import torch
 
-from yafsdp_compile.weights import ranks
+from yafsdp_compile.weights import random_states, ranks
 
 
 def share_random_state(context_ranks: int, device: torch.device) -> None:
@@ -16,12 +12,6 @@ def share_random_state(context_ranks: int, device: torch.device) -> None:
 
     Call it on all ranks.
     """
-    if context_ranks == 1:
-        return
-    generators: list[Any] = [(random.getstate, random.setstate), (np.random.get_state, np.random.set_state)]
-    for module in [torch] if device.type == "cpu" else [torch, torch.get_device_module(device)]:
-        generators.append((module.get_rng_state, module.set_rng_state))
-    first = ranks.rank() - ranks.rank() % context_ranks
-    states = ranks.from_each([get() for get, _ in generators] if ranks.rank() == first else None)[first]
-    for (_, put), state in zip(generators, states or (), strict=True):
-        put(state)
+    if context_ranks > 1:
+        first = ranks.rank() - ranks.rank() % context_ranks
+        random_states.put(device, ranks.from_each(random_states.get(device) if ranks.rank() == first else {})[first])

@@ -15,17 +15,15 @@ from torch.distributed.device_mesh import init_device_mesh
 from yafsdp_compile import _torch
 from yafsdp_compile.backend import yafsdp
 from yafsdp_compile.backend.options import OPTION_NAMES, parse_options
-from yafsdp_compile.integrations.logged_metrics import LoggedMetrics
 from yafsdp_compile.integrations.settings_file import read_settings
 from yafsdp_compile.names import nearest
 from yafsdp_compile.runtime.context import contexts
 from yafsdp_compile.schedule.mesh import MeshPlan
 from yafsdp_compile.sharding import registry
 from yafsdp_compile.sharding.shard import shard
+from yafsdp_compile.weights.ranks import count
 
 VARIABLE = "YAFSDP_CONFIG"
-_COMPILE_KEYS = ("mode", "dynamic", "fullgraph")
-_OWN_KEYS = ("monitor", "verify")
 
 
 class Settings:
@@ -39,11 +37,10 @@ class Settings:
         verify: bool | None = None,
         defaults: Mapping[str, Any] | None = None,
     ) -> None:
-        sharding, compiling, options, own = _read(os.environ.get(VARIABLE))
-        self.metrics = LoggedMetrics(own.get("monitor", False) if monitor is None else monitor)
-        self.verify = own.get("verify", False) if verify is None else verify
-        if not isinstance(self.verify, bool):
-            raise TypeError(f"verify must be True or False, not {verify!r}.")
+        stored = read_settings(path) if (path := os.environ.get(VARIABLE)) else {}
+        kinds = _keywords(shard), _keywords(torch.compile), OPTION_NAMES
+        sharding, compiling, options = ({key: stored[key] for key in kind if key in stored} for kind in kinds)
+        self.metrics, self.verify = LoggedMetrics(_flag("monitor", monitor, stored)), _flag("verify", verify, stored)
         self.sharding = {**sharding, **_checked("shard_kwargs", shard_kwargs, shard)}
         given = _checked("compile_kwargs", compile_kwargs, torch.compile)
         self.compiling = {**(defaults or {}), **compiling, **given, "backend": yafsdp}
@@ -56,17 +53,15 @@ class Settings:
     def shard_kwargs(self, device: torch.device) -> dict[str, Any]:
         """A mesh may be given by its sizes, since the process group need not exist when the trainer is made."""
         if isinstance(sizes := self.sharding.get("mesh"), (list, tuple)):
-            ranks = dist.get_world_size() if dist.is_initialized() else 1
-            if not all(type(size) is int for size in sizes) or torch.Size(sizes).numel() != ranks:
-                raise ValueError(f"mesh is {sizes}, which must be whole numbers whose product is the {ranks} ranks.")
+            if not all(type(size) is int for size in sizes) or torch.Size(sizes).numel() != count():
+                raise ValueError(f"mesh is {sizes}, which must be whole numbers whose product is the {count()} ranks.")
             self.sharding["mesh"] = init_device_mesh(device.type, tuple(sizes)) if dist.is_initialized() else None
         return dict(self.sharding)
 
     def context_ranks(self, models: Iterable[nn.Module] | None = None) -> int:
         """Those of the settings, or else those that the user has sharded the models with: by default, any model."""
-        ranks = dist.get_world_size() if dist.is_initialized() else 1
-        if (given := self.sharding.get("context_ranks")) is not None and ranks > 1:
-            return MeshPlan.of(ranks, context_ranks=given).context_ranks
+        if (given := self.sharding.get("context_ranks")) is not None and count() > 1:
+            return MeshPlan.of(count(), context_ranks=given).context_ranks
         if not contexts:
             return 1
         modules = registry.marked_modules() if models is None else (one for each in models for one in each.modules())
@@ -76,6 +71,34 @@ class Settings:
         """The module stays the object that its trainer knows."""
         if _torch.stack.backend_of(module) is None:
             _torch.stack.compile_in_place(module, **self.compiling)
+
+
+class LoggedMetrics:
+    """A trainer's monitor, if the user has asked for one."""
+
+    def __init__(self, is_wanted: bool) -> None:
+        self.is_wanted = is_wanted
+        self._monitor: Any = None
+
+    def watch(self, model: nn.Module, every: int | None = None) -> None:
+        """Only the first model that trains is watched."""
+        if self.is_wanted and self._monitor is None and any(one.requires_grad for one in model.parameters()):
+            from yafsdp_compile.report import monitor
+
+            self._monitor = monitor(model, every)
+
+    def read(self) -> dict[str, float]:
+        return {f"yafsdp/{name}": value for name, value in self._monitor.read().items()} if self._monitor else {}
+
+    def restart(self) -> None:
+        if self._monitor is not None:
+            self._monitor.restart()
+
+
+def _flag(name: str, given: bool | None, stored: Mapping[str, Any]) -> bool:
+    if given is not None and not isinstance(given, bool):
+        raise TypeError(f"{name} must be True or False, not {given!r}.")
+    return stored.get(name, False) if given is None else given
 
 
 def _checked(argument: str, given: Mapping[str, Any] | None, function: Callable[..., Any]) -> dict[str, Any]:
@@ -90,9 +113,3 @@ def _checked(argument: str, given: Mapping[str, Any] | None, function: Callable[
 
 def _keywords(function: Callable[..., Any]) -> list[str]:
     return [name for name in inspect.signature(function).parameters if name not in ("model", "backend")]
-
-
-def _read(path: str | None) -> tuple[dict[str, Any], ...]:
-    """The file's arguments of `shard`, those of `torch.compile`, the backend's options, and the trainer's own."""
-    values, kinds = read_settings(path) if path else {}, (_keywords(shard), _COMPILE_KEYS, OPTION_NAMES, _OWN_KEYS)
-    return tuple({key: value for key, value in values.items() if key in kind} for kind in kinds)

@@ -17,14 +17,15 @@ from torch import nn
 from torch.distributed.tensor import DTensor
 from torch.optim import Optimizer
 
-from yafsdp_compile import _torch
 from yafsdp_compile.errors import ShardingError
-from yafsdp_compile.sharding.full_tensor_fallback import gathered
-from yafsdp_compile.weights import earlier_formats, outlines, ranks
+from yafsdp_compile.weights import atomic, earlier_formats, pickling, ranks
 from yafsdp_compile.weights.checkpoints import RunState, named_parameters
 from yafsdp_compile.weights.loading import restore
 from yafsdp_compile.weights.state_writer import METADATA
 
+# What an earlier run may have stored in another form, which a reader would prefer.
+_FORMS = "model*.safetensors", "model.safetensors.index.json", "optimizer.pt", "optimizer.bin", "optimizer_*.bin"
+CHECKPOINT = atomic.Contents.matching(".yafsdp", *_FORMS, "custom_checkpoint_*[0-9]")
 _DONE = SimpleNamespace(state_dict=dict, load_state_dict=lambda state: None)
 
 
@@ -65,7 +66,7 @@ def save_registered(objects: Sequence[Any], models: Sequence[nn.Module], folder:
     """Saves those of Accelerate's registered objects that hold shards. Returns what is left for it to save."""
     left = list(objects)
     for number, one in enumerate(objects):
-        if any(isinstance(tensor, DTensor) for tensor in outlines.tensors_in(one.state_dict())):
+        if any(isinstance(tensor, DTensor) for tensor in pickling.tensors_in(one.state_dict())):
             _of_registered(one, models).save(folder / f"custom_checkpoint_{number}")
             left[number] = _DONE
     return left
@@ -80,20 +81,17 @@ def load_registered(objects: Sequence[Any], models: Sequence[nn.Module], folder:
     return left
 
 
-def whole_on_first_rank(state: Any) -> Any:
-    """For a state that rank 0 alone writes. Call it on all ranks."""
-
-    def whole(shard: DTensor) -> torch.Tensor | None:
-        value = gathered(shard, torch.device("cpu"))
-        return value if ranks.is_first() else None
-
-    return _torch.tensors.tree_map_only(DTensor, whole, state)
+def refuse_saving_on_each_node(is_on: bool) -> None:
+    if is_on:
+        raise ShardingError(
+            "save_on_each_node cannot work with shards, since no node has them all. Turn it off, and save to a file "
+            "system that all nodes share."
+        )
 
 
 def _of_registered(one: Any, models: Sequence[nn.Module]) -> RunState:
-    return RunState(
-        named_parameters({str(number): model for number, model in enumerate(models)}), {}, [], {"state": one}
-    )
+    parameters = named_parameters({str(number): model for number, model in enumerate(models)})
+    return RunState(parameters, {}, [], {"state": one})
 
 
 def _of_model(model: nn.Module) -> RunState:

@@ -20,7 +20,7 @@ from transformers.trainer_utils import PREFIX_CHECKPOINT_DIR, rotate_checkpoints
 
 from yafsdp_compile import _torch
 from yafsdp_compile.errors import ShardingError
-from yafsdp_compile.integrations import staging, states
+from yafsdp_compile.integrations import states
 from yafsdp_compile.integrations.adafactor import shard_estimates
 from yafsdp_compile.integrations.context_groups import GroupedAccelerator
 from yafsdp_compile.integrations.context_trainers import own_labels, refuse_unknown
@@ -28,7 +28,7 @@ from yafsdp_compile.integrations.preparing import Preparer, other_engine, refuse
 from yafsdp_compile.integrations.verifying import verifying_next_loss
 from yafsdp_compile.integrations.versions import require_methods
 from yafsdp_compile.sharding.contexts import unsharded
-from yafsdp_compile.weights import export, ranks
+from yafsdp_compile.weights import atomic, export, ranks
 from yafsdp_compile.weights.loading import restore
 
 
@@ -196,13 +196,13 @@ class Trainer(transformers.Trainer):
         """The base class writes out of sight, so what needs the checkpoint's own path follows here."""
         state, run = self.state, self._get_output_dir(trial=trial)
         folder = os.path.join(run, f"{PREFIX_CHECKPOINT_DIR}-{state.global_step}")
-        with staging.staged(Path(folder), Path(run)) as place:
+        with atomic.staged(Path(folder), states.CHECKPOINT) as place:
             hidden: Any = {"_get_output_dir": lambda trial: str(place), "_push_from_checkpoint": lambda folder: None}
             with mock.patch.multiple(self, **hidden):
                 super()._save_checkpoint(model, trial)
             if (state.best_model_checkpoint or "").startswith(str(place)):
                 state.best_model_checkpoint = folder
-            ranks.barrier(f"Could not save to {folder}.")
+            ranks.barrier(atomic.unchanged(Path(folder)), "a step of saving")
             if self.args.should_save:
                 for path in (written := place / Path(folder).name).iterdir():
                     path.rename(place / path.name)
@@ -222,7 +222,7 @@ class Trainer(transformers.Trainer):
 
     def _load_from_checkpoint(self, resume_from_checkpoint: str, model: nn.Module | None = None) -> None:
         self._preparer.shard(self.model, self.accelerator)
-        staging.finish(Path(resume_from_checkpoint))
+        atomic.finish(Path(resume_from_checkpoint), states.CHECKPOINT)
         if _learns_prompts(self.model):
             with unsharded(self.model):
                 super()._load_from_checkpoint(resume_from_checkpoint)
@@ -260,11 +260,7 @@ def _refuse_arguments(args: Any) -> None:
                 f"{name} would cast the shards in place, which fails once the model has run. Turn it off; "
                 f'shard_kwargs={{"param_dtype": {dtype}}} trains and evaluates in that dtype.'
             )
-    if args.save_on_each_node:
-        raise ShardingError(
-            "save_on_each_node cannot work with shards, since no node has them all. Turn it off, and put "
-            "output_dir on a file system that all nodes share."
-        )
+    states.refuse_saving_on_each_node(args.save_on_each_node)
 
 
 def _learns_prompts(model: nn.Module) -> bool:

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import contextlib
-import functools
+import contextvars
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from typing import Any
 from unittest import mock
@@ -12,19 +12,29 @@ import torch
 from torch import Tensor, nn
 
 from yafsdp_compile import _torch, verification
-from yafsdp_compile.sharding import registry
+
+_is_verifying = contextvars.ContextVar("is_verifying", default=False)
 
 
 def verify_first_call(model: nn.Module) -> None:
     """For a loop of the user's, in which only the model's own inputs and outputs can be seen."""
+    is_covered = False
 
     def is_due() -> bool:
+        nonlocal is_covered
         trains = torch.is_grad_enabled() and any(one.requires_grad for one in model.parameters())
-        callers = (one.f_locals["self"] for one in _torch.stack.frames() if one.f_code is _torch.stack.MODULE_CALL)
-        # A model that another sharded one calls is checked with that.
-        return trains and _torch.autograd.backward_id() is None and not any(map(registry.mark_of, callers))
+        # A model that another calls while it is verified is checked with that.
+        is_covered |= trains and _is_verifying.get()
+        return trains and not is_covered and _torch.autograd.backward_id() is None
 
-    _torch.stack.before_one_call(model, is_due, functools.partial(verification.verify, model))
+    def verify(*args: Any, **kwargs: Any) -> None:
+        scope = _is_verifying.set(True)
+        try:
+            verification.verify(model, *args, **kwargs)
+        finally:
+            _is_verifying.reset(scope)
+
+    _torch.stack.before_one_call(model, is_due, verify)
 
 
 @contextlib.contextmanager

@@ -2,7 +2,7 @@
 
 They are written out of sight. A new folder then appears by one rename. In one that exists, a rename decides for the new
 files, which move in: first the weights, and then the files that point to them. Only then do outdated files go. If that
-is cut short, the next save finishes it.
+is cut short, the next save finishes it. Every save goes through `staged`.
 """
 
 from __future__ import annotations
@@ -13,8 +13,8 @@ import os
 import shutil
 import socket
 import time
-from collections.abc import Callable, Iterable
-from contextlib import ExitStack, suppress
+from collections.abc import Callable, Iterable, Iterator
+from contextlib import ExitStack, contextmanager, suppress
 from pathlib import Path
 from typing import NamedTuple
 
@@ -31,6 +31,12 @@ class Contents(NamedTuple):
 
     prefix: str
     files: Callable[[Path], Iterable[Path]]
+    # Whether a file at the folder's path is an earlier save, which then gives way.
+    replaces_file: bool = False
+
+    @classmethod
+    def matching(cls, prefix: str, *patterns: str, replaces_file: bool = False) -> Contents:
+        return cls(prefix, lambda folder: [path for one in patterns for path in folder.glob(one)], replaces_file)
 
     def finish(self, folder: Path) -> None:
         """Completes a save that was decided. One rank calls it."""
@@ -53,6 +59,42 @@ class Contents(NamedTuple):
         remove(moving)
 
 
+@contextmanager
+def staged(folder: Path, contents: Contents, beside: Path | None = None) -> Iterator[Path]:
+    """Gives all ranks a place for the files of `folder`, which gets them if the block ends well on all.
+
+    For a new folder the place lies in `beside`, by default its parent.
+    """
+    either = f"Could not save to {folder}, which holds either the earlier files or the new ones, whole."
+    with ranks.if_rank_is_lost(before := unchanged(folder)):
+        exists = ranks.from_first(ranks.is_first() and os.path.isdir(folder))
+    staging, may_discard = Staging(folder, contents, None if exists else beside or folder.parent), True
+    try:
+        ranks.on_first(before, staging.begin)
+        with ranks.if_rank_is_lost(before):
+            yield staging.place
+        # The barrier may fail here and succeed on rank 0, which then needs the files.
+        may_discard = ranks.is_first()
+        ranks.barrier(before if ranks.is_first() else either, "the end of a save")
+        with ranks.together(either) as state:
+            if ranks.is_first():
+                staging.commit()
+                state.heading = f"{folder} holds the new files."
+    finally:
+        if may_discard:
+            staging.discard()
+
+
+def unchanged(folder: Path) -> str:
+    """The heading of an error in the block of `staged`."""
+    return f"Could not save to {folder}, which holds what it did before."
+
+
+def finish(folder: Path, contents: Contents) -> None:
+    """Completes a save that was cut short as its files moved in. Call it on all ranks, before a load."""
+    ranks.on_first(f"Could not complete the latest save in {folder}.", contents.finish, folder)
+
+
 class Staging:
     """One save, whose files go into `place`. That lies `beside` a new folder, and else inside, on its file system."""
 
@@ -61,20 +103,9 @@ class Staging:
         self._name = f"{contents.prefix}-writing"
         self.place = folder / self._name if beside is None else beside / f"{self._name}-{folder.name}"
 
-    @classmethod
-    def on_all_ranks(cls, folder: Path, contents: Contents, beside: Path, heading: str) -> Staging:
-        """It has begun."""
-        with ranks.if_rank_is_lost(heading):
-            exists = ranks.from_first(ranks.is_first() and os.path.exists(folder))
-        staging = cls(folder, contents, None if exists else beside)
-        with ranks.together(heading):
-            if ranks.is_first():
-                staging.begin()
-        return staging
-
     def begin(self) -> None:
         """Clears what killed saves have left, since a disk may have no room for more. One rank calls it."""
-        if self.folder.exists() and not self.folder.is_dir():
+        if self.folder.exists() and not self.folder.is_dir() and not self._contents.replaces_file:
             raise ShardingError(f"{self.folder} is a file. Give the path of a folder.")
         self._contents.finish(self.folder)
         lock = Path(f"{self.place}.lock")
@@ -99,6 +130,8 @@ class Staging:
         for path in (*self.place.iterdir(), self.place):
             flush(path)
         self.folder.parent.mkdir(parents=True, exist_ok=True)
+        if self._contents.replaces_file and self.folder.is_file():
+            self.folder.unlink()
         decided = self.folder / f"{self._contents.prefix}-written" if self.folder.exists() else self.folder
         os.replace(self.place, decided)
         flush(decided.parent)

@@ -6,8 +6,6 @@ The keys `model` and `optimizer` hold what torch's `get_state_dict` gives, so ch
 from __future__ import annotations
 
 import os
-import random
-import sys
 from collections.abc import Iterable, Mapping, Sequence
 from concurrent.futures import Future
 from pathlib import Path
@@ -21,7 +19,7 @@ from yafsdp_compile import _torch
 from yafsdp_compile.errors import ShardingError
 from yafsdp_compile.names import listing
 from yafsdp_compile.sharding.shard import shard, unsharded_parameters
-from yafsdp_compile.weights import earlier_formats, module_tree, ranks
+from yafsdp_compile.weights import earlier_formats, module_tree, random_states, ranks, shards
 from yafsdp_compile.weights.state_reader import Checkpoint
 from yafsdp_compile.weights.state_writer import RANKS, Entries, finish_saving
 
@@ -46,7 +44,7 @@ def save_checkpoint(
     """
     folder = Path(folder).expanduser()
     with ranks.together(f"Could not save to {folder}."):
-        run = _run_state(model, optimizer, {**more, _RANDOM: _random_state()})
+        run = _run_state(model, optimizer, {**more, _RANDOM: random_states.get(shards.default_device())})
     return run.save(folder, background)
 
 
@@ -106,7 +104,7 @@ class RunState(NamedTuple):
             for name, one in self.others.items():
                 if _is_stateful(one):
                     one.load_state_dict(values[name])
-            _set_random_state(random_state or {})
+            random_states.put(shards.default_device(), random_state or {})
         return {name: one for name, one in (self.others | values).items() if not _is_stateful(self.others.get(name))}
 
     def _groups(self) -> list[list[list[str]]]:
@@ -203,9 +201,8 @@ def _check_weights(stored: Checkpoint, name: str, module: nn.Module, live: dict[
     strangers = (key for key in found.keys() - live.keys() if key.rpartition(".")[0] not in owners)
     if odd := sorted([*parameters - found.keys(), *strangers]):
         raise ShardingError(f"Only the checkpoint or only the {name} has {listing(odd)}. Build the same model.")
+    module_tree.require_values(live)
     for key, value in live.items():
-        if isinstance(value, Tensor) and value.is_meta:
-            raise ShardingError(f"{key} is on the meta device. Call initialize() or load() first.")
         if key in parameters and (size := stored.shape(found[key])) not in (None, value.shape):
             raise ShardingError(f"{key} has the shape {size} there, and {value.shape} here. Build the same model.")
     differing = stored.differing(name)
@@ -249,24 +246,3 @@ def _by_names(states: list[Any], groups: list[list[list[str]]]) -> dict[str, Any
 
 def _is_stateful(value: Any) -> bool:
     return hasattr(value, "state_dict") and hasattr(value, "load_state_dict")
-
-
-def _generators() -> dict[str, tuple[Any, Any]]:
-    found: dict[str, tuple[Any, Any]] = {"python": (random.getstate, random.setstate)}
-    found["cpu"] = torch.get_rng_state, torch.set_rng_state
-    if (numpy := sys.modules.get("numpy")) is not None:
-        found["numpy"] = numpy.random.get_state, numpy.random.set_state
-    if torch.accelerator.is_available():
-        module = torch.get_device_module()
-        found[module.__name__] = module.get_rng_state, module.set_rng_state
-    return found
-
-
-def _random_state() -> dict[str, Any]:
-    return {name: get() for name, (get, _) in _generators().items()}
-
-
-def _set_random_state(state: dict[str, Any]) -> None:
-    for name, (_, put) in _generators().items():
-        if name in state:
-            put(state[name])

@@ -13,7 +13,7 @@ from torch.distributed.tensor import DTensor
 from yafsdp_compile import _torch
 from yafsdp_compile.errors import ShardingError
 from yafsdp_compile.sharding.old_parameters import map_state
-from yafsdp_compile.weights import outlines, ranks, shards
+from yafsdp_compile.weights import pickling, ranks, shards
 from yafsdp_compile.weights.state_reader import Checkpoint
 from yafsdp_compile.weights.state_writer import RANKS
 
@@ -25,9 +25,9 @@ def values(stored: Checkpoint) -> tuple[Any, dict[str, Any], set[str]]:
     if f"{RANKS}.shared" not in stored.paths:
         return None, found, set()
     has_own = ranks.rank() < stored.count
-    random_state, own = outlines.unpickled(stored.value(f"{RANKS}.{ranks.rank() * has_own}"))
-    pickles = outlines.unpickled(stored.value(f"{RANKS}.shared")) | own
-    found |= {name: outlines.unpickled(value) for name, value in pickles.items()}
+    random_state, own = pickling.unpickled(stored.value(f"{RANKS}.{ranks.rank() * has_own}"))
+    pickles = pickling.unpickled(stored.value(f"{RANKS}.shared")) | own
+    found |= {name: pickling.unpickled(value) for name, value in pickles.items()}
     return random_state if has_own else None, found, {*own}
 
 
@@ -59,7 +59,7 @@ def numbered_optimizer_state(file: Path, parameters: Sequence[Tensor], sizes: li
             f"Its groups have {found} parameters, and this optimizer's have {sizes}. Train the same parameters as "
             f"the run that saved it."
         )
-    tensors = outlines.tensors_in(saved)
+    tensors = pickling.tensors_in(saved)
     if any(isinstance(one, DTensor) and _torch.distributed.local_tensor(one).shape != one.shape for one in tensors):
         raise ShardingError("Some of its state was saved as rank 0's shards alone. Start with a new optimizer.")
     named = {str(number): one for number, one in enumerate(parameters)}
@@ -70,7 +70,7 @@ def numbered_optimizer_state(file: Path, parameters: Sequence[Tensor], sizes: li
 
         def placed(value: Tensor, number: int = number, like: Tensor = parameter, keys: Any = keys) -> Tensor:
             if stored is not None and value.is_meta:
-                return stored.tensor(outlines.Reference(keys[id(value)], str(number)), 0)
+                return stored.tensor(pickling.Reference(keys[id(value)], str(number)), 0)
             if stored is not None and id(value) not in keys and not isinstance(value, DTensor):
                 # It was plain beside shards.
                 return value.clone()

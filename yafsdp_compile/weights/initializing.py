@@ -12,7 +12,7 @@ from torch import Tensor, nn
 from yafsdp_compile.errors import ShardingError
 from yafsdp_compile.names import listing
 from yafsdp_compile.sharding import registry
-from yafsdp_compile.weights import adapters, module_tree, pretrained, ranks, shards
+from yafsdp_compile.weights import adapters, module_tree, pretrained, random_states, ranks, shards
 from yafsdp_compile.weights.init_tensors import Draft
 
 Init = Callable[[nn.Module], object]
@@ -198,10 +198,6 @@ class _Workbench:
 def _shared_seed(device: torch.device) -> Iterator[None]:
     """Seeds all ranks alike from rank 0's generator, then gives each its own back, for dropout."""
     seed = ranks.from_each(int(torch.randint(2**62, (), device="cpu")))[0]
-    on_cpu = device.type == "cpu"
-    fork = torch.random.fork_rng([]) if on_cpu else torch.random.fork_rng([device], device_type=device.type)
-    with fork:
-        torch.default_generator.manual_seed(seed)
-        if not on_cpu:
-            torch.get_device_module(device).manual_seed(seed)
+    with torch.random.fork_rng([] if device.type == "cpu" else [device], device_type=device.type):
+        random_states.seed_torch(device, seed)
         yield

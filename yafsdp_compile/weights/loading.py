@@ -5,11 +5,9 @@ from __future__ import annotations
 import itertools
 import os
 import warnings
-from collections import defaultdict
-from collections.abc import Iterator
-from dataclasses import dataclass, field
+from collections.abc import Iterable, Iterator
 from pathlib import Path
-from typing import Any
+from typing import NamedTuple
 
 import torch
 from torch import Tensor, nn
@@ -17,10 +15,10 @@ from torch import Tensor, nn
 from yafsdp_compile.encodings.packed import Packed
 from yafsdp_compile.errors import ShardingError
 from yafsdp_compile.names import listing
-from yafsdp_compile.weights import adapters, casts, copies, folders, module_tree, pretrained, ranks, shards
-from yafsdp_compile.weights.folders import Stored
+from yafsdp_compile.weights import adapters, casts, digests, module_tree, pretrained, ranks, shards, weight_files
 from yafsdp_compile.weights.initializing import initial_shards
 from yafsdp_compile.weights.pretrained import Conversion
+from yafsdp_compile.weights.weight_files import Stored
 
 _UNCHANGED = "Nothing was loaded."
 
@@ -64,108 +62,94 @@ def _load(model: nn.Module, places: dict[str | None, Path], *, strict: bool, com
         with ranks.together(_UNCHANGED):
             device = shards.device_of(model)
             plans = [_plan(model, path, stored, strict, device, adapter) for adapter, (path, stored) in found.items()]
-        filled = {key for plan in plans for key in plan.ids}
+        sources = {tensor: source for own, _ in plans for tensor, source in own.items()}
         saved = {id(tensor) for tensor in model.state_dict(keep_vars=True).values()}
         rest = {
             name: tensor
             for name, tensor in tensors.items()
-            if id(tensor) not in filled and (tensor.is_meta or (compute_unsaved and id(tensor) not in saved))
+            if tensor not in sources and (tensor.is_meta or (compute_unsaved and id(tensor) not in saved))
         }
         ranks.require_same("load", rest)
         remedy = "They are not in the checkpoint either. Set them in their module's reset_parameters()."
         ready = initial_shards(model, list(rest.values()), _UNCHANGED, remedy)
     # Whatever may be refused is read before anything changes. Keeping a shard until then costs a meta tensor
     # nothing, but would double one that has values, so that one is read again.
-    empty = {id(tensor) for tensor in tensors.values() if tensor.is_meta}
+    early = [source for tensor, source in sources.items() if tensor.is_meta or source.may_be_refused]
+    late = [source for tensor, source in sources.items() if not tensor.is_meta]
     with ranks.together(_UNCHANGED):
-        for plan in plans:
-            ready += (pair for pair in _read(plan, empty | plan.narrowed, device) if pair[0].is_meta)
+        ready += (pair for pair in _read(early, device) if pair[0].is_meta)
     with ranks.together("Loading failed part of the way, so the model is incomplete. Load it again."):
-        for tensor, shard in itertools.chain(ready, *(_read(plan, filled - empty, device) for plan in plans)):
+        for tensor, shard in itertools.chain(ready, _read(late, device)):
             shards.install(tensor, shard)
-    return " ".join(plan.leftovers for plan in plans if plan.leftovers)
+    return " ".join(leftovers for _, leftovers in plans if leftovers)
 
 
 def _find(folder: Path) -> tuple[Path, dict[str, Stored]]:
     """The checkpoint's file or index and its tensors, once all ranks are known to have the same."""
     with ranks.together(_UNCHANGED):
-        path = folders.locate(folder.expanduser())
-        stored = folders.contents(path)
-    copies.require_same(_UNCHANGED, path, stored)
+        path = weight_files.locate(folder.expanduser())
+        stored = weight_files.contents(path)
+    digests.require_same(_UNCHANGED, path, stored)
     return path, stored
 
 
-@dataclass
-class _Plan:
+class _Source(NamedTuple):
+    """A `tensor` of the model gets what the `conversion` makes under this `name` from what is `stored`."""
+
+    tensor: Tensor
+    name: str
+    conversion: Conversion
     stored: dict[str, Stored]
-    # The tensors of the model that go by each name.
-    targets: dict[str, list[Tensor]]
-    copies: list[tuple[Stored, Tensor]] = field(default_factory=list)
-    # Each with the names that it makes.
-    conversions: list[tuple[Conversion, list[str]]] = field(default_factory=list)
-    # The ids of the tensors that the checkpoint fills.
-    ids: set[int] = field(default_factory=set)
-    # Those of them whose dtype has a smaller range than the checkpoint's, or that are quantized.
-    narrowed: set[int] = field(default_factory=set)
-    leftovers: str = ""
+    # Its dtype has a smaller range than the checkpoint's, or it is quantized.
+    may_be_refused: bool
 
 
 def _plan(
     model: nn.Module, path: Path, stored: dict[str, Stored], strict: bool, device: torch.device, adapter: str | None
-) -> _Plan:
-    """Decides where each tensor comes from, and raises for anything that does not fit."""
+) -> tuple[dict[Tensor, _Source], str]:
+    """Decides where each tensor comes from, and raises for anything that does not fit. Also gives the leftovers."""
     base, targets = _targets(model, path, adapter)
-    renamed, conversions = pretrained.from_checkpoint(base, stored, targets)
-    plan = _Plan(stored, targets)
-
-    offered: list[tuple[str, Stored | Tensor]] = [(name, stored[source]) for source, name in renamed]
-    for conversion in conversions:
+    offered, extra, misfits = list[_Source](), [], []
+    for conversion in pretrained.from_checkpoint(base, stored, targets):
         inputs = pretrained.hollow_copies({name: stored[name] for name in conversion.inputs})
-        made = conversion.apply(inputs)
-        offered += made.items()
-        plan.conversions.append((conversion, list(made)))
-    sources: dict[int, list[Stored]] = defaultdict(list)
-    extra, misfits = [], []
-    for name, source in offered:
-        if name not in targets and not pretrained.may_be_extra(base, name):
-            extra.append(name)
-        for tensor in targets.get(name, ()):
-            plan.ids.add(id(tensor))
-            if shards.packing_of(tensor) or casts.narrows(source.dtype, tensor.dtype):
-                plan.narrowed.add(id(tensor))
-            if (misfit := _misfit(source, tensor)) is not None:
-                misfits.append(f"{name} ({misfit})")
-            elif isinstance(source, Stored):
-                if not sources[id(tensor)]:
-                    plan.copies.append((source, tensor))
-                sources[id(tensor)].append(source)
+        for name, value in conversion.apply(inputs).items():
+            if name not in targets and not pretrained.may_be_extra(base, name):
+                extra.append(name)
+            for tensor in targets.get(name, ()):
+                if (misfit := _misfit(value, tensor)) is not None:
+                    misfits.append(f"{name} ({misfit})")
+                else:
+                    may_be_refused = shards.packing_of(tensor) is not None or casts.narrows(value.dtype, tensor.dtype)
+                    offered.append(_Source(tensor, name, conversion, stored, may_be_refused))
     if misfits:
         raise ShardingError(
             f"{path} does not fit the model: {listing(misfits)}. Build the model from the "
             "checkpoint's own config, and use a checkpoint that is not quantised."
         )
 
-    missing = [name for name, tensors in targets.items() if any(id(t) not in plan.ids for t in tensors)]
+    sources = {source.tensor: source for source in offered}
+    missing = [name for name, tensors in targets.items() if any(one not in sources for one in tensors)]
     missing = [name for name in missing if not pretrained.may_be_missing(base, name)]
-    plan.leftovers = " ".join(
+    leftovers = " ".join(
         f"Only the {side} has {listing(names)}." for side, names in (("model", missing), ("checkpoint", extra)) if names
     )
-    if not plan.ids:
-        raise ShardingError(f"{path} has none of the model's names. {plan.leftovers}")
-    if plan.leftovers and strict:
+    if not sources:
+        raise ShardingError(f"{path} has none of the model's names. {leftovers}")
+    if leftovers and strict:
         raise ShardingError(
-            f"The names in {path} are not the model's. {plan.leftovers} "
+            f"The names in {path} are not the model's. {leftovers} "
             "If that is intended, as with a new head, pass strict=False."
         )
-    for _, tensor in plan.copies:
-        _check_tie(sources[id(tensor)], tensor, device)
-    return plan
+    for source in offered:
+        if source is not sources[source.tensor]:
+            _check_tie(source, sources[source.tensor], device)
+    return sources, leftovers
 
 
 def _targets(model: nn.Module, path: Path, adapter_name: str | None) -> tuple[nn.Module, dict[str, list[Tensor]]]:
     """The model whose checkpoint `path` is, and its tensors by name."""
     state = module_tree.saved_tensors(model)
-    if path.name != folders.ADAPTER_WEIGHTS:
+    if path.name != weight_files.ADAPTER_WEIGHTS:
         return adapters.base_state(model, state)
     if not adapters.adapter_names(model):
         raise ShardingError(f"{path} is a PEFT adapter. Call get_peft_model on the model before sharding it.")
@@ -177,7 +161,7 @@ def _targets(model: nn.Module, path: Path, adapter_name: str | None) -> tuple[nn
     return nn.Module(), {name: [tensor] for name, tensor in adapter.items()}
 
 
-def _misfit(source: Stored | Tensor, tensor: Tensor) -> str | None:
+def _misfit(source: Tensor, tensor: Tensor) -> str | None:
     shape, wanted = tuple(source.shape), tuple(tensor.shape)
     if (packed := shards.packing_of(tensor)) is not None:
         shape, wanted = tuple(packed.from_stored(torch.empty(shape, device="meta")).shape), packed.shape
@@ -190,28 +174,31 @@ def _misfit(source: Stored | Tensor, tensor: Tensor) -> str | None:
     return None
 
 
-def _check_tie(sources: list[Stored], tensor: Tensor, device: torch.device) -> None:
-    for other in sources[1:]:
-        first, second = (_read_shard(source, tensor, device) for source in (sources[0], other))
-        if not bool(((first == second) | (first.isnan() & second.isnan())).all()):
-            raise ShardingError(
-                f"{sources[0].name} and {other.name} are one tensor in the model but differ in the "
-                "checkpoint. Build the model without the tie (in transformers, tie_word_embeddings=False)."
-            )
+def _check_tie(one: _Source, other: _Source, device: torch.device) -> None:
+    (_, first), (_, second) = _read([one, other], device)
+    if not bool(((first == second) | (first.isnan() & second.isnan())).all()):
+        raise ShardingError(
+            f"{one.conversion.inputs[0]} and {other.conversion.inputs[0]} are one tensor in the model but differ in "
+            "the checkpoint. Build the model without the tie (in transformers, tie_word_embeddings=False)."
+        )
 
 
-def _read_shard(source: Stored, tensor: Tensor, device: torch.device) -> Tensor:
-    with source.open() as reader:
-        return _cut(source.name, reader, source.dtype, tensor, device)
+def _read(sources: Iterable[_Source], device: torch.device) -> Iterator[tuple[Tensor, Tensor]]:
+    """Each one's tensor, with its shard."""
+    for (conversion, stored), group in itertools.groupby(sources, lambda one: (one.conversion, one.stored)):
+        made = conversion.apply({name: stored[name] for name in conversion.inputs})
+        for source in group:
+            yield source.tensor, _cut(source.name, made[source.name], source.tensor, device)
+        del made
 
 
-def _cut(name: str, whole: Any, dtype: torch.dtype, tensor: Tensor, device: torch.device) -> Tensor:
-    """This rank's shard of `whole`, a tensor or a file's reader of `dtype`, in the dtype of `tensor`."""
+def _cut(name: str, whole: Stored | Tensor, tensor: Tensor, device: torch.device) -> Tensor:
+    """This rank's shard of `whole`, in the dtype of `tensor`."""
     if (packed := shards.packing_of(tensor)) is not None:
         return shards.cut(_quantized(name, whole[...].to(device), packed), tensor, shards.allocate(tensor, device))
-    if not casts.narrows(dtype, tensor.dtype):
+    if not casts.narrows(whole.dtype, tensor.dtype):
         return shards.cut(whole, tensor, shards.allocate(tensor, device))
-    values = shards.cut(whole, tensor, shards.allocate(tensor, torch.device("cpu"), dtype))
+    values = shards.cut(whole, tensor, shards.allocate(tensor, torch.device("cpu"), whole.dtype))
     casts.check_range(name, values, tensor.dtype)
     return shards.allocate(tensor, device).copy_(values)
 
@@ -229,21 +216,3 @@ def _quantized(name: str, weight: Tensor, packed: Packed) -> Tensor:
             f"The library that quantized {name} cannot fill it from a plain tensor: {error}. Load the model, then "
             f"quantize it, then shard it."
         ) from error
-
-
-def _read_whole(source: Stored) -> Tensor:
-    with source.open() as reader:
-        return reader[...]
-
-
-def _read(plan: _Plan, ids: set[int], device: torch.device) -> Iterator[tuple[Tensor, Tensor]]:
-    """Each tensor that has one of these ids, with its shard."""
-    for source, tensor in plan.copies:
-        if id(tensor) in ids:
-            yield tensor, _read_shard(source, tensor, device)
-    for conversion, names in plan.conversions:
-        if wanted := [(name, t) for name in names for t in plan.targets.get(name, ()) if id(t) in ids]:
-            made = conversion.apply({name: _read_whole(plan.stored[name]) for name in conversion.inputs})
-            for name, tensor in wanted:
-                yield tensor, _cut(name, made[name], made[name].dtype, tensor, device)
-            del made

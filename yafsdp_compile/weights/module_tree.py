@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 from dataclasses import dataclass
 from typing import Any
@@ -11,6 +11,7 @@ from torch import Tensor, nn
 
 from yafsdp_compile import _torch
 from yafsdp_compile.errors import ShardingError
+from yafsdp_compile.names import listing
 
 
 @dataclass(frozen=True, eq=False)
@@ -52,12 +53,14 @@ def saved_tensors(model: nn.Module) -> dict[str, Tensor]:
     return state
 
 
+def require_values(state: Mapping[str, Any]) -> None:
+    if empty := [name for name, value in state.items() if isinstance(value, Tensor) and value.is_meta]:
+        raise ShardingError(f"These are on the meta device: {listing(empty)}. Call initialize() or load() first.")
+
+
 def children_first(module: nn.Module) -> list[nn.Module]:
     """The order of `Module.apply`, with a shared module listed once."""
-    order: dict[int, nn.Module] = {}
-    for child in module.children():
-        order.update((id(below), below) for below in children_first(child))
-    return [*order.values(), module]
+    return [*dict.fromkeys(below for child in module.children() for below in children_first(child)), module]
 
 
 @contextmanager

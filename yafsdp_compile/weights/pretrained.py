@@ -27,11 +27,12 @@ class Conversion:
     """Computes tensors under one set of names from others, such as a layer's fused experts from each one."""
 
     inputs: list[str]
-    apply: Callable[[dict[str, Tensor]], dict[str, Tensor]]
+    apply: Callable[[dict[str, Any]], dict[str, Any]]
 
 
-def renaming(stored: str, name: str) -> Conversion:
-    return Conversion([name], lambda tensors: {stored: tensors[name]})
+def renaming(old: str, new: str) -> Conversion:
+    """It passes a tensor in a file on unread, so that each rank can read just its shard."""
+    return Conversion([old], lambda tensors: {new: tensors[old]})
 
 
 def is_pretrained(module: nn.Module) -> bool:
@@ -60,12 +61,10 @@ def borrowed_names(model: nn.Module) -> set[str]:
     }
 
 
-def from_checkpoint(
-    model: Any, stored: Iterable[str], names: Collection[str]
-) -> tuple[list[tuple[str, str]], list[Conversion]]:
-    """How `from_pretrained` gets `names` from `stored`: (stored name, model's name) pairs and conversions."""
+def from_checkpoint(model: Any, stored: Iterable[str], names: Collection[str]) -> list[Conversion]:
+    """How `from_pretrained` gets `names` from `stored`."""
     if not is_pretrained(model):
-        return [(name, name) for name in stored], []
+        return [renaming(name, name) for name in stored]
     from transformers.conversion_mapping import get_model_conversion_mapping
     from transformers.core_model_loading import dot_natural_key, rename_source_key
 
@@ -79,11 +78,11 @@ def from_checkpoint(
         if target not in known:
             target, pattern = rename_source_key(name, [], [], prefix, known)
         if pattern is None:
-            renamed.append((name, target))
+            renamed.append(renaming(name, target))
         else:
             groups[target][name] = pattern
     by_pattern = {pattern: converter for converter in converters for pattern in converter.source_patterns}
-    return renamed, [
+    return renamed + [
         Conversion(list(group), partial(_convert, model, by_pattern[next(iter(group.values()))], to, group))
         for to, group in groups.items()
     ]
@@ -97,11 +96,11 @@ def _by_kind(transforms: list[Any]) -> tuple[list[Any], list[Any]]:
 
 
 def _convert(
-    model: Any, converter: Any, target: str, patterns: dict[str, str], tensors: dict[str, Tensor]
+    model: Any, converter: Any, target: str, patterns: dict[str, str], tensors: dict[str, Any]
 ) -> dict[str, Tensor]:
     converter = copy.deepcopy(converter)
     for name, pattern in patterns.items():
-        converter.add_tensor(target, name, pattern, tensors.pop(name))
+        converter.add_tensor(target, name, pattern, tensors.pop(name)[...])
     try:
         converted = converter.convert(target, model=model, config=model.config)
     except (RuntimeError, ValueError) as error:
@@ -125,10 +124,10 @@ def may_be_missing(model: Any, name: str) -> bool:
     return name in (model._keys_to_ignore_on_save or ()) or any(re.search(p, name) for p in patterns)
 
 
-def to_checkpoint(model: Any, state: Mapping[str, Tensor]) -> tuple[list[tuple[str, str]], list[Conversion]]:
-    """How `save_pretrained` stores `state`: (stored name, model's name) pairs and conversions."""
+def to_checkpoint(model: Any, state: Mapping[str, Tensor]) -> list[Conversion]:
+    """How `save_pretrained` stores `state`."""
     if not is_pretrained(model):
-        return [(name, name) for name in state], []
+        return [renaming(name, name) for name in state]
     from transformers.conversion_mapping import get_model_conversion_mapping
     from transformers.core_model_loading import rename_source_key, revert_weight_conversion
 
@@ -151,13 +150,13 @@ def to_checkpoint(model: Any, state: Mapping[str, Tensor]) -> tuple[list[tuple[s
             groups[target].append(name)
     conversions = [Conversion(group, partial(revert_weight_conversion, model)) for group in groups.values()]
     converted = {name for c in conversions for name in c.apply({name: hollow[name] for name in c.inputs})}
-    renamed = [(to, name_of[id(t)]) for to, t in expected.items() if to not in converted and id(t) in name_of]
-    if odd := expected.keys() ^ (converted | {name for name, _ in renamed}):
+    renamed = {to: name_of[id(t)] for to, t in expected.items() if to not in converted and id(t) in name_of}
+    if odd := expected.keys() ^ (converted | renamed.keys()):
         raise ShardingError(
             f"transformers cannot convert {listing(sorted(odd))} without the whole model. "
             "Call save_pretrained inside `with yafsdp_compile.unsharded(model):`."
         )
-    return renamed, conversions
+    return [renaming(name, to) for to, name in renamed.items()] + conversions
 
 
 def hollow_copies(state: Mapping[str, Any]) -> dict[str, Tensor]:

@@ -2,14 +2,17 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager
+from contextvars import ContextVar
+from types import SimpleNamespace
 from typing import Any, TypeVar
 
 import torch
 import torch.distributed as dist
 from torch import Tensor
 
+from yafsdp_compile.distributed import meetings
 from yafsdp_compile.distributed.meetings import Intent, agree, digest
 from yafsdp_compile.distributed.process_groups import world_side_group
 from yafsdp_compile.errors import RankMismatchError, ShardingError
@@ -17,13 +20,18 @@ from yafsdp_compile.sharding.device_mesh import has_other_ranks
 
 T = TypeVar("T")
 
+# A thread sets one that holds all ranks, since its collectives must not mix with those of training.
+own_group: ContextVar[dist.ProcessGroup | None] = ContextVar("own_group", default=None)
+
 
 class _LostRankError(ShardingError):
     """A collective failed, so the ranks can no longer tell each other anything."""
 
 
 def rank() -> int:
-    return dist.get_rank() if dist.is_initialized() else 0
+    # A thread may outlive the default group, and must not then take itself for the first.
+    group = own_group.get() or dist.group.WORLD
+    return group.rank() if group else 0
 
 
 def count() -> int:
@@ -49,19 +57,21 @@ def collective() -> Iterator[None]:
 
 
 @contextmanager
-def if_rank_is_lost(state: str) -> Iterator[None]:
-    """Says how things stand if a collective in the block fails. The innermost block has the word."""
+def if_rank_is_lost(heading: str) -> Iterator[SimpleNamespace]:
+    """Says how things stand if a collective in the block fails. The block may change that `heading` as it goes."""
+    state = SimpleNamespace(heading=heading)
     try:
-        yield
+        yield state
     except _LostRankError as error:
-        raise ShardingError(f"{state} {error}") from error.__cause__
+        raise ShardingError(f"{state.heading} {error}") from error.__cause__
 
 
 def _is_alone() -> bool:
+    is_alone = own_group.get() is None and not dist.is_initialized()
     # Each rank would take itself for the first, with its own seed and its own copy of every file.
-    if not dist.is_initialized() and has_other_ranks():
+    if is_alone and has_other_ranks():
         raise ShardingError("There is no process group yet. Call yafsdp_compile.shard(model) first.")
-    return not dist.is_initialized()
+    return is_alone
 
 
 def meet(intent: Intent, vote: bool = False, remedy: str = "Save and load on every rank.") -> bool:
@@ -69,63 +79,47 @@ def meet(intent: Intent, vote: bool = False, remedy: str = "Save and load on eve
     if _is_alone():
         return vote
     with collective():
-        return bool(agree(world_side_group(), digest(intent), lambda: intent, remedy, [vote])[0])
+        return bool(agree(own_group.get() or world_side_group(), digest(intent), lambda: intent, remedy, [vote])[0])
 
 
 def from_each(value: T) -> list[T]:
     if _is_alone():
         return [value]
-    values: list[Any] = [None] * dist.get_world_size()
     with collective():
-        dist.all_gather_object(values, value)
-    return values
+        return meetings.from_each(own_group.get() or dist.group.WORLD, value)  # type: ignore[arg-type]
 
 
 def from_first(value: T) -> T:
     values = [value]
     if not _is_alone():
         with collective():
-            dist.broadcast_object_list(values, 0)
+            dist.broadcast_object_list(values, 0, own_group.get())
     return values[0]
 
 
-class PendingError:
-    """Holds back this rank's first error until `share`, so that collectives in between still pair up."""
-
-    def __init__(self, heading: str) -> None:
-        self.heading = heading
-        self.error: Exception | None = None
-
-    @contextmanager
-    def watch(self) -> Iterator[None]:
+@contextmanager
+def together(heading: str) -> Iterator[SimpleNamespace]:
+    """An error in the block, on any rank, is raised on all of them. It is an `if_rank_is_lost` too."""
+    cause = own = None
+    with if_rank_is_lost(heading) as state:
         try:
-            yield
+            yield state
         except _LostRankError:
             raise
         except Exception as error:
-            self.error = self.error or error
-
-    def share(self) -> None:
-        """Raises on all ranks if any has failed."""
-        own = None
-        if self.error is not None:
-            kind = "" if isinstance(self.error, ShardingError) else f"{type(self.error).__name__}: "
-            own = f"{kind}{self.error}"
+            cause, own = error, str(error) if isinstance(error, ShardingError) else f"{type(error).__name__}: {error}"
         messages = from_each(own) if meet({"about to run": "a step of saving or loading"}, own is not None) else []
-        for number, message in enumerate(messages):
-            if message is not None:
-                where = "" if len(messages) == messages.count(message) else f"On rank {number}: "
-                raise ShardingError(f"{self.heading} {where}{message}") from self.error
+    for number, message in enumerate(messages):
+        if message is not None:
+            where = "" if len(messages) == messages.count(message) else f"On rank {number}: "
+            raise ShardingError(f"{heading} {where}{message}") from cause
 
 
-@contextmanager
-def together(heading: str) -> Iterator[None]:
-    """An error in the block, on any rank, is raised on all of them."""
-    outcome = PendingError(heading)
-    with if_rank_is_lost(heading):
-        with outcome.watch():
-            yield
-        outcome.share()
+def on_first(heading: str, function: Callable[..., object], *args: Any) -> None:
+    """Rank 0 alone calls it. The others wait, and get its error too."""
+    with together(heading):
+        if is_first():
+            function(*args)
 
 
 def require_same(call: str, tensors: Mapping[str, Tensor], remedy: str = "") -> None:
@@ -135,6 +129,6 @@ def require_same(call: str, tensors: Mapping[str, Tensor], remedy: str = "") -> 
     meet({"about to run": f"{call}()", "tensors": lines}, remedy=remedy)
 
 
-def barrier(heading: str) -> None:
+def barrier(heading: str, step: str) -> None:
     with if_rank_is_lost(heading):
-        meet({"about to run": "a step of saving"})
+        meet({"about to run": step})

@@ -31,8 +31,11 @@ def device_of(model: nn.Module) -> torch.device:
             "Call yafsdp_compile.shard(model) first."
         )
     # A single process has no mesh, and its shards are plain tensors.
-    accelerator = torch.accelerator.current_accelerator() if torch.accelerator.is_available() else None
-    return real[0] if real else torch.empty(0, device=accelerator or "cpu").device
+    return real[0] if real else torch.empty(0, device=default_device()).device
+
+
+def default_device() -> torch.device:
+    return torch.accelerator.current_accelerator(check_available=True) or torch.device("cpu")
 
 
 def packing_of(tensor: Tensor) -> Packed | None:
@@ -56,7 +59,7 @@ def allocate(like: Tensor, device: torch.device, dtype: torch.dtype | None = Non
 
 
 def cut(source: Any, like: Tensor, shard: Tensor) -> Tensor:
-    """Copies this rank's part of `like` from `source`, a whole tensor or a file's reader, into `shard`."""
+    """Copies this rank's part of `like` from `source`, a whole tensor in memory or in a file, into `shard`."""
     if like.ndim == 0:
         return shard.copy_(source[...])
     if shard.numel():

@@ -17,7 +17,7 @@ from torch.distributed.tensor import DTensor, Partial, Replicate, Shard
 from yafsdp_compile import _torch
 from yafsdp_compile.errors import ShardingError
 from yafsdp_compile.sharding.sharded_tensor import adopt
-from yafsdp_compile.weights import outlines, ranks, shards
+from yafsdp_compile.weights import pickling, ranks, shards
 from yafsdp_compile.weights.state_writer import METADATA, RANKS, owner_of
 
 
@@ -55,12 +55,13 @@ class Checkpoint:
 
     def state(self, name: str, targets: Mapping[str, Tensor] | None = None, rank: int | None = None) -> Any:
         """Its items that have `targets` are read into those, which spares the memory for a second copy."""
-        places = {key: one for key, path in self.paths.items() if (one := _target(path, name, targets)) is not None}
+        by_path = {(name, item): target for item, target in (targets or {}).items()}
+        places = {key: by_path[path] for key, path in self.paths.items() if path in by_path}
         if not self.has_outlines:
             return self.under((name,), places)
         rank = self.rank if rank is None else rank
         outline = self.value(self._key(f"{RANKS}.outline.{name}", rank))
-        return outlines.loads(outline, lambda one: self.tensor(one, rank, places.get(one.source)))  # type: ignore[arg-type]
+        return pickling.loads(outline, lambda one: self.tensor(one, rank, places.get(one.source)))  # type: ignore[arg-type]
 
     def under(self, prefix: tuple[Any, ...], places: Mapping[str, Tensor] | None = None) -> Any:
         """Puts together what the entries' paths tell, which is dicts with strings for keys, and lists."""
@@ -68,7 +69,7 @@ class Checkpoint:
         flat = {
             key: self.value(key)
             if self.shape(key) is None
-            else self.tensor(outlines.Reference(key, owner_of(self.paths[key])), 0, (places or {}).get(key))
+            else self.tensor(pickling.Reference(key, owner_of(self.paths[key])), 0, (places or {}).get(key))
             for key in paths
         }
         return _torch.checkpoints.unflatten(flat, paths).get("", {})
@@ -78,16 +79,16 @@ class Checkpoint:
         try:
             with (self._folder / place.relative_path).open("rb") as file:
                 file.seek(place.offset)
-                return outlines.unpickled(file.read(place.length))
+                return pickling.unpickled(file.read(place.length))
         except torch.OutOfMemoryError:
             raise
         except (OSError, EOFError, RuntimeError, ValueError, pickle.UnpicklingError) as error:
             raise ShardingError(f"{place.relative_path} is missing or damaged, at {key}: {error!r}") from error
 
-    def tensor(self, reference: outlines.Reference, rank: int, target: Tensor | None = None) -> Tensor:
-        device = (not reference.is_cpu and torch.accelerator.current_accelerator(check_available=True)) or "cpu"
+    def tensor(self, reference: pickling.Reference, rank: int, target: Tensor | None = None) -> Tensor:
+        device = "cpu" if reference.is_cpu else shards.default_device()
         if isinstance(reference.source, bytes):
-            found = outlines.unpickled(reference.source).to(device)
+            found = pickling.unpickled(reference.source).to(device)
         elif target is not None and target.shape == self.shape(key := self._key(reference.source, rank)):
             return self._fill(key, target, is_new=False)
         else:
@@ -106,7 +107,7 @@ class Checkpoint:
         kinds = reference.placements if len(reference.placements) == mesh.ndim else [None] * mesh.ndim
         if str in map(type, kinds) and (self.count, reference.mesh_shape) == (ranks.count(), tuple(mesh.shape)):
             placements = [Partial(one) if isinstance(one, str) else _cut(one) for one in kinds]
-            term = self.tensor(outlines.Reference(f"{RANKS}.term.{reference.source}", is_cpu=reference.is_cpu), rank)
+            term = self.tensor(pickling.Reference(f"{RANKS}.term.{reference.source}", is_cpu=reference.is_cpu), rank)
             return adopt(DTensor.from_local(term, mesh, placements, shape=form.shape, stride=form.stride()))
         empty = dtensors.empty(form.shape, dtype=form.dtype, device_mesh=mesh, placements=[*map(_cut, kinds)])
         return adopt(self._fill(key, empty))
@@ -141,10 +142,6 @@ class Checkpoint:
 
     def _key(self, key: str, rank: int) -> str:
         return self._own.get((rank, key), key)
-
-
-def _target(path: tuple[Any, ...], name: str, targets: Mapping[str, Tensor] | None) -> Tensor | None:
-    return targets.get(path[1]) if targets and len(path) == 2 and path[0] == name else None
 
 
 def _cut(dim: object) -> Shard | Replicate:

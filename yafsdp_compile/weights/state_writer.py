@@ -12,11 +12,14 @@ The files lie in a folder of their own, so one rename of `.metadata`, which poin
 
 from __future__ import annotations
 
+import contextlib
+import contextvars
 import copy
 import dataclasses
+import functools
 import pickle
 import uuid
-from collections import Counter
+from collections import ChainMap, Counter
 from collections.abc import Mapping
 from concurrent.futures import Future, ThreadPoolExecutor
 from pathlib import Path
@@ -31,12 +34,13 @@ from torch.distributed.tensor import DTensor, Partial, Replicate, Shard
 
 from yafsdp_compile import _torch
 from yafsdp_compile.errors import ShardingError
-from yafsdp_compile.weights import atomic, copies, outlines, ranks
+from yafsdp_compile.weights import atomic, digests, module_tree, pickling, ranks
 
 METADATA, RANKS = ".metadata", "ranks"
 _SHARDS = "yafsdp-shards-"
 # The files of the second kind are those of a checkpoint that torch itself wrote there.
-_CHECKPOINT = atomic.Contents(".yafsdp-save", lambda at: [*at.glob(f"{_SHARDS}*"), *at.glob("__*_*.distcp")])
+_CHECKPOINT = atomic.Contents.matching(".yafsdp-save", f"{_SHARDS}*", "__*_*.distcp")
+_Paths = dict[str, tuple[Any, ...]]
 
 # One thread, so that saves end in the order in which they were started. Python waits for it at exit.
 _thread = ThreadPoolExecutor(1, "yafsdp-save")
@@ -57,7 +61,7 @@ class Entries:
         shards = [(name, one) for name, one in reversed([*parameters.items()]) if isinstance(one, DTensor)]
         self._likes = {key: name for name, one in shards for key in (_form(one), one.device_mesh)}
         self._values: dict[str, Any] = {}
-        self._paths: dict[str, tuple[Any, ...]] = {}
+        self._paths: _Paths = {}
         # The state that each entry belongs to. Those without one are rank 0's, for other readers.
         self._states: dict[str, str] = {}
         self._names: list[str] = []
@@ -70,23 +74,23 @@ class Entries:
                 keys.setdefault(id(leaf), self._put(path, leaf, name))
                 owners.setdefault(id(leaf), owner_of(path))
             elif shown is not None:
-                inside = outlines.tensors_in(leaf)
+                inside = pickling.tensors_in(leaf)
                 owners |= {id(one): owner_of(path) for one in inside}
                 if not isinstance(leaf, Tensor) and not any(isinstance(one, DTensor) for one in inside):
                     self._put(path, leaf, None)
 
-        def refer(tensor: Tensor) -> outlines.Reference:
+        def refer(tensor: Tensor) -> pickling.Reference:
             source: str | bytes | None = keys.get(id(tensor))
             if not _fits_format(tensor):
-                source = outlines.pickled(tensor.detach().cpu())
+                source = pickling.pickled(tensor.detach().cpu())
             elif source is None:
                 # Ranks may have different numbers of plain tensors, and must still agree on the keys of shards.
                 counts[kind := "shard" if isinstance(tensor, DTensor) else "tensor"] += 1
                 source = self._put((RANKS, kind, name, str(counts[kind])), tensor, name)
             flags = tensor.is_cpu, tensor.requires_grad, isinstance(tensor, nn.Parameter)
-            return outlines.Reference(source, *self._layout(name, tensor, owners.get(id(tensor))), *flags)
+            return pickling.Reference(source, *self._layout(name, tensor, owners.get(id(tensor))), *flags)
 
-        self._put((RANKS, "outline", name), outlines.dumps(state, refer), name)
+        self._put((RANKS, "outline", name), pickling.dumps(state, refer), name)
 
     def add_value(self, name: str, value: Any) -> None:
         self.add(name, value, value if isinstance(value, (int, float, str)) else None)
@@ -96,8 +100,7 @@ class Entries:
         key = ".".join(map(str, path))
         while key in self._values:
             key, path = f"{key}'", (*path[:-1], f"{path[-1]}'")
-        if isinstance(value, Tensor) and value.is_meta:
-            raise ShardingError(f"{key} is on the meta device. Call initialize() or load() first.")
+        module_tree.require_values({key: value})
         self._values[key], self._paths[key] = value, path
         if state is not None:
             self._states[key] = state
@@ -121,11 +124,11 @@ class Entries:
     @torch.no_grad()
     def save(self, folder: Path, background: bool = False) -> Future[None] | None:
         """Call it on all ranks. In the `background`, it returns once the state has been copied to host memory."""
-        heading = f"Could not save to {folder}."
+        heading = atomic.unchanged(folder)
         finish_saving()
         with ranks.if_rank_is_lost(heading):
             shards = dict(sorted((key, one) for key, one in self._values.items() if isinstance(one, DTensor)))
-            copies.require_one_model("save_checkpoint", {**self._parameters, **shards})
+            digests.require_one_model("save_checkpoint", {**self._parameters, **shards})
             with ranks.collective():
                 for key, tensor in shards.items():
                     self._settle(key, tensor)
@@ -134,17 +137,16 @@ class Entries:
             values, paths = self._own_share(heading)
             with ranks.together(heading):
                 values = {key: _snapshot(one) for key, one in values.items()} if background else values
-                if ranks.is_first():
-                    _remove_unused_shards(folder)
-            name = _SHARDS + ranks.from_first(uuid.uuid4().hex[:12])
-        group = _own_group()
-        writer = _Writer(atomic.Staging.on_all_ranks(folder, _CHECKPOINT, folder.parent, heading), name)
+        ranks.on_first(heading, _remove_unused_shards, folder)
+        if dist.is_initialized() and dist.group.WORLD not in _groups:
+            _groups[dist.group.WORLD] = dist.new_group(backend="gloo")
+        (context := contextvars.copy_context()).run(ranks.own_group.set, _groups.get(dist.group.WORLD))
+        # The save begins here, so that a wrong path is refused at once.
+        place = (ending := contextlib.ExitStack()).enter_context(atomic.staged(folder, _CHECKPOINT))
+        write = functools.partial(context.run, _write, values, paths, place, ending, heading, background)
         if not background:
-            writer.save(values, paths, group)
-            return None
-        # Its copies are on the host already.
-        writer.per_thread_copy_ahead = 0
-        _unchecked.append(_thread.submit(writer.save, values, paths, group))
+            return write()
+        _unchecked.append(_thread.submit(write))
         return _unchecked[-1]
 
     def _settle(self, key: str, tensor: DTensor) -> None:
@@ -156,16 +158,16 @@ class Entries:
         elif all(one.is_replicate() for one in placements):
             self._values[key] = local
 
-    def _own_share(self, heading: str) -> tuple[dict[str, Any], dict[str, tuple[Any, ...]]]:
+    def _own_share(self, heading: str) -> tuple[dict[str, Any], _Paths]:
         """Each rank writes its shards. Rank 0 writes all else, and the others only what they have unlike it."""
         shards = {key: one for key, one in self._values.items() if isinstance(one, DTensor)}
         with ranks.together(heading):
             compared = [key for key in self._states if key not in shards and ranks.count() > 1]
-            digests = {key: copies.digest(self._values[key]) for key in compared}
-        first, rank = ranks.from_first(digests), str(ranks.rank())
+            found = {key: digests.digest(self._values[key]) for key in compared}
+        first, rank = ranks.from_first(found), str(ranks.rank())
         if ranks.is_first():
             return self._values, self._paths
-        own = {(RANKS, "own", rank, self._states[key], key) for key in digests if digests[key] != first.get(key)}
+        own = {(RANKS, "own", rank, self._states[key], key) for key in found if found[key] != first.get(key)}
         paths = {".".join(path): path for path in sorted(own)}
         return shards | {key: self._values[path[-1]] for key, path in paths.items()}, paths
 
@@ -187,7 +189,7 @@ def _fits_format(tensor: Tensor) -> bool:
 def _snapshot(value: Any) -> Any:
     if isinstance(value, DTensor):
         return _torch.distributed.wrap_as(_snapshot(_torch.distributed.local_tensor(value)), value, value.placements)
-    return copies.on_host(value) if isinstance(value, Tensor) else copy.deepcopy(value)
+    return digests.on_host(value) if isinstance(value, Tensor) else copy.deepcopy(value)
 
 
 def _remove_unused_shards(folder: Path) -> None:
@@ -198,51 +200,32 @@ def _remove_unused_shards(folder: Path) -> None:
             atomic.remove(shards)
 
 
-def _own_group() -> Any:
-    """A thread's collectives must not mix with those of training."""
-    if dist.is_initialized() and dist.group.WORLD not in _groups:
-        _groups[dist.group.WORLD] = dist.new_group(backend="gloo")
-    return _groups.get(dist.group.WORLD)
-
-
-class _CommitError(Exception):
-    pass
-
-
-class _Writer(dcp.FileSystemWriter):
-    def __init__(self, staging: atomic.Staging, name: str) -> None:
-        super().__init__(staging.place / name, sync_files=True)
-        self._staging, self._name = staging, name
-
-    def save(self, values: dict[str, Any], paths: dict[str, tuple[Any, ...]], group: Any) -> None:
-        self._paths, heading = paths, f"Could not save to {self._staging.folder}, which holds"
-        either = f"{heading} either the earlier checkpoint or the new one, whole."
+def _write(
+    values: dict[str, Any], paths: _Paths, place: Path, ending: contextlib.ExitStack, heading: str, is_on_host: bool
+) -> None:
+    with ending:
+        shards, group = place / (_SHARDS + ranks.from_first(uuid.uuid4().hex[:12])), ranks.own_group.get()
+        writer = dcp.FileSystemWriter(shards, sync_files=True)
+        if is_on_host:
+            writer.per_thread_copy_ahead = 0
         try:
-            dcp.save(values, storage_writer=self, process_group=group, no_dist=group is None)
+            with ranks.collective():
+                dcp.save(values, storage_writer=writer, process_group=group, no_dist=group is None)
         except CheckpointException as error:
-            # Every rank has stopped writing, and a full disk needs the room back.
-            self._staging.discard()
             rank, (cause, _) = min(error.failures.items())
-            state = either if isinstance(cause, _CommitError) else f"{heading} what it did before."
-            raise ShardingError(f"{state} On rank {rank}: {cause!r}") from error
-        except RuntimeError as error:
-            raise ShardingError(f"{either} Most likely another rank has died: {error}") from error
+            raise ShardingError(f"{heading} On rank {rank}: {cause!r}") from error
+        others = ranks.from_each({} if ranks.is_first() else paths)
+        ranks.on_first(heading, _lift_metadata, shards, dict(ChainMap(paths, *others)))
 
-    def prepare_local_plan(self, plan: Any) -> Any:
-        return dataclasses.replace(super().prepare_local_plan(plan), planner_data=self._paths)
 
-    def finish(self, metadata: Any, results: Any) -> None:
-        """It runs on rank 0, once all have written."""
-        super().finish(metadata, results)
-        places = metadata.storage_data
-        if not all(Path(self.path, file).is_file() for file in {one.relative_path for one in places.values()}):
-            raise ShardingError("Ranks have written to different folders. Pass one on a file system that all share.")
-        for key, place in places.items():
-            places[key] = dataclasses.replace(place, relative_path=f"{self._name}/{place.relative_path}")
-        Path(self.path, METADATA).unlink()
-        atomic.flush(Path(self.path))
-        (self._staging.place / METADATA).write_bytes(pickle.dumps(metadata))
-        try:
-            self._staging.commit()
-        except OSError as error:
-            raise _CommitError(error) from error
+def _lift_metadata(shards: Path, paths: _Paths) -> None:
+    """Moves it from the folder of the `shards` to the one above, and gives it the path to each entry."""
+    metadata = dcp.FileSystemReader(shards).read_metadata()
+    metadata.planner_data, places = paths, metadata.storage_data
+    if not all((shards / file).is_file() for file in {one.relative_path for one in places.values()}):
+        raise ShardingError("Ranks have written to different folders. Pass one on a file system that all share.")
+    for key, place in places.items():
+        places[key] = dataclasses.replace(place, relative_path=f"{shards.name}/{place.relative_path}")
+    (shards / METADATA).unlink()
+    atomic.flush(shards)
+    (shards.parent / METADATA).write_bytes(pickle.dumps(metadata))

@@ -8,10 +8,8 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from yafsdp_compile.errors import ShardingError
-from yafsdp_compile.names import listing
 from yafsdp_compile.sharding.full_parameters import Wanted, gathered
-from yafsdp_compile.weights import adapters, lora, module_tree, pretrained, ranks, shards
+from yafsdp_compile.weights import adapters, module_tree, pretrained, ranks, shards
 from yafsdp_compile.weights.pretrained import Conversion
 
 
@@ -36,13 +34,11 @@ def full_weights(
     with module_tree.unwrapped(model) as model:
         ranks.require_same("full_weights", module_tree.distinct_tensors(model))
         base, targets = adapters.base_state(model, module_tree.saved_tensors(model))
-        state = {name: lora.choose(model, tensors, merge_lora) for name, tensors in targets.items()}
-        if empty := [name for name, tensor in state.items() if tensor.is_meta]:
-            raise ShardingError(f"These are on the meta device: {listing(empty)}. Call initialize() or load() first.")
-        merges = lora.merges(model) if merge_lora else {}
+        state = {name: adapters.choose(model, tensors, merge_lora) for name, tensors in targets.items()}
+        module_tree.require_values(state)
+        merges = adapters.merges(model) if merge_lora else {}
         hollows = {id(tensor): shards.as_stored(tensor) for tensor in state.values()}
-        renamed, conversions = pretrained.to_checkpoint(base, {name: hollows[id(one)] for name, one in state.items()})
-    conversions = [*(pretrained.renaming(*pair) for pair in renamed), *conversions]
+        conversions = pretrained.to_checkpoint(base, {name: hollows[id(one)] for name, one in state.items()})
     return _on_callers_streams(_stream(conversions, state, merges, dtype, bucket_bytes), shards.device_of(base))
 
 
@@ -70,7 +66,7 @@ def _on_callers_streams(items: Iterator[tuple[str, Tensor]], device: torch.devic
 def _stream(
     conversions: list[Conversion],
     state: dict[str, Tensor],
-    merges: dict[int, lora.Merge],
+    merges: dict[int, adapters.Merge],
     dtype: torch.dtype | None,
     bucket_bytes: int,
 ) -> Iterator[tuple[str, Tensor]]:
@@ -80,12 +76,9 @@ def _stream(
 
     def wanted(tensor: Tensor) -> list[Wanted]:
         # A sum is rounded once, after the adapters are added.
-        merge = merges.get(id(tensor))
-        return (
-            [Wanted(one, one.dtype) for one in (tensor, *merge.factors)]
-            if merge
-            else [Wanted(tensor, final(tensor, tensor))]
-        )
+        if (merge := merges.get(id(tensor))) is not None:
+            return [Wanted(one, one.dtype) for one in (tensor, *merge.factors)]
+        return [Wanted(tensor, final(tensor, tensor))]
 
     def arrival(tensor: Tensor) -> Tensor:
         weight = next(arriving)

@@ -11,7 +11,7 @@ from torch import nn
 
 from tests.weights.models import assert_same, on_cpu, on_meta, plain, refusal, whole
 from yafsdp_compile.testing import run_ranks
-from yafsdp_compile.weights import copies, export, folders, load
+from yafsdp_compile.weights import digests, export, load, weight_files
 from yafsdp_compile.weights.loading import restore
 
 safetensors = pytest.importorskip("safetensors.torch")
@@ -61,7 +61,7 @@ def test_other_values_at_one_path_are_refused_and_equal_ones_load(tmp_path):
 
 
 def _load_shared(folder):
-    with mock.patch.object(copies, "_hash", side_effect=AssertionError):
+    with mock.patch.object(digests, "_hash", side_effect=AssertionError):
         load(model := on_meta(_net), folder)
     return whole(model)
 
@@ -91,7 +91,7 @@ def test_no_adapter_is_restored_if_the_last_one_differs(tmp_path):
     pytest.importorskip("peft")
     for rank in range(2):
         export(plain(_two_adapters, seed=1 + rank), tmp_path / str(rank))
-    shutil.copy(tmp_path / "0" / folders.ADAPTER_WEIGHTS, tmp_path / "1")
+    shutil.copy(tmp_path / "0" / weight_files.ADAPTER_WEIGHTS, tmp_path / "1")
     for *messages, untouched in run_ranks(_restore_own, 2, tmp_path):
         assert all("differ in base_model.model.0.lora_A.weight" in message for message in messages)
         assert_same(untouched, whole(plain(_two_adapters)))

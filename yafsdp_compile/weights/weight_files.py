@@ -6,8 +6,8 @@ import itertools
 import json
 import os
 import stat
-from collections.abc import Iterator
-from contextlib import contextmanager, suppress
+from collections.abc import Mapping
+from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
 from types import ModuleType
@@ -23,26 +23,8 @@ from yafsdp_compile.weights import atomic
 WEIGHTS = "model.safetensors"
 DIFFUSION_WEIGHTS = "diffusion_pytorch_model.safetensors"
 ADAPTER_WEIGHTS = "adapter_model.safetensors"
-_INDEX_SUFFIX = ".index.json"
-
-_DTYPES = {
-    "F64": torch.float64,
-    "F32": torch.float32,
-    "F16": torch.float16,
-    "BF16": torch.bfloat16,
-    "F8_E4M3": torch.float8_e4m3fn,
-    "F8_E5M2": torch.float8_e5m2,
-    "C64": torch.complex64,
-    "I64": torch.int64,
-    "I32": torch.int32,
-    "I16": torch.int16,
-    "I8": torch.int8,
-    "U64": torch.uint64,
-    "U32": torch.uint32,
-    "U16": torch.uint16,
-    "U8": torch.uint8,
-    "BOOL": torch.bool,
-}
+_INDEX = ".index.json"
+_READING_ORDER = WEIGHTS, WEIGHTS + _INDEX, DIFFUSION_WEIGHTS + _INDEX, DIFFUSION_WEIGHTS, ADAPTER_WEIGHTS
 
 
 def _safetensors() -> ModuleType:
@@ -62,12 +44,11 @@ class Stored:
     shape: tuple[int, ...]
     dtype: torch.dtype
 
-    @contextmanager
-    def open(self) -> Iterator[Any]:
-        """Indexing the result with slices reads just those."""
-        # Opened anew for each tensor, as the pages that were read stay mapped until the file is closed.
+    def __getitem__(self, index: Any) -> Tensor:
+        """Reads just these slices."""
+        # Opened anew each time, as the pages that were read stay mapped until the file is closed.
         with _safetensors().safe_open(self.file, "pt") as file:
-            yield file.get_slice(self.name)
+            return file.get_slice(self.name)[index]
 
 
 def locate(path: Path) -> Path:
@@ -79,20 +60,14 @@ def locate(path: Path) -> Path:
             f"{path} does not exist. For a model on the Hugging Face Hub, pass the folder that "
             "huggingface_hub.snapshot_download returns."
         )
-    for name in (
-        WEIGHTS,
-        WEIGHTS + _INDEX_SUFFIX,
-        DIFFUSION_WEIGHTS + _INDEX_SUFFIX,
-        DIFFUSION_WEIGHTS,
-        ADAPTER_WEIGHTS,
-    ):
+    for name in _READING_ORDER:
         if (path / name).is_file():
             return path / name
     found = listing(sorted(entry.name for entry in path.iterdir()))
     if (path / "model_index.json").is_file():
         raise ShardingError(f"{path} holds a whole pipeline: {found}. Pass the folder of one model in it.")
     raise ShardingError(
-        f"{path} has no {WEIGHTS} or {WEIGHTS}{_INDEX_SUFFIX}; it holds {found}. Give the path of a "
+        f"{path} has no {WEIGHTS} or {WEIGHTS}{_INDEX}; it holds {found}. Give the path of a "
         "safetensors file or index that has another name, or convert other formats with save_pretrained."
     )
 
@@ -125,9 +100,9 @@ def _header(path: Path) -> dict[str, Stored]:
             f"{path} is missing, cut short or not a safetensors file ({error}). Download or copy it again."
         ) from error
     for name, (_, dtype) in found.items():
-        if dtype not in _DTYPES:
+        if dtype not in safetensors.torch._TYPES:
             raise ShardingError(f"{name} in {path} is quantised ({dtype}). Use an unquantised checkpoint.")
-    return {name: Stored(path, name, shape, _DTYPES[dtype]) for name, (shape, dtype) in found.items()}
+    return {name: Stored(path, name, shape, safetensors.torch._TYPES[dtype]) for name, (shape, dtype) in found.items()}
 
 
 def _read_index(path: Path) -> dict[str, str]:
@@ -146,53 +121,64 @@ def _read_index(path: Path) -> dict[str, str]:
 
 
 class Writer:
-    """Writes `count` weights files out of sight, then switches the folder to them in one step."""
+    """Fills files of up to `file_bytes` in `place`, to replace the weights in `folder`. It holds one at a time."""
 
-    def __init__(self, folder: Path, weights_name: str, count: int) -> None:
-        _safetensors()
-        self._folder, self._single, self._index = folder, folder / weights_name, weights_name + _INDEX_SUFFIX
-        contents = atomic.Contents(f".yafsdp-{self._single.stem}", lambda _: self._earlier_files())
-        self.staging = atomic.Staging(folder, contents, None if folder.exists() else folder.parent)
-        self.staging.begin()
-        self._names = [weights_name] if count == 1 else self._unused_names(count)
-        self._unwritten = iter(self._names)
-        self._files: dict[str, str] = {}
-        self._bytes = 0
+    def __init__(self, place: Path, folder: Path, weights_name: str, file_bytes: float) -> None:
+        self._place, self._folder, self._weights_name, self._file_bytes = place, folder, weights_name, file_bytes
+        self._held: dict[str, Tensor] = {}
+        # The number of the file that each tensor is in.
+        self._numbers: dict[str, int] = {}
+        self._count = self._bytes = self._held_bytes = 0
 
-    def _earlier_files(self) -> list[Path]:
-        """The index must go before the files that it names, since diffusers prefers it to the single file."""
-        index = self._folder / self._index
-        others = (_files_of(one) for one in self._folder.glob("*" + _INDEX_SUFFIX) if one != index)
-        return [self._single, index, *(self._folder / name for name in _files_of(index).difference(*others))]
+    def add(self, tensors: Mapping[str, Tensor]) -> None:
+        size = sum(one.nbytes for one in tensors.values())
+        if self._held and self._held_bytes + size > self._file_bytes:
+            self._write()
+        self._bytes, self._held_bytes = self._bytes + size, self._held_bytes + size
+        for name, tensor in tensors.items():
+            # safetensors refuses tensors that share memory, as tied weights and split experts do.
+            self._held[name] = torch.empty(tensor.shape, dtype=tensor.dtype, device="cpu").copy_(tensor)
+            self._numbers[name] = self._count
 
-    def _unused_names(self, count: int) -> list[str]:
+    def close(self) -> None:
+        """Only now is it known how many files there are, which their names tell."""
+        self._write()
+        names = [self._weights_name] if self._count == 1 else self._unused_names()
+        for number, name in enumerate(names):
+            (self._place / str(number)).rename(self._place / name)
+        if self._count > 1:
+            files = {name: names[number] for name, number in self._numbers.items()}
+            index = json.dumps({"metadata": {"total_size": self._bytes}, "weight_map": files}, indent=2, sort_keys=True)
+            (self._place / (self._weights_name + _INDEX)).write_text(index + "\n")
+
+    def _write(self) -> None:
+        # safetensors renames a private temporary file over this one, which has the mode that new files get here.
+        (path := self._place / str(self._count)).touch()
+        mode = stat.S_IMODE(path.stat().st_mode)
+        _safetensors().torch.save_file(self._held, path, metadata={"format": "pt"})
+        # Not every file system has modes.
+        with suppress(OSError):
+            path.chmod(mode)
+        self._held, self._held_bytes, self._count = {}, 0, self._count + 1
+
+    def _unused_names(self) -> list[str]:
         """The previous export's files must stay as they are until the index stops naming them."""
         for version in itertools.count(1):
-            stem = self._single.stem + (f"-v{version}" if version > 1 else "")
-            names = [f"{stem}-{number:05}-of-{count:05}.safetensors" for number in range(1, count + 1)]
+            stem = Path(self._weights_name).stem + (f"-v{version}" if version > 1 else "")
+            names = [f"{stem}-{number:05}-of-{self._count:05}.safetensors" for number in range(1, self._count + 1)]
             if not any(os.path.lexists(self._folder / name) for name in names):
                 break
         return names
 
-    def write(self, tensors: dict[str, Tensor]) -> None:
-        name = next(self._unwritten)
-        path = self.staging.place / name
-        # safetensors renames a private temporary file over this one, which has the mode that new files get here.
-        path.touch()
-        mode = stat.S_IMODE(path.stat().st_mode)
-        _safetensors().torch.save_file(tensors, path, metadata={"format": "pt"})
-        # Not every file system has modes.
-        with suppress(OSError):
-            path.chmod(mode)
-        self._files.update(dict.fromkeys(tensors, name))
-        self._bytes += sum(tensor.nbytes for tensor in tensors.values())
 
-    def commit(self) -> None:
-        """Moves the weights, and whatever else was put in the staging's place, into the folder."""
-        if len(self._names) > 1:
-            index = {"metadata": {"total_size": self._bytes}, "weight_map": self._files}
-            (self.staging.place / self._index).write_text(json.dumps(index, indent=2, sort_keys=True) + "\n")
-        self.staging.commit()
+def exported(weights_name: str) -> atomic.Contents:
+    def files(folder: Path) -> list[Path]:
+        """The index must go before the files that it names, since diffusers prefers it to the single file."""
+        index = folder / (weights_name + _INDEX)
+        others = (_files_of(one) for one in folder.glob("*" + _INDEX) if one != index)
+        return [folder / weights_name, index, *(folder / name for name in _files_of(index).difference(*others))]
+
+    return atomic.Contents(f".yafsdp-{Path(weights_name).stem}", files)
 
 
 def _files_of(index: Path) -> set[str]:

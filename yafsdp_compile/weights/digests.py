@@ -16,8 +16,8 @@ from torch.distributed.tensor import DTensor
 
 from yafsdp_compile.errors import RankMismatchError
 from yafsdp_compile.names import listing
-from yafsdp_compile.weights import outlines, ranks
-from yafsdp_compile.weights.folders import Stored
+from yafsdp_compile.weights import pickling, ranks
+from yafsdp_compile.weights.weight_files import Stored
 
 _BLOCK_BYTES = 2**24
 _STAGES = "Save pipeline stages with torch.distributed.checkpoint, under keys that differ between the stages."
@@ -60,7 +60,7 @@ def on_host(tensor: Tensor) -> Tensor:
     """A copy with memory of its own, which `to` does not promise for a subclass."""
     if type(tensor := tensor.detach()) is Tensor:
         return tensor.to("cpu", copy=True)
-    return outlines.unpickled(outlines.pickled(tensor))
+    return pickling.unpickled(pickling.pickled(tensor))
 
 
 def require_same(heading: str, path: Path, stored: Mapping[str, Stored]) -> None:
