@@ -64,7 +64,7 @@ def under_the_trainer(root):
     strategy = integrations.LightningStrategy(**NO_INDUCTOR)
     quiet = {"logger": False, "enable_progress_bar": False, "enable_checkpointing": False}
     trainer = lightning.Trainer(strategy=strategy, max_steps=1, **quiet, **machine())
-    trainer.fit(task := Task(), [torch.ones(1, 2)])
+    trainer.fit(task := Task(), torch.utils.data.DataLoader(torch.ones(1, 2)))
 
     def save(path, number):
         task.on_save_checkpoint = lambda checkpoint: checkpoint.update(number=number)

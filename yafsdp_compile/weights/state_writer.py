@@ -143,10 +143,10 @@ class Entries:
         (context := contextvars.copy_context()).run(ranks.own_group.set, _groups.get(dist.group.WORLD))
         # The save begins here, so that a wrong path is refused at once.
         place = (ending := contextlib.ExitStack()).enter_context(atomic.staged(folder, _CHECKPOINT))
-        write = functools.partial(context.run, _write, values, paths, place, ending, heading, background)
+        write = functools.partial(_write, values, paths, place, ending, heading, background)
         if not background:
-            return write()
-        _unchecked.append(_thread.submit(write))
+            return context.run(write)
+        _unchecked.append(_thread.submit(lambda: context.run(write)))
         return _unchecked[-1]
 
     def _settle(self, key: str, tensor: DTensor) -> None:
