@@ -3,17 +3,21 @@
 from __future__ import annotations
 
 import contextlib
+from collections import defaultdict
 from collections.abc import Callable, Iterator
 from typing import Any
+from unittest import mock
 
 import torch
 import torch._dynamo
+from torch._subclasses.fake_tensor import DataDependentOutputException, DynamicOutputShapeException, FakeTensorMode
 from torch.fx import GraphModule
+
+NEEDS_VALUES = DataDependentOutputException, DynamicOutputShapeException
 
 
 def fake_mode(guesses: list[str] | None = None) -> Any:
     """A mode whose tensors have no memory. With `guesses`, reading a value gives zero and is noted there."""
-    from torch._subclasses.fake_tensor import DataDependentOutputException, FakeTensorMode
 
     class Guessing(FakeTensorMode):
         def dispatch(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
@@ -40,8 +44,6 @@ def scratch_dynamo() -> Iterator[Callable[[], list[tuple[str, str]]]]:
 
     Yields a function that lists the graph breaks so far, each as a message and a place, which may be empty.
     """
-    from collections import defaultdict
-
     from torch._C._dynamo.eval_frame import _debug_get_cache_entry_list, reset_code
     from torch._dynamo import pgo, utils
     from torch._dynamo.convert_frame import input_codes
@@ -59,27 +61,23 @@ def scratch_dynamo() -> Iterator[Callable[[], list[tuple[str, str]]]]:
                 reset_code(code)
 
     def breaks() -> list[tuple[str, str]]:
-        found = []
-        for reason in utils.graph_break_reasons[known:]:
-            frames = reason.user_stack[-1:]
-            found.append((reason.reason, "".join(f"{frame.filename}:{frame.lineno}" for frame in frames)))
+        found = [(reason.reason, _place(reason)) for reason in utils.graph_break_reasons[known:]]
         # A break that makes Dynamo skip a frame is only counted.
         return found + [(text, "") for key in ("graph_break", "unimplemented") for text in utils.counters[key]]
 
-    known, counters, shapes = len(utils.graph_break_reasons), dict(utils.counters), pgo._CODE_STATE
+    known = len(utils.graph_break_reasons)
     forget()
-    utils.counters.clear()
-    pgo._CODE_STATE = defaultdict(pgo.CodeState)
     try:
-        yield breaks
+        with (
+            mock.patch.dict(utils.counters, clear=True),
+            mock.patch.object(pgo, "_CODE_STATE", defaultdict(pgo.CodeState)),
+        ):
+            yield breaks
     except BackendCompilerFailed as error:
         raise error.inner_exception from None
     finally:
         forget()
         del utils.graph_break_reasons[known:]
-        utils.counters.clear()
-        utils.counters.update(counters)
-        pgo._CODE_STATE = shapes
 
 
 def break_reason(module: GraphModule) -> str:
@@ -99,12 +97,8 @@ def patient_dynamo(recompiles: int) -> Any:
 
 def break_place(module: GraphModule) -> str:
     """The file and line of the graph break that ends Dynamo's graph, or nothing."""
-    reason = getattr(module, "compile_subgraph_reason", None)
-    frames = reason.user_stack[-1:] if reason is not None and reason.graph_break else []
-    return "".join(f"{frame.filename}:{frame.lineno}" for frame in frames)
+    return _place(module.compile_subgraph_reason) if break_reason(module) else ""
 
 
-NEEDS_VALUES = (
-    torch._subclasses.fake_tensor.DataDependentOutputException,
-    torch._subclasses.fake_tensor.DynamicOutputShapeException,
-)
+def _place(reason: Any) -> str:
+    return "".join(f"{frame.filename}:{frame.lineno}" for frame in reason.user_stack[-1:])

@@ -15,11 +15,16 @@ from typing import Any
 
 import sympy
 import torch
+from torch._dynamo.convert_frame import compile_lock
+from torch._dynamo.source import ConstantSource
+from torch._dynamo.utils import get_metrics_context, preserve_rng_state
 from torch._guards import TracingContext, tracing
+from torch._higher_order_ops.triton_kernel_wrap import kernel_side_table
 from torch._ops import HigherOrderOperator, OpOverload
 from torch._subclasses.fake_tensor import FakeTensor, FakeTensorMode
 from torch.fx import Graph, GraphModule, Node
 from torch.fx.experimental.symbolic_shapes import DimDynamic, ShapeEnv
+from torch.utils._python_dispatch import _disable_current_modes
 
 from yafsdp_compile._torch.caches import bypass
 
@@ -57,10 +62,7 @@ class Snapshot:
         """A context in which to compile it as a backward. Gives the graph, its inputs for the sizes in `args`, and a
         function that makes a guard of all that has been assumed of those sizes so far.
         """
-        from torch._dynamo.convert_frame import compile_lock
-        from torch._dynamo.utils import get_metrics_context, preserve_rng_state
         from torch._inductor import compile_fx  # noqa: F401  (importing registers operators)
-        from torch.utils._python_dispatch import _disable_current_modes
 
         places = list(self._symbols.values())
         builder = _Builder({symbol: args[place] for symbol, place in self._symbols.items()})
@@ -103,12 +105,11 @@ def _describe(value: Any) -> Any:
 
 def _describe_node(node: Node) -> tuple[Any, ...]:
     notes = {key: one for key, one in node.meta.items() if key in _NOTES or isinstance(one, int)}
-    kwargs = dict(node.kwargs)
+    kwargs: dict[str, Any] = dict(node.kwargs)
     if "constant_args_idx" in kwargs:
-        from torch._higher_order_ops.triton_kernel_wrap import kernel_side_table as table
-
-        kwargs["kernel_idx"] = _Part("kernel", (_Kernel(table.get_kernel(kwargs["kernel_idx"])),))  # type: ignore[arg-type,assignment]
-        kwargs["constant_args_idx"] = _Part("constants", (table.get_constant_args(kwargs["constant_args_idx"]),))  # type: ignore[arg-type,assignment]
+        kernel, constants = kwargs["kernel_idx"], kwargs["constant_args_idx"]
+        kwargs["kernel_idx"] = _Part("kernel", (_Kernel(kernel_side_table.get_kernel(kernel)),))
+        kwargs["constant_args_idx"] = _Part("constants", (kernel_side_table.get_constant_args(constants),))
     return node.op, node.name, *_describe((node.target, node.args, kwargs, notes))
 
 
@@ -143,8 +144,6 @@ class _Builder:
     """Makes the objects again in a fake mode of its own, where each of the old symbols has one of these `values`."""
 
     def __init__(self, values: dict[Any, Any]) -> None:
-        from torch._dynamo.source import ConstantSource
-
         self.env = ShapeEnv()
         self.mode = FakeTensorMode(shape_env=self.env, allow_non_fake_inputs=True)
         self.values, self.bound, self.nodes = values, dict(values), dict[str, Node]()
@@ -193,13 +192,9 @@ class _Builder:
         return functools.reduce(getattr, path, torch.ops)
 
     def kernel(self, held: _Kernel) -> int:
-        from torch._higher_order_ops.triton_kernel_wrap import kernel_side_table
-
         return kernel_side_table.add_kernel(held.kernel)
 
     def constants(self, values: dict[str, Any]) -> int:
-        from torch._higher_order_ops.triton_kernel_wrap import kernel_side_table
-
         return kernel_side_table.add_constant_args(values)
 
     def module(self, owned: dict[str, Any], nodes: list[tuple[Any, ...]]) -> GraphModule:
