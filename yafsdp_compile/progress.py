@@ -14,6 +14,10 @@ _REDRAW_SECONDS, _LINE_SECONDS, _BAR_WIDTH = 0.5, 30.0, 20
 _QUIET_SECONDS = 1.0
 
 
+def say(message: str) -> None:
+    print(message, file=sys.stderr, flush=True)
+
+
 class Progress:
     """A bar on a terminal. In a log, a line for each stage and for each half minute."""
 

@@ -6,7 +6,8 @@ import resource
 import pytest
 
 from tests.cli.test_models import CONFIG
-from yafsdp_compile.cli import limits, main
+from yafsdp_compile.cli import main
+from yafsdp_compile.cli import transformers_models as limits
 
 pytestmark = pytest.mark.extras
 pytest.importorskip("transformers")

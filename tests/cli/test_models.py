@@ -145,7 +145,9 @@ def test_code_that_comes_with_a_model_is_refused(tmp_path):
 
 
 @pytest.mark.extras
-@pytest.mark.parametrize("kind", ["qwen3_vl", "qwen2_5_vl", "mllama"])
+@pytest.mark.parametrize(
+    "kind", ["qwen3_vl", *(pytest.param(one, marks=pytest.mark.slow) for one in ("qwen2_5_vl", "mllama"))]
+)
 def test_a_language_model_without_a_class_of_its_own_is_planned(tmp_path, kind):
     transformers = pytest.importorskip("transformers")
     rotary = {"rope_type": "default", "rope_theta": 1e4, "mrope_section": [4, 2, 2]}

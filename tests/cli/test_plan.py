@@ -90,24 +90,23 @@ def test_a_model_from_transformers_costs_what_the_plain_one_does(plan):
         assert theirs[key] == pytest.approx(plain[key], rel=0.05)
 
 
-@pytest.mark.slow
+@pytest.mark.long
 def test_what_is_advised_fits(plan, tmp_path):
     flags = "--seq-len", 4096, "--hardware", machine(tmp_path, memory_bytes=100 * 2**20)
     facts = plan(*flags, "--json")
     assert not facts["fits"] and facts["remedies"]
     for remedy in facts["remedies"]:
-        assert "Fits: a simulated peak" in plan(*flags, *remedy["flags"].split())
+        again = plan(*flags, *remedy["flags"].split(), "--json")
+        assert again["fits"] and all(again[key] == remedy[key] for key in ("step_seconds", "peak_bytes"))
 
 
-@pytest.mark.slow
+@pytest.mark.long
 @pytest.mark.extras
-def test_few_experts_need_no_padding_and_can_be_divided(plan):
+@pytest.mark.parametrize("ranks", [pytest.param(1, marks=pytest.mark.slow), 8])
+def test_few_experts_need_no_padding_and_can_be_divided(plan, ranks):
     pytest.importorskip("transformers")
-    usual, divided = (
-        plan("--ranks", 64, "--seq-len", 128, *flags, model_type="mixtral") for flags in ((), ("--expert-ranks", 8))
-    )
-    assert "Fits: " in usual and "adding" not in usual and "\ntokens " not in usual
-    assert "Fits: " in divided and "\ntokens " in divided
+    printed = plan("--ranks", 64, "--seq-len", 128, "--expert-ranks", ranks, model_type="mixtral")
+    assert "Fits: " in printed and "adding" not in printed and ("\ntokens " in printed) == (ranks > 1)
 
 
 def test_replicas_are_advised_where_no_dimension_divides(plan):

@@ -3,9 +3,10 @@ from dataclasses import replace
 
 import pytest
 
-from yafsdp_compile.cli import main
+from yafsdp_compile.cli import main, published
 from yafsdp_compile.cli.models import PRESETS
-from yafsdp_compile.cli.published import fit, published_rows, render
+from yafsdp_compile.cli.published import Row, fit, published_rows, render
+from yafsdp_compile.llama import LlamaShape
 from yafsdp_compile.schedule.hardware import PROFILES
 
 
@@ -27,6 +28,18 @@ def test_the_fit_recovers_two_constants_and_changes_nothing_else():
     assert replace(fitted, half_flops=start.half_flops, between_hosts=start.between_hosts) == start
 
 
+def test_only_the_first_model_is_fitted(monkeypatch, capsys):
+    rows = [Row(name, 16, 64, 0, 0.01) for name in ("llama2-7b", "llama3-8b")]
+    monkeypatch.setattr(published, "published_rows", lambda: rows)
+    for row in rows:
+        monkeypatch.setitem(PRESETS, row.model, LlamaShape(256, 1, 4, 512, 512))
+    assert main(["published", "--json"]) == 0
+    comparison = json.loads(capsys.readouterr().out)
+    assert [row["used_in_fit"] for row in comparison["rows"]] == [True, False]
+    assert comparison["median_error"] < 0.05 < comparison["unfitted_median_error"]
+    assert "A simulation" in render(comparison) and "Code Llama" in render(comparison)
+
+
 @pytest.mark.slow
 def test_rows_outside_the_fit_are_predicted(capsys):
     assert main(["published", "--json"]) == 0
@@ -36,4 +49,3 @@ def test_rows_outside_the_fit_are_predicted(capsys):
     assert comparison["median_error"] < 0.2
     # They ran, so they fit.
     assert all(row["fits"] for row in comparison["rows"])
-    assert "A simulation" in render(comparison) and "Code Llama" in render(comparison)

@@ -1,58 +1,62 @@
-from dataclasses import asdict, replace
+"""Which layouts the search offers for a job that does not fit. A formula stands in for the simulator."""
+
+import math
+from dataclasses import replace
+from types import SimpleNamespace
+
+import pytest
 
 from yafsdp_compile.cli.jobs import Job
-from yafsdp_compile.cli.remedies import Outcome, find_remedies
+from yafsdp_compile.cli.search import FEWEST_TRIALS, MOST_TRIALS, Search, Trial
+from yafsdp_compile.schedule.hardware import PROFILES
 
-LAYERS, LIMIT = 40, 1000
-
-
-def memory(job):
-    """Shards of 8000 in all, an arena of 50, and 20 for each layer that keeps 2048 tokens."""
-    shards, arena = 8000 * job.replicas // job.ranks, job.memory_budget or 50
-    activations = 20 * (LAYERS - job.checkpoint_layers + 1) * job.batch_size * job.seq_len // 2048
-    return Outcome(job, 1.0, shards + arena + activations, shards, arena)
+LIMIT = 1000
 
 
-def changes(job, simulate=memory):
-    remedies = find_remedies(simulate(job), LAYERS, LIMIT, simulate)
-    assert all(simulate(remedy.job).peak_bytes <= LIMIT for remedy in remedies)
-    return [dict(asdict(remedy.job).items() - asdict(job).items()) for remedy in remedies]
+def peak(job):
+    """Shards of 8000 in all, and 100 for each 1024 tokens of a rank."""
+    return (0 if job.offload else 8000 * job.replicas // job.ranks) + 100 * job.rank_tokens // 1024
 
 
-def test_each_change_that_is_enough_alone_is_offered_at_its_mildest():
-    # 500 + 50 + 820, so 370 must go.
-    assert changes(Job(16, 2048)) == [{"checkpoint_layers": 19}, {"ranks": 64}, {"seq_len": 1024}]
+def seconds(job):
+    return job.microbatches * (job.rank_tokens * (1 + 0.1 * (job.context_ranks or 1)) + 100 / job.replicas)
 
 
-def test_the_batch_shrinks_before_the_sequence():
-    assert {"batch_size": 1} in changes(Job(256, 2048, batch_size=4))
+class ByFormula(Search):
+    """Its bounds know nothing of the `hidden` bytes."""
+
+    _experts, hidden = 0, 0
+    bounds = SimpleNamespace(seconds=lambda job: seconds(job) if peak(job) <= LIMIT else math.inf)
+
+    def simulate(self, job):
+        self.trials.append(Trial(job, seconds(job), peak(job) + self.hidden))
+        return self.trials[-1]
 
 
-def test_settings_that_spend_memory_are_questioned():
-    assert changes(Job(256, 2048, memory_budget=2000)) == [{"memory_budget": None}]
-    assert {"replicas": 1} in changes(Job(256, 2048, replicas=32))
+def search_near(job):
+    start = replace(job, peak_memory=LIMIT, global_batch=job.tokens)
+    return ByFormula(SimpleNamespace(layers=4), start, PROFILES["a100-80gb"], ["offload"] * job.offload)
 
 
-def test_changes_are_combined_when_none_is_enough():
-    assert changes(Job(2, 4096)) == [{"ranks": 16, "checkpoint_layers": 30}]
+@pytest.mark.parametrize(
+    ("job", "expected"),
+    [
+        (Job(16, 2048, secondary_ranks=4), {""}),
+        (Job(16, 2048, batch_size=4), {"--batch-size 2 --global-batch 131072"}),
+        (Job(256, 2048, replicas=32), {"--replicas 16"}),
+        (Job(16, 16384), {"--context-ranks 4 --global-batch 262144"}),
+        (Job(2, 2048), {"--offload", "--ranks 16"}),
+        (Job(2, 2048, global_batch=8192), {"--offload", "--ranks 16 --global-batch 32768"}),
+        (Job(2, 32768, offload=True), {"--ranks 4 --context-ranks 4 --global-batch 131072"}),
+    ],
+)
+def test_the_fewest_changes_are_offered(job, expected):
+    found = search_near(job).run(nearest=True)
+    assert {" ".join(one.job.flags(replace(job, peak_memory=LIMIT))) for one in found} == expected
+    assert all(one.job.tokens == job.tokens for one in found if one.job.ranks == job.ranks)
 
 
-def experts(job):
-    """Shards of 4000 that only 8 ranks can share, and an arena that grows with the padding."""
-    each = job.ranks // job.replicas
-    shards, arena = 4000 // min(each, 8), 10 * max(each, 8)
-    activations = 20 * (LAYERS - job.checkpoint_layers + 1) * job.seq_len // 2048
-    unpadded = replace(job, replicas=job.ranks // 8) if each > 8 else None
-    return Outcome(job, 1.0, shards + arena + activations, shards, arena, unpadded)
-
-
-def test_replicas_are_offered_against_padding_alone_or_combined():
-    assert changes(Job(64, 1024), experts) == [{"replicas": 8}]
-    assert changes(Job(256, 2048), experts) == [{"replicas": 32, "checkpoint_layers": 20}]
-
-
-def test_nothing_is_offered_when_the_arena_alone_is_too_large():
-    def too_large(job):
-        return memory(replace(job, memory_budget=2 * LIMIT))
-
-    assert changes(Job(16, 2048), lambda job: replace(too_large(job), job=job)) == []
+def test_it_gives_up_after_a_few_trials():
+    search = search_near(Job(16, 2048))
+    search.hidden = LIMIT
+    assert search.run(nearest=True) == [] and len(search.trials) < MOST_TRIALS + FEWEST_TRIALS

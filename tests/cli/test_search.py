@@ -10,11 +10,10 @@ from hypothesis import strategies as st
 
 from tests.cli.test_plan import CONFIG, machine, plan  # noqa: F401
 from yafsdp_compile.cli import main, search
-from yafsdp_compile.cli.bounds import Bounds
 from yafsdp_compile.cli.jobs import Job, explain_job
 from yafsdp_compile.cli.layout_output import Ranking
-from yafsdp_compile.cli.layouts import layouts
 from yafsdp_compile.cli.models import find_model
+from yafsdp_compile.cli.search import Search, Trial, layouts
 from yafsdp_compile.schedule.hardware import PROFILES, Link
 
 # ruff: noqa: F811
@@ -77,8 +76,10 @@ def test_the_best_layout_is_reproduced_saved_and_plotted(plan, tmp_path):
 
 def test_names_stay_text_and_a_search_may_find_nothing(model):
     job = Job(4, 64, peak_memory=1000)
-    found = search.Findings(9, [search.Trial(job, math.inf, 2000)], notes=["<script>"])
-    ranking = Ranking(replace(model, name="<script>$x"), job, A100, "a100-80gb", found)
+    found = Search(
+        replace(model, name="<script>$x"), job, A100, trials=[Trial(job, math.inf, 2000)], notes=["<script>"]
+    )
+    ranking = Ranking(found, "a100-80gb")
     assert "None fits" in str(ranking) and json.loads(ranking.to_json())["layouts"] == []
     assert "<script>" not in ranking.to_html() and "&lt;script&gt;$x" in ranking.to_html()
 
@@ -92,13 +93,15 @@ def test_against_trying_every_layout(model, monkeypatch):
     )
     explain_once = functools.cache(functools.partial(explain_job, model))
     monkeypatch.setattr(search, "explain_job", lambda _, *rest: explain_once(*rest))
-    found = search.search(model, job, hardware, (), lambda *_: None)
-    bounds, trials = Bounds(model, job, hardware, 2048), []
+    found, every = Search(model, job, hardware), Search(model, job, hardware)
+    found.run()
+    # These learn nothing from the trials.
+    bounds = Search(model, job, hardware).bounds
     for replicas, secondary, context, batch in itertools.product((1, 2, 4), (None, 2), (None, 2, 4), (1, 2)):
         one = replace(job, replicas=replicas, secondary_ranks=secondary, context_ranks=context, batch_size=batch)
         if one.fault(model.layers) is None and not (secondary and replicas > 1):
-            trials.append(trial := search.try_layout(model, one, hardware, lambda *_: None))
+            trial = every.simulate(one)
             assert not trial.fits or bounds.seconds(one) <= trial.step_seconds, one
-    best = max(one.tokens_per_second for one in trials if one.fits)
+    best = max(one.tokens_per_second for one in every.trials if one.fits)
     assert found.fitting[0].tokens_per_second >= best / (1 + search.TOLERANCE)
-    assert len(found.trials) < len(trials) / 2
+    assert len(found.trials) < len(every.trials) / 2

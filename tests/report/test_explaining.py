@@ -148,8 +148,7 @@ def test_bad_input_gets_its_remedy(model, args, settings, error, message):
 
 
 @pytest.mark.extras
-@pytest.mark.slow
-@pytest.mark.parametrize("device", ["cpu", "meta"])
+@pytest.mark.parametrize("device", [pytest.param("cpu", marks=pytest.mark.slow), "meta"])
 def test_a_checkpointed_transformers_model_with_ties(device):
     transformers = pytest.importorskip("transformers")
     sizes = {"hidden_size": 16, "intermediate_size": 32, "num_hidden_layers": 2, "num_attention_heads": 2}

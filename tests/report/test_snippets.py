@@ -17,7 +17,7 @@ def test_writing_a_pass_prints_what_it_says(capsys):
     assert capsys.readouterr().out == "1 reads of 1 weights\n" + blocks("writing-a-pass.md", "text")[0]
 
 
-@pytest.mark.slow
+@pytest.mark.long
 def test_inspecting_explains_a_llama(capsys, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     exec("".join(blocks("inspecting.md", "python")), {"__name__": "snippet"})

@@ -3,7 +3,7 @@ from dataclasses import replace
 import pytest
 
 from tests.passes.models import chain, pinned, report_of
-from yafsdp_compile.report.buckets import label
+from yafsdp_compile.report.summary import label
 from yafsdp_compile.report.tracing import GraphBreak
 
 
@@ -31,6 +31,12 @@ def test_equal_buckets_share_a_row():
     (row,) = (row for row in rows if row[:1] == ["layers.*.b"])
     gathers, kept, reduces = map(int, row[5:])
     assert (row[1:5], gathers + kept, reduces) == (["7", "1", "256", "B"], 14, 7)
+
+
+def test_a_note_is_never_cut_short():
+    report = stack(1, str)
+    report.notes = ["Try" + " --flag" * 30 + "\x1b"]
+    assert str(report).endswith("\n\nTry" + " --flag" * 30 + r"\x1b")
 
 
 def test_names_cannot_steer_the_terminal(hostile_report):

@@ -11,11 +11,10 @@ import math
 from collections import Counter, defaultdict
 from collections.abc import Iterator, Sequence
 from dataclasses import replace
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
-from yafsdp_compile.cli.jobs import DTYPES, MOST_TOKENS, Job, explain_job
+from yafsdp_compile.cli.jobs import MOST_TOKENS, Job, explain_job
 from yafsdp_compile.cli.models import Model
-from yafsdp_compile.parameters.records import Precision
 from yafsdp_compile.passes.programs import INSTRUCTIONS, instruction_of
 from yafsdp_compile.report import Report
 from yafsdp_compile.report.explaining import find_setup
@@ -50,17 +49,13 @@ class Bounds:
     """They start from a very large batch with memory to spare, and tighten with each layout that is simulated."""
 
     def __init__(self, model: Model, job: Job, hardware: Hardware, most_tokens: float) -> None:
-        self.module, self.hardware, self.ranks = model.build().model, hardware, job.ranks
-        self.precision = Precision(
-            *(DTYPES.get(name or "") for name in (job.precision, job.reduce_dtype, job.wire_dtype))
-        )
+        self.module, self.hardware = model.build().model, hardware
+        self.precision = job.dtypes
         self.fronts: dict[object, Front] = {}
         self.exchanged: dict[str, float] = {}
         self.setup = functools.cache(self._setup)
         batch = max(1, int(min(max(most_tokens, _PROBE_TOKENS), MOST_TOKENS) // job.seq_len))
-        probe = Job(
-            job.ranks, job.seq_len, batch, job.checkpoint_layers, job.precision, whole_graph=True, peak_memory=_PLENTY
-        )
+        probe = Job(job.ranks, job.seq_len, batch, job.checkpoint_layers, job.precision, peak_memory=_PLENTY)
         plans = explain_job(model, probe, replace(hardware, memory_bytes=_PLENTY)).plans
         self.token_front = [(peak / probe.rank_tokens, time / probe.rank_tokens) for peak, time in _front(plans)]
 
@@ -75,7 +70,7 @@ class Bounds:
 
     def seconds(self, job: Job) -> float:
         """Of a step. Infinite if it cannot fit."""
-        setup = self.setup(job.replicas, job.expert_ranks, job.offload)
+        setup = self.setup(job.ranks, job.replicas, job.expert_ranks, job.offload)
         costs = Costs(self.hardware, replace(setup.target.topology, secondary_ranks=job.secondary_ranks))
         weights = [layout.nbytes for layout in setup.holdings.layouts]
         whole, transfers, network = sum(weights), [*self._transfers(setup, costs)], Network(costs)
@@ -103,11 +98,9 @@ class Bounds:
         waits = sum(self.exchanged.get(kind, 0.0) * costs.exchange(ranks).per_byte for kind, ranks in exchanges)
         return [(peak * job.rank_tokens, (time + waits) * job.rank_tokens) for peak, time in self.token_front]
 
-    def _setup(self, replicas: int, expert_ranks: int | None, offload: bool) -> Setup:
-        options, ranks = {"hardware": self.hardware}, self.ranks
-        return find_setup(
-            self.module, ranks, options, self.precision, replicas, expert_ranks=expert_ranks, offload=offload
-        )
+    def _setup(self, ranks: int, replicas: int, expert_ranks: int | None, offload: bool) -> Setup:
+        settings: Any = {"replicas": replicas, "expert_ranks": expert_ranks, "offload": offload}
+        return find_setup(self.module, ranks, {"hardware": self.hardware}, self.precision, **settings)
 
     def _transfers(self, setup: Setup, costs: Costs) -> Iterator[_Transfer]:
         found = []

@@ -9,7 +9,6 @@ import statistics
 import time
 from collections.abc import Callable
 from dataclasses import replace
-from pathlib import Path
 from typing import Any
 
 import torch
@@ -17,9 +16,10 @@ import torch.distributed as dist
 import torch.nn.functional as F
 
 from yafsdp_compile import _torch
-from yafsdp_compile.cli.console import check_writable, say, write_file
 from yafsdp_compile.collectives.transport import Gather, Transport
 from yafsdp_compile.distributed.streams import Streams
+from yafsdp_compile.progress import say
+from yafsdp_compile.report.formats import check_writable, write_file
 from yafsdp_compile.schedule.hardware import Hardware, Link, profile_text
 from yafsdp_compile.testing.ranks import run_ranks
 
@@ -27,8 +27,7 @@ _REPEATS = 15
 
 
 def run(arguments: argparse.Namespace) -> int:
-    path = Path(arguments.output)
-    launched = "LOCAL_WORLD_SIZE" in os.environ
+    path, launched = arguments.output, "LOCAL_WORLD_SIZE" in os.environ
     if launched and arguments.ranks:
         raise ValueError("--ranks starts its own processes. Leave it out under torchrun.")
     if (int(os.environ["WORLD_SIZE"]) if launched else arguments.ranks or 2) < 2:
@@ -43,10 +42,8 @@ def run(arguments: argparse.Namespace) -> int:
     else:
         hardware = run_ranks(measure, arguments.ranks or 2, "cpu", _REPEATS, timeout=900)[0]
     if leads:
-        text = profile_text(hardware)
-        write_file(path, text)
-        print(text, end="")
-        say(f"Wrote {path}. Pass it as --hardware, or as options={{'hardware': {str(path)!r}}}.")
+        print(write_file(path, profile_text(hardware)), end="")
+        say(f"Wrote {path}. Pass it as --hardware, or as options={{'hardware': {path!r}}}.")
     return 0
 
 

@@ -8,15 +8,15 @@ from dataclasses import asdict, dataclass, replace
 import torch
 
 from yafsdp_compile import _torch
-from yafsdp_compile.cli.limits import causes, quietly
 from yafsdp_compile.cli.models import Model
 from yafsdp_compile.cli.parts import prepare
-from yafsdp_compile.cli.transformers_models import refusal
+from yafsdp_compile.cli.transformers_models import causes, quietly, refusal
+from yafsdp_compile.parameters.records import Precision
 from yafsdp_compile.report import Report, explain
 from yafsdp_compile.schedule.hardware import Hardware
 from yafsdp_compile.schedule.layout import Layout, choose_cut
 
-DTYPES = {"bf16": torch.bfloat16, "fp16": torch.float16, "fp32": torch.float32}
+_DTYPES = {"bf16": torch.bfloat16, "fp16": torch.float16, "fp32": torch.float32}
 MOST_TOKENS = 2**24
 _HARMLESS_GROWTH = 1.25
 
@@ -41,6 +41,17 @@ class Job:
     expert_ranks: int | None = None
     context_ranks: int | None = None
     global_batch: int | None = None
+
+    def __post_init__(self) -> None:
+        object.__setattr__(self, "whole_graph", self.whole_graph or self._needs_whole_graph)
+
+    @property
+    def _needs_whole_graph(self) -> bool:
+        return bool(self.peak_memory) or (self.context_ranks or 1) > 1
+
+    @property
+    def dtypes(self) -> Precision:
+        return Precision(*(_DTYPES.get(name or "") for name in (self.precision, self.reduce_dtype, self.wire_dtype)))
 
     @property
     def rank_tokens(self) -> float:
@@ -68,8 +79,12 @@ class Job:
     def flags(self, old: Job | None = None) -> list[str]:
         """The arguments that make this job of the `old` one, or of the defaults."""
         before, found = asdict(old or Job(0, 0)), []
+        implied = {
+            "whole_graph": self._needs_whole_graph,
+            "global_batch": not before["global_batch"] and self.microbatches == 1,
+        }
         for key, value in asdict(self).items():
-            if value != before[key]:
+            if value != before[key] and not implied.get(key):
                 flag = f"--{key.replace('_', '-')}"
                 found += ["without", flag] if value is None else [flag] if value is True else [flag, str(value)]
         return found
@@ -117,14 +132,12 @@ def _explain(model: Model, job: Job, hardware: Hardware) -> Report:
             tokens,
             world_size=job.ranks,
             options={"hardware": hardware, "memory_budget": job.memory_budget, "peak_memory": job.peak_memory},
-            param_dtype=DTYPES[job.precision],
-            reduce_dtype=DTYPES.get(job.reduce_dtype or ""),
-            wire_dtype=DTYPES.get(job.wire_dtype or ""),
             replicas=job.replicas,
             secondary_ranks=job.secondary_ranks,
             offload=job.offload,
             expert_ranks=job.expert_ranks,
             context_ranks=job.context_ranks,
+            **vars(job.dtypes),
             **model.keywords,
         )
     mode = (
@@ -132,41 +145,32 @@ def _explain(model: Model, job: Job, hardware: Hardware) -> Report:
         if job.whole_graph
         else "Compiled block by block, as are the embedding, the last norm and the head with its loss."
     )
-    report.title, report.notes = model.name, [*report.notes, *model.notes, mode, *_warnings(report)]
+    report.title = model.name
+    report.notes += [*model.notes, mode, *_warnings(job, report)]
     return report
 
 
-def _warnings(report: Report) -> Iterator[str]:
+def _warnings(job: Job, report: Report) -> Iterator[str]:
     if any(region.eager for region in report.regions):
         yield "Part of the model runs outside graphs, so a real step takes more time and memory."
-    weights = _weights(report)
-    if (growth := _growth(weights)) > _HARMLESS_GROWTH:
-        worst = max(weights, key=lambda weight: weight.padded_numel - weight.numel)
-        yield f"Padding makes the weights {growth:.1f} times as large."
-        yield f"No dimension of a weight of shape {list(worst.shape)} divides well among {worst.ranks} ranks."
-
-
-def unpadded(job: Job, report: Report) -> Job | None:
-    """If the weights are badly padded, the job with the fewest further replicas that end this."""
-    weights = _weights(report)
-    if _growth(weights) <= _HARMLESS_GROWTH:
-        return None
+    weights = [weight for region in report.regions for weight in region.graphs.weights]
+    if (growth := _growth(weights)) <= _HARMLESS_GROWTH:
+        return
+    worst = max(weights, key=lambda weight: weight.padded_numel - weight.numel)
+    yield f"Padding makes the weights {growth:.1f} times as large."
+    yield f"No dimension of a weight of shape {list(worst.shape)} divides well among {worst.ranks} ranks."
     for each in range(job.ranks // job.replicas - 1, 1, -1):
         divides = job.ranks % each == each % (job.expert_ranks or 1) == 0
         if divides and _growth([_on(each, weight) for weight in weights]) <= _HARMLESS_GROWTH:
-            secondary = job.secondary_ranks
-            keeps = secondary is not None and secondary < each and each % secondary == 0
-            return replace(job, replicas=job.ranks // each, secondary_ranks=secondary if keeps else None)
-    return None
+            secondary = None if each % (job.secondary_ranks or 1) else job.secondary_ranks
+            flags = replace(job, replicas=job.ranks // each, secondary_ranks=secondary).flags(job)
+            yield f"For less padding, try {' '.join(flags)}. Only {each} ranks then share a weight."
+            return
 
 
 def _on(ranks: int, weight: Layout) -> Layout:
     ranks //= weight.expert_ranks
     return replace(weight, ranks=ranks, cut=choose_cut(weight.shape, ranks))
-
-
-def _weights(report: Report) -> list[Layout]:
-    return [weight for region in report.regions for weight in region.graphs.weights]
 
 
 def _growth(weights: list[Layout]) -> float:

@@ -13,8 +13,7 @@ from importlib import resources
 from string import Template
 
 from yafsdp_compile.cli.jobs import Job
-from yafsdp_compile.cli.models import Model
-from yafsdp_compile.cli.search import TOLERANCE, Findings, Trial
+from yafsdp_compile.cli.search import TOLERANCE, Search, Trial
 from yafsdp_compile.names import seconds, size
 from yafsdp_compile.schedule.hardware import PROFILES, Hardware
 from yafsdp_compile.schedule.memory import usable
@@ -30,34 +29,22 @@ _LEFT, _TOP, _WIDTH, _HEIGHT, _TICKS = 90, 20, 780, 320, 4
 class Ranking:
     """`profile` is the hardware as the user named it."""
 
-    model: Model
-    job: Job
-    hardware: Hardware
+    found: Search
     profile: str
-    found: Findings
 
     def __str__(self) -> str:
         fitting = self.found.fitting[:_MOST_ROWS]
-        rows = [_HEADINGS, *map(self._cells, fitting)] if fitting else []
+        if not fitting:
+            return "\n".join([self._title, "", *self._notes()])
+        rows = _HEADINGS, *map(self._cells, fitting)
         lines = ["  ".join([*(cell.rjust(12) for cell in row[:-1]), row[-1]]) for row in rows]
-        best = [
-            f"For the best in detail: yafsdp plan {shlex.join([self.model.name, *self._flags(one)])}"
-            for one in fitting[:1]
-        ]
-        return "\n".join([self._title, "", *lines, *[""] * bool(lines), *self._notes(), *best])
+        best = f"For the best in detail: yafsdp plan {shlex.join([self.found.model.name, *self._flags(fitting[0])])}"
+        return "\n".join([self._title, "", *lines, "", *self._notes(), best])
 
     def to_json(self) -> str:
-        layouts = [
-            {
-                "flags": self._flags(one),
-                "step_seconds": one.step_seconds,
-                "tokens_per_second": one.tokens_per_second,
-                "peak_bytes": one.peak_bytes,
-                "microbatches": one.job.microbatches,
-            }
-            for one in self.found.fitting
-        ]
-        facts = {"title": self.model.name, "simulation": True, "hardware": self.hardware.name, "fits": bool(layouts)}
+        found = self.found
+        layouts = [{"flags": self._flags(one), **one.figures} for one in found.fitting]
+        facts = {"title": found.model.name, "simulation": True, "hardware": found.hardware.name, "fits": bool(layouts)}
         speed = layouts[0]["tokens_per_second"] if layouts else 0.0
         return json.dumps(
             {**facts, "tokens_per_second": speed, "layouts": layouts, "notes": [*self._notes()]}, indent=2
@@ -79,35 +66,33 @@ class Ranking:
 
     @property
     def _title(self) -> str:
-        setting = f"{self.job.ranks} ranks of {self.hardware.name}, in sequences of {self.job.seq_len} tokens"
-        return f"{self.model.name} on {setting} (a simulation)"
+        found = self.found
+        setting = f"{found.job.ranks} ranks of {found.hardware.name}, in sequences of {found.job.seq_len} tokens"
+        return f"{found.model.name} on {setting} (a simulation)"
 
     def _flags(self, trial: Trial) -> list[str]:
         return [*trial.job.flags(), "--hardware", self.profile]
 
     def _cells(self, trial: Trial) -> tuple[str, ...]:
         times = (f"{trial.tokens_per_second:,.0f}", seconds(trial.step_seconds)) if trial.fits else ("too large", "")
-        return (
-            *times,
-            size(trial.peak_bytes),
-            str(trial.job.microbatches),
-            " ".join(trial.job.flags(self.job)) or "none",
-        )
+        flags = " ".join(trial.job.flags(self.found.job)) or "none"
+        return *times, size(trial.peak_bytes), str(trial.job.microbatches), flags
 
     def _notes(self) -> Iterator[str]:
-        found, limit = self.found, size(self.job.peak_memory or 0)
-        tried = f"Simulated {len(found.trials)} of {found.layouts} layouts, each planned for a peak of {limit}."
+        found, job = self.found, self.found.job
+        count, limit = len(found.layouts(job)), size(job.peak_memory or 0)
+        tried = f"Simulated {len(found.trials)} of {count} layouts, each planned for a peak of {limit}."
         if not found.fitting:
             yield f"{tried} None fits. Use more ranks or shorter sequences."
         else:
             gain = max(found.ceiling / found.fitting[0].tokens_per_second - 1, TOLERANCE)
             yield f"{tried} By its bound, no other is over {gain:.0%} faster than the best."
-        if not self.job.global_batch:
+        if not job.global_batch:
             yield "A layout's batch changes the tokens in an optimizer step. --global-batch holds them fixed."
-        yield from (*self.model.notes, *found.notes)
+        yield from (*found.model.notes, *found.notes)
 
     def _plot(self, trials: list[Trial]) -> Iterator[str]:
-        limit = self.job.peak_memory or 0
+        limit = self.found.job.peak_memory or 0
         widest = 1.05 * max([limit, *(one.peak_bytes for one in trials)])
         speeds = [one.tokens_per_second for one in trials if math.isfinite(one.step_seconds)]
         low, high = 0.98 * min(speeds, default=0.0), 1.02 * max(speeds, default=1.0)

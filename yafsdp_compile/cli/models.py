@@ -11,10 +11,8 @@ from typing import Any
 
 import torch
 
-from yafsdp_compile.cli.hub import fetch_config, is_hub_name
-from yafsdp_compile.cli.limits import capped, quietly
 from yafsdp_compile.cli.parts import Parts
-from yafsdp_compile.cli.transformers_models import assumed_kernels, from_config, language_model
+from yafsdp_compile.cli.transformers_models import assumed_kernels, capped, from_config, language_model, quietly
 from yafsdp_compile.llama import Llama, LlamaShape
 from yafsdp_compile.names import nearest
 
@@ -66,8 +64,9 @@ def find_model(source: str) -> Model:
     if (name := source.lower()) in PRESETS:
         return replace(_llama(name, PRESETS[name]), notes=(CODE_LLAMA_NOTE,) if name == "llama2-34b" else ())
     path = Path(source).expanduser()
-    if not path.exists() and is_hub_name(source):
-        path = fetch_config(source)
+    # A name on the Hub is `owner/model`, where no folder has the owner's name.
+    if not path.parent.exists() and re.fullmatch(r"\w[\w.-]*/\w[\w.-]*", source):
+        path = _fetch_config(source)
     if not source or not path.exists():
         raise ValueError(
             f"{source!r} is neither a preset nor a path. Did you mean {nearest(source, PRESETS)!r}? Give one "
@@ -75,16 +74,14 @@ def find_model(source: str) -> Model:
         )
     path = path / "config.json" if path.is_dir() else path
     try:
-        config = stored = _read_config(path)
-        if nested := stored.get("text_config"):
-            with quietly():
-                config = _checked(language_model(stored))
-        if config["model_type"] == "llama" and not (config.get("attention_bias") or config.get("mlp_bias")):
-            model = _llama(source, _llama_shape(config))
-            _check_size(model.build())
-        else:
-            with quietly():
-                model = _tried(source, path, from_config(config, bool(nested)))
+        with quietly():
+            stored = _read_config(path)
+            config = _checked(language_model(stored)) if (nested := bool(stored.get("text_config"))) else stored
+            if config["model_type"] == "llama" and not (config.get("attention_bias") or config.get("mlp_bias")):
+                model = _llama(source, _llama_shape(config))
+                _check_size(model.build())
+            else:
+                model = _tried(source, path, from_config(config, nested))
     except ValueError as error:
         raise ValueError(f"Cannot use {path}: {error}") from None
     notes = [*assumed_kernels(config)]
@@ -93,6 +90,29 @@ def find_model(source: str) -> Model:
     if stored.get("quantization_config"):
         notes.append("The config's quantization is left out.")
     return replace(model, notes=tuple(notes))
+
+
+def _fetch_config(name: str) -> Path:
+    """Nothing else is fetched. It lies in huggingface_hub's cache, which also serves without a network."""
+    try:
+        from huggingface_hub import errors, hf_hub_download
+    except ImportError:
+        raise ValueError(
+            f"{name!r} is no path, and a name on the Hub needs `pip install 'yafsdp-compile[transformers]'`."
+        ) from None
+    try:
+        return Path(hf_hub_download(name, "config.json"))
+    except errors.GatedRepoError:
+        problem = "it is gated. Ask for access on its page, and log in with `hf auth login`"
+    except errors.RepositoryNotFoundError:
+        problem = "there is no such model, or it is private. Check the name, or log in with `hf auth login`"
+    except errors.LocalEntryNotFoundError:
+        problem = "the Hub cannot be reached or refuses it. Check the network, HF_HUB_OFFLINE and your access"
+    except errors.EntryNotFoundError:
+        problem = "the Hub has no such file for it. For an adapter, name its base model"
+    except errors.HfHubHTTPError as error:
+        problem = f"the Hub answered with status {error.response.status_code}. Check your access, or try again"
+    raise ValueError(f"Cannot fetch the config.json of {name}: {problem}. A config.json on disk does too.")
 
 
 def _tried(name: str, path: Path, build: Callable[[], Parts]) -> Model:
@@ -164,9 +184,7 @@ def _checked(config: Any, nested: bool = False) -> dict[str, Any]:
     if config.get("text_config") is not None:
         _checked(config["text_config"], nested=True)
     for key, limit in _LIMITS.items():
-        if (value := config.get(key)) is None:
-            continue
-        if value == 0 and key.endswith("experts"):
+        if (value := config.get(key)) is None or (value == 0 and key.endswith("experts")):
             continue
         # Gemma 3n gives a width for each layer.
         if isinstance(value, list) and key == "intermediate_size" and config.get("model_type") != "llama":
@@ -177,13 +195,10 @@ def _checked(config: Any, nested: bool = False) -> dict[str, Any]:
     for key in ("tie_word_embeddings", "attention_bias", "mlp_bias"):
         if config.get(key) not in (None, True, False):
             raise ValueError(f"{key!r} must be true or false, without quotes, not {config[key]!r:.40}.")
-    if config.get("model_type") is None:
-        if nested:
-            config.pop("model_type", None)
-            return config
+    if (kind := config.get("model_type")) is None and not nested:
         raise ValueError("""it lacks 'model_type'. Give the base model's config.json, or add "model_type": "llama".""")
-    if not isinstance(config["model_type"], str):
-        raise ValueError(f"'model_type' must be a name such as 'llama', not {config['model_type']!r:.40}.")
+    if not isinstance(kind, str | None):
+        raise ValueError(f"'model_type' must be a name such as 'llama', not {kind!r:.40}.")
     return config
 
 

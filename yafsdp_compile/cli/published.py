@@ -40,9 +40,7 @@ class Row:
 
 def published_rows() -> list[Row]:
     _, *lines = csv.reader(resources.files(__package__).joinpath("published.csv").read_text("utf-8").splitlines())
-    return [
-        Row(model, int(ranks), int(length), int(layers), float(time)) for model, ranks, length, layers, time in lines
-    ]
+    return [Row(model, *map(json.loads, numbers)) for model, *numbers in lines]
 
 
 def run(arguments: argparse.Namespace) -> int:

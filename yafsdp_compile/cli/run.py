@@ -16,8 +16,8 @@ from pathlib import Path
 from typing import Any
 
 from yafsdp_compile import integrations
-from yafsdp_compile.cli.console import say
 from yafsdp_compile.integrations.settings import VARIABLE, Settings
+from yafsdp_compile.progress import say
 from yafsdp_compile.sharding import registry
 
 _LIBRARIES = ("accelerate", "transformers", "trl")

@@ -1,23 +1,29 @@
-"""Finds the fastest layouts that fit. It always simulates next the one whose bound is best."""
+"""Finds layouts that fit: the fastest, or those nearest to a job that does not. Bounds say which to simulate next."""
 
 from __future__ import annotations
 
+import itertools
 import math
 from collections.abc import Callable, Collection
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
+from functools import cached_property
+from typing import Any
+
+from sympy import divisors
 
 from yafsdp_compile.cli.bounds import Bounds
 from yafsdp_compile.cli.jobs import Job, explain_job
-from yafsdp_compile.cli.layouts import layouts
 from yafsdp_compile.cli.models import Model
 from yafsdp_compile.errors import ShardingError
-from yafsdp_compile.report import Report
 from yafsdp_compile.schedule.hardware import Hardware
 from yafsdp_compile.sharding.experts import expert_counts
 from yafsdp_compile.simulation.peak_planner import TooLittleMemory
 
 TOLERANCE = 0.01
 FEWEST_TRIALS, MOST_TRIALS = 3, 14
+# In a rank's microbatch, if no global batch is given. More gains next to nothing.
+_MOST_FREE_TOKENS = 2**14
+_MOST_RANKS = 2**14
 
 
 @dataclass(frozen=True)
@@ -36,12 +42,21 @@ class Trial:
     def tokens_per_second(self) -> float:
         return self.job.tokens / self.step_seconds
 
+    @property
+    def figures(self) -> dict[str, float]:
+        own = {name: getattr(self, name) for name in ("step_seconds", "tokens_per_second", "peak_bytes")}
+        return {**own, "microbatches": self.job.microbatches}
+
 
 @dataclass
-class Findings:
-    """Of so many `layouts`, none that is not among the `trials` has more tokens per second than `ceiling`."""
+class Search:
+    """The job's `fixed` fields stay. No layout but the `trials` has more tokens per second than `ceiling`."""
 
-    layouts: int
+    model: Model
+    job: Job
+    hardware: Hardware
+    fixed: Collection[str] = ()
+    show: Callable[[str, float], None] = field(default=lambda *_: None)
     trials: list[Trial] = field(default_factory=list)
     ceiling: float = 0.0
     notes: list[str] = field(default_factory=list)
@@ -50,45 +65,94 @@ class Findings:
     def fitting(self) -> list[Trial]:
         return sorted((one for one in self.trials if one.fits), key=lambda one: -one.tokens_per_second)
 
+    @cached_property
+    def bounds(self) -> Bounds:
+        return Bounds(self.model, self.job, self.hardware, max(one.rank_tokens for one in self.layouts(self.job)))
 
-def search(
-    model: Model, job: Job, hardware: Hardware, fixed: Collection[str], show: Callable[[str, float], None]
-) -> Findings:
-    experts = math.gcd(*expert_counts(model.build().model))
-    every = layouts(job, fixed, model.layers, experts, hardware.ranks_per_host)
-    found, bounds = Findings(len(every)), Bounds(model, job, hardware, max(one.rank_tokens for one in every))
-    # The host's optimizer step is not simulated, so offloading would seem to cost less than it does.
-    for offload in (False, True):
-        left, stop = [one for one in every if one.offload == offload], len(found.trials) + MOST_TRIALS
-        while left and not (offload and any(not one.job.offload for one in found.fitting)):
-            speeds = {one: one.tokens / bounds.seconds(one) for one in left}
-            best, fitting = max(left, key=speeds.__getitem__), found.fitting
-            is_settled = (
-                len(fitting) >= FEWEST_TRIALS and speeds[best] <= (1 + TOLERANCE) * fitting[0].tokens_per_second
-            )
-            if is_settled or not speeds[best] or len(found.trials) == stop:
-                found.ceiling = max(found.ceiling, speeds[best])
+    def run(self, nearest: bool = False) -> list[Trial]:
+        """For the `nearest`, it takes the first that fits. If none does without offloading, it also adds ranks."""
+        # The host's optimizer step is not simulated, so offloading would seem to cost less than it does.
+        for offload in (False, True):
+            if not self.fitting:
+                self._try_best(self.job, offload, nearest)
+        job = self.job
+        while nearest and job.ranks < _MOST_RANKS and len(self.trials) < MOST_TRIALS:
+            if any(one.job.offload == job.offload for one in self.fitting):
                 break
-            show(f"Trying {' '.join(best.flags(job)) or 'the plain layout'}", len(found.trials) / stop)
+            job = replace(job, ranks=2 * job.ranks).in_whole_microbatches()
+            self._try_best(job, job.offload, nearest)
+        return self.fitting
+
+    def _try_best(self, job: Job, offload: bool, nearest: bool) -> None:
+        left = [one for one in self.layouts(job) if one.offload == offload]
+        stop = len(self.trials) + (FEWEST_TRIALS if nearest else MOST_TRIALS)
+        while speeds := {one: speed for one in left if (speed := one.tokens / self.bounds.seconds(one))}:
+            best = max(speeds, key=lambda one: (-len(one.flags(job)) if nearest else 0, speeds[one]))
+            found = [one.tokens_per_second for one in self.fitting]
+            if len(self.trials) == stop or (len(found) >= FEWEST_TRIALS and speeds[best] <= (1 + TOLERANCE) * found[0]):
+                self.ceiling = max(self.ceiling, speeds[best])
+                return
+            self.show(f"Trying {' '.join(best.flags(self.job)) or 'the plain layout'}", len(self.trials) / stop)
             left.remove(best)
             try:
-                found.trials.append(try_layout(model, best, hardware, bounds.learn))
+                if self.simulate(best).fits and nearest:
+                    return
             except ShardingError as error:
-                if (kind := "context_ranks" if best.context_ranks else "expert_ranks") in fixed or not getattr(
-                    best, kind
-                ):
+                kind = "context_ranks" if best.context_ranks else "expert_ranks"
+                if kind in self.fixed or not (ranks := getattr(best, kind)):
                     raise
                 # What these ranks cannot divide, their multiples cannot either.
-                left = [one for one in left if (getattr(one, kind) or 1) % getattr(best, kind)]
-                found.notes.append(f"{kind}={getattr(best, kind)} was left out: {error}")
+                left = [one for one in left if (getattr(one, kind) or 1) % ranks]
+                self.notes.append(f"{kind}={ranks} was left out: {error}")
+
+    def simulate(self, job: Job) -> Trial:
+        try:
+            report = explain_job(self.model, job, self.hardware)
+        except TooLittleMemory as error:
+            self.trials.append(Trial(job, math.inf, error.least))
+        else:
+            self.bounds.learn(job, report)
+            step = report.accumulated(job.microbatches)
+            self.trials.append(Trial(job, step.step_seconds, step.peak_bytes))
+        return self.trials[-1]
+
+    def layouts(self, job: Job) -> list[Job]:
+        return layouts(job, self.fixed, self.model.layers, self._experts, self.hardware.ranks_per_host)
+
+    @cached_property
+    def _experts(self) -> int:
+        return math.gcd(*expert_counts(self.model.build().model))
+
+
+def layouts(job: Job, fixed: Collection[str], layers: int, experts: int, ranks_per_host: int) -> list[Job]:
+    """Every way to run the job that keeps its `fixed` fields. Any number that divides `experts` can share them."""
+    if job.global_batch:
+        sizes = divisors(job.global_batch // job.seq_len or 1)
+    else:
+        sizes = [2**power for power in range(max(_MOST_FREE_TOKENS // job.seq_len, 1).bit_length())]
+    axes: dict[str, list[Any]] = {
+        "batch_size": sizes,
+        "replicas": divisors(job.ranks),
+        "secondary_ranks": [None, ranks_per_host],
+        "expert_ranks": [None, *divisors(math.gcd(job.ranks, experts or 1))[1:]],
+        "context_ranks": [None, *divisors(math.gcd(job.ranks, job.seq_len))[1:]],
+        "offload": [False, True],
+    }
+    axes = {name: [*dict.fromkeys([getattr(job, name), *axes[name]])] for name in axes if name not in fixed}
+
+    def is_sensible(one: Job) -> bool:
+        sharing = one.ranks // one.replicas
+        if "secondary_ranks" in axes and one.secondary_ranks and not 1 < one.secondary_ranks < sharing:
+            return False
+        # Half the sequences on half the ranks would be the same tokens, with less to exchange.
+        if {"batch_size", "context_ranks"} <= {*axes} and math.gcd(one.batch_size, one.context_ranks or 1) > 1:
+            return False
+        return sharing % (one.expert_ranks or 1) == 0
+
+    every = [replace(job, **dict(zip(axes, values))) for values in itertools.product(*axes.values())]
+    found = [one for one in every if one.fault(layers) is None and is_sensible(one)]
+    if not found:
+        raise ValueError(
+            job.fault(layers) or f"--expert-ranks {job.expert_ranks} must divide the ranks of one replica."
+        )
     return found
-
-
-def try_layout(model: Model, job: Job, hardware: Hardware, learn: Callable[[Job, Report], None]) -> Trial:
-    try:
-        report = explain_job(model, job, hardware)
-    except TooLittleMemory as error:
-        return Trial(job, math.inf, error.least)
-    learn(job, report)
-    step = report.accumulated(job.microbatches)
-    return Trial(job, step.step_seconds, step.peak_bytes)

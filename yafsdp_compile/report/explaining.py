@@ -80,15 +80,8 @@ def explain(
             {one: Share.of(one, record.layout if record else None) for one, record in records.items()}
         )
 
-    return Report(
-        trace.regions,
-        title=type(_torch.stack.unwrap(model)).__name__,
-        parameters=sum(parameter.numel() for parameter in model.parameters()),
-        holdings=holdings,
-        breaks=trace.breaks,
-        notes=trace.notes,
-        plans=trace.plans,
-    )
+    title, parameters = type(_torch.stack.unwrap(model)).__name__, sum(one.numel() for one in model.parameters())
+    return Report(title=title, parameters=parameters, holdings=holdings, **vars(trace))
 
 
 def find_setup(

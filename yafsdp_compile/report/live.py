@@ -24,7 +24,7 @@ def latest_step(model: nn.Module) -> Trace:
         for number, time in region.last_run.items()
         if records.intersection(region.bindings[number])
     ]
-    trace = Trace()
+    trace = Trace([])
     endings: list[tuple[str, str]] = []
     covered: set[tuple[object, object]] = set()
     for _, region, binding in sorted(calls, key=lambda call: -call[0]):

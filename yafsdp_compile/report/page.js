@@ -33,11 +33,11 @@ function showSummary() {
   byId("simulation").textContent = `Simulation on ${data.hardware}, not a measurement`;
   byId("schedule").textContent = data.schedule;
   const tiles = [
-    ["Forward and backward", seconds(planned.step), `unoptimized: ${seconds(unoptimized.step)}`],
-    ["Exposed communication", seconds(planned.exposed), `unoptimized: ${seconds(unoptimized.exposed)}`],
-    ["Peak memory per rank", size(planned.peak), `shards and AdamW: ${size(data.resident)}`],
-    ["Arena", size(planned.arena), "for full weights and gradients"],
-    ["Sent per rank", size(planned.sent), `unoptimized: ${size(unoptimized.sent)}`],
+    ["Forward and backward", seconds(planned.step_seconds), `unoptimized: ${seconds(unoptimized.step_seconds)}`],
+    ["Exposed communication", seconds(planned.exposed_seconds), `unoptimized: ${seconds(unoptimized.exposed_seconds)}`],
+    ["Peak memory per rank", size(planned.peak_bytes), `shards and AdamW: ${size(data.resident)}`],
+    ["Arena", size(planned.arena_bytes), "for full weights and gradients"],
+    ["Sent per rank", size(planned.bytes_sent), `unoptimized: ${size(unoptimized.bytes_sent)}`],
   ];
   const tile = ([name, value, note]) => element("div", [element("p", name), element("strong", value), element("p", note)], "tile");
   fill(byId("tiles"), tiles.map(tile));
@@ -94,10 +94,10 @@ function laneRows(title, timeline) {
     const spans = timeline.spans.filter(({ lane }) => (lane === "wait" ? "compute" : lane) === name);
     return { name, height: 26, boxes: spans.map(box) };
   });
-  return [{ title: `${title}: ${seconds(timeline.step)}` }, ...rows.filter((row) => row.boxes.length)];
+  return [{ title: `${title}: ${seconds(timeline.step_seconds)}` }, ...rows.filter((row) => row.boxes.length)];
 }
 
-function memoryRows({ occupancy, arena, memory, peak }) {
+function memoryRows({ occupancy, arena_bytes: arena, memory, peak_bytes: peak }) {
   const extent = occupancy.reduce((most, part) => Math.max(most, part.offset + part.nbytes), arena);
   const parts = occupancy.map((part) => ({
     ...part,
@@ -345,7 +345,7 @@ new Chart(
     ...laneRows("Unoptimized, with each weight gathered and reduced while compute waits", data.unoptimized),
     ...memoryRows(data.planned),
   ],
-  Math.max(data.planned.step, data.unoptimized.step),
+  Math.max(data.planned.step_seconds, data.unoptimized.step_seconds),
 );
 byId("bucket-search").oninput = showBuckets;
 showBuckets();

@@ -11,23 +11,21 @@ from string import Template
 from typing import Any
 
 from yafsdp_compile.report import text
-from yafsdp_compile.report.buckets import label
 from yafsdp_compile.report.graph_text import full_text, graph_lines, weight_names
-from yafsdp_compile.report.summary import Summary
+from yafsdp_compile.report.summary import Summary, label
 from yafsdp_compile.simulation import Timeline
 
 
 def render(report: Summary) -> str:
-    names = [weight_names(region.graphs) for region in report.regions]
     data = {
         "title": report.title,
         "setting": text.setting(report),
         "hardware": report.regions[0].graphs.hardware.name,
         "schedule": text.facts(report)["Schedule"],
-        "findings": text.findings(report),
+        "findings": [*text.findings(report), *report.notes],
         "resident": report.resident_bytes,
-        "planned": _timeline(report.timeline, names),
-        "unoptimized": _timeline(report.baseline, names),
+        "planned": _timeline(report, report.timeline),
+        "unoptimized": _timeline(report, report.baseline),
         "buckets": [asdict(use) for use in report.buckets],
         "plans": [
             {"heading": text.heading(plan), "lines": text.planned(plan), "curve": plan.curve, "chosen": plan.peak}
@@ -44,30 +42,12 @@ def render(report: Summary) -> str:
     return Template(html).substitute(style=style, script=script, digest=digest, data=payload)
 
 
-def _timeline(timeline: Timeline, names: list[list[str]]) -> dict[str, Any]:
-    def named(item: Any) -> dict[str, Any]:
-        weights = [names[item.region][index] for index in item.weights]
-        return {
-            "start": round(item.start, 9),
-            "end": round(item.end, 9),
-            "label": label(weights),
-            "count": len(weights),
-        }
-
-    return {
-        "step": timeline.step_seconds,
-        "compute": timeline.compute_seconds,
-        "exposed": timeline.exposed_seconds,
-        "peak": timeline.peak_bytes,
-        "sent": timeline.bytes_sent,
-        "arena": timeline.arena_bytes,
-        "spans": [{"lane": span.lane, "backward": span.backward, **named(span)} for span in timeline.spans],
-        "occupancy": [
-            {"kind": part.kind, "offset": part.offset, "nbytes": part.nbytes, **named(part)}
-            for part in timeline.occupancy
-        ],
-        "memory": timeline.memory,
-    }
+def _timeline(report: Summary, timeline: Timeline) -> dict[str, Any]:
+    spans, occupancy = (
+        [{**vars(item), "label": label(report.weights_of(item))} for item in items]
+        for items in (timeline.spans, timeline.occupancy)
+    )
+    return {**timeline.figures, "spans": spans, "occupancy": occupancy, "memory": timeline.memory}
 
 
 def _graphs(report: Summary) -> dict[str, Any]:

@@ -33,10 +33,7 @@ class Replay:
 
     @property
     def names(self) -> list[str]:
-        """A pass that runs again is called `name#2`."""
-        names = [pass_name(step) for step in self.passes]
-        repeats = [names[: place + 1].count(name) for place, name in enumerate(names)]
-        return [name if repeat == 1 else f"{name}#{repeat}" for name, repeat in zip(names, repeats)]
+        return _numbered(self.passes)
 
     def replay(self, keep: Callable[[Any], T]) -> dict[str, T]:
         """What `keep` makes of the graph as "traced", and after each pass."""
@@ -87,7 +84,7 @@ class Region:
         if self.traced is None or not self.graphs.weights:
             return self.graphs
         passes = list(self.passes) if "schedule" in self.last_stage.names else default_passes()
-        passes[find_pass(passes, schedule)] = partial(
+        passes[find_stage([passes], schedule)[1]] = partial(
             schedule, bucket_bytes=1, prefetch=0, reduces_in_flight=0, keep=False, pool=False
         )
         graphs = replace(self.traced.copy(), memory_budget=None)
@@ -126,21 +123,21 @@ def _wait_at_once(graphs: Graphs) -> None:
                 starts[node.target, node.args[1]] = node
 
 
+def _numbered(passes: Sequence[Pass]) -> list[str]:
+    """A pass that runs again is called `name#2`."""
+    names = [pass_name(step) for step in passes]
+    repeats = [names[: place + 1].count(name) for place, name in enumerate(names)]
+    return [name if repeat == 1 else f"{name}#{repeat}" for name, repeat in zip(names, repeats)]
+
+
 def find_stage(stages: Sequence[Sequence[Pass]], step: Pass | str) -> tuple[int, int]:
-    """Which of these lists has a pass, and where."""
+    """Which of these lists has a pass, given as itself or by name, and where."""
     places = [(number, place) for number, passes in enumerate(stages) for place in range(len(passes))]
-    return places[find_pass([stages[number][place] for number, place in places], step)]
-
-
-def find_pass(passes: Sequence[Pass], step: Pass | str) -> int:
-    """The position of a pass, given as itself or by name. `name#2` is the second of that name."""
+    passes = [stages[number][place] for number, place in places]
     if not isinstance(step, str) and step in passes:
-        return passes.index(step)
-    wanted = step if isinstance(step, str) else pass_name(step)
-    name, _, repeat = wanted.partition("#")
-    names = [pass_name(other) for other in passes]
-    places = {str(n): place for n, place in enumerate((i for i, x in enumerate(names) if x == name), 1)}
-    if (repeat or "1") not in places:
+        return places[passes.index(step)]
+    wanted, names = step.removesuffix("#1") if isinstance(step, str) else pass_name(step), _numbered(passes)
+    if wanted not in names:
         hint = f" Did you mean {nearest(wanted, names)!r}?" if names else ""
         raise ValueError(f"No pass {wanted!r} is among [{', '.join(names)}].{hint}")
-    return places[repeat or "1"]
+    return places[names.index(wanted)]

@@ -10,8 +10,7 @@ from collections.abc import Sequence
 from dataclasses import replace
 
 from yafsdp_compile.names import listing, seconds, size
-from yafsdp_compile.report.buckets import BucketUse
-from yafsdp_compile.report.summary import Summary
+from yafsdp_compile.report.summary import BucketUse, Summary
 from yafsdp_compile.schedule.memory import MemoryPlan, Treatment
 from yafsdp_compile.simulation import Timeline
 
@@ -40,9 +39,10 @@ def render(report: Summary) -> str:
     ]
     for plan in report.plans:
         lines += ["", heading(plan), *(f"  {line}" for line in planned(plan)), *_curve(plan)]
-    if remarks := findings(report, _MOST_BREAKS):
+    if (remarks := findings(report, _MOST_BREAKS)) or report.notes:
         lines += ["", *remarks]
-    return "\n".join(_clip(line, _WIDTH).rstrip() for line in lines)
+    # A note may hold flags to type, so it stays whole.
+    return "\n".join([*(_clip(line, _WIDTH).rstrip() for line in lines), *map(_printable, report.notes)])
 
 
 def setting(report: Summary) -> str:
@@ -74,7 +74,7 @@ def facts(report: Summary) -> dict[str, str]:
 
 
 def findings(report: Summary, most_breaks: int | None = None) -> list[str]:
-    """Graph breaks, the costliest first, then what is read outside graphs, then the report's notes."""
+    """Graph breaks, the costliest first, then what is read outside graphs."""
     costs = sorted(((report.break_seconds(each), each) for each in report.breaks), key=lambda pair: -pair[0])
     lines = []
     for cost, each in costs[:most_breaks]:
@@ -86,7 +86,7 @@ def findings(report: Summary, most_breaks: int | None = None) -> list[str]:
     if eager := [region.graphs.weights[0].name for region in report.regions if region.eager]:
         lines.append(f"Read outside any graph (simulated waits: {seconds(report.eager_seconds)}): {listing(eager, 3)}")
         lines.append("Compute outside graphs is not simulated.")
-    return [*lines, *report.notes]
+    return lines
 
 
 def _bucket_table(uses: Sequence[BucketUse]) -> list[str]:
@@ -148,10 +148,13 @@ def _fold(label: str) -> str:
     return re.sub(r"\b\d+\b", "*", label)
 
 
+def _printable(line: str) -> str:
+    """Escapes what a terminal would obey, since names come from the model."""
+    return "".join(char if char.isprintable() else ascii(char)[1:-1] for char in line)
+
+
 def _clip(line: str, width: int, keep_end: bool = False) -> str:
-    """Also escapes what a terminal would obey, since names come from the model."""
-    line = "".join(char if char.isprintable() else ascii(char)[1:-1] for char in line)
-    if len(line) <= width:
+    if len(line := _printable(line)) <= width:
         return line
     return "..." + line[3 - width :] if keep_end else line[: width - 3] + "..."
 

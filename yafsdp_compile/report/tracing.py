@@ -5,7 +5,7 @@ from __future__ import annotations
 import contextlib
 import random
 from collections.abc import Callable, Mapping, Sequence
-from dataclasses import dataclass, field
+from dataclasses import KW_ONLY, dataclass, field
 from typing import Any
 
 import torch
@@ -54,11 +54,12 @@ class GraphBreak:
     before: tuple[int, ...] = ()
 
 
-@dataclass
+@dataclass(eq=False)
 class Trace:
     """The regions in the order of their calls. `notes` say what the trace had to assume."""
 
-    regions: list[Region] = field(default_factory=list)
+    regions: list[Region]
+    _: KW_ONLY
     breaks: list[GraphBreak] = field(default_factory=list)
     notes: list[str] = field(default_factory=list)
     plans: list[MemoryPlan] = field(default_factory=list)
@@ -72,11 +73,8 @@ def trace_model(model: nn.Module, args: Sequence[Any], kwargs: Mapping[str, Any]
     tensors = [*model.parameters(), *_torch.tensors.tree_leaves((args, kwargs))]
     tensors = [tensor for tensor in tensors if isinstance(tensor, Tensor)]
     is_hollow = any(one.is_meta or isinstance(one, DTensor) or _torch.tensors.is_fake(one) for one in tensors)
-    if (
-        is_hollow
-        or setup.target.topology.context_ranks > 1
-        or any(one.read is not None for one in setup.weights.values())
-    ):
+    is_encoded = any(one.read is not None for one in setup.weights.values())
+    if is_hollow or is_encoded or setup.target.topology.context_ranks > 1:
         guesses: list[str] = []
         try:
             trace = _Tracer(setup, _torch.dry_runs.fake_mode(guesses)).run(model, args, kwargs)
@@ -89,11 +87,9 @@ def trace_model(model: nn.Module, args: Sequence[Any], kwargs: Mapping[str, Any]
         if guesses:
             trace.notes.append("The model reads tensor values in Python. They were taken to be zero.")
         return trace
-    try:
+    # Code between graphs can need values in many ways. A true fault shows again, and more clearly.
+    with contextlib.suppress(Exception):
         return _Tracer(setup, _torch.dry_runs.fake_mode()).run(model, args, kwargs)
-    except Exception:
-        # Code between graphs can need values in many ways. A true fault shows again, and more clearly.
-        pass
     return _Tracer(setup, None).run(model, args, kwargs)
 
 
@@ -102,7 +98,7 @@ class _Tracer:
 
     def __init__(self, setup: Setup, mode: Any) -> None:
         self.setup, self.mode, self.options = setup, mode, setup.options
-        self.trace = Trace()
+        self.trace = Trace([])
         self.first: Replay
         self.followers: dict[str, list[int]] = {}
         self.eager: dict[tuple[Layout, bool], Region] = {}
@@ -110,14 +106,8 @@ class _Tracer:
 
     def run(self, model: nn.Module, args: Sequence[Any], kwargs: Mapping[str, Any]) -> Trace:
         setup = self.setup
-        stand_in = StandIn(
-            model,
-            self.convert,
-            setup.precision,
-            setup.weights,
-            self.eager_read,
-            setup.target.topology.context_ranks > 1,
-        )
+        splits = setup.target.topology.context_ranks > 1
+        stand_in = StandIn(model, self.convert, setup.precision, setup.weights, self.eager_read, splits)
         context = tracing_context(stand_in.memo[id(model)])
         self.weights = stand_in.weights
         args, kwargs = [stand_in.copy(arg) for arg in args], {k: stand_in.copy(v) for k, v in kwargs.items()}

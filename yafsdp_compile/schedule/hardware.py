@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import hashlib
 import json
-import math
 import os
 import re
 from dataclasses import asdict, dataclass, fields, replace
@@ -183,23 +182,17 @@ def _from_json(stored: Any) -> Hardware:
         raise ValueError("it has no 'version', so it is not a profile")
     if (version := stored.pop("version")) not in (1, _VERSION):
         raise ValueError(f"it has version {version!r}, and this release reads versions 1 to {_VERSION}")
-    if version == 1:
-        stored = _from_version_1(stored)
+    if version == 1 and "host_bandwidth" in stored:
+        raise ValueError(f"'host_bandwidth' needs 'version': {_VERSION}")
+    if version == 1 and "memory_bandwidth" in stored:
+        # The A100's and H100's are near a 64th of their memory's, and that ratio scales.
+        memory = _read_value("float", stored["memory_bandwidth"], "memory_bandwidth")
+        on_gpu = min(max(memory / 64, 1.0), max(_PCIE.values()))
+        stored["host_bandwidth"] = memory if stored.get("device") == "cpu" else on_gpu
     hardware: Hardware = _read(Hardware, stored, "")
     # Ranks compare names, and two files of one name may hold different numbers.
     digest = hashlib.sha256(repr(replace(hardware, name="")).encode()).hexdigest()[:8]
     return replace(hardware, name=f"{hardware.name}#{digest}")
-
-
-def _from_version_1(stored: dict[str, Any]) -> dict[str, Any]:
-    """It had no `host_bandwidth`. The A100's and H100's are near a 64th of their memory's, and that ratio scales."""
-    if "host_bandwidth" in stored:
-        raise ValueError(f"'host_bandwidth' needs 'version': {_VERSION}")
-    if "memory_bandwidth" not in stored:
-        return stored
-    memory = _read_value("float", stored["memory_bandwidth"], "memory_bandwidth")
-    on_gpu = min(max(memory / 64, 1.0), max(_PCIE.values()))
-    return {**stored, "host_bandwidth": memory if stored.get("device") == "cpu" else on_gpu}
 
 
 def _read(cls: type[Hardware] | type[Link], stored: Any, prefix: str) -> Any:
@@ -226,8 +219,7 @@ def _read_value(kind: str, value: Any, key: str) -> Any:
         low, high = 0.0, 60.0
     else:
         low, high = (1e-3, 1e3) if key.endswith("share") else (1.0, 1e20)
-    is_number = isinstance(value, (int, float)) and not isinstance(value, bool)
-    if not is_number or not low <= value <= high or (kind == "int" and value != math.floor(value)):
+    if type(value) not in (int, float) or not low <= value <= high or (kind == "int" and value % 1):
         noun = "a whole number" if kind == "int" else "a number"
         raise ValueError(f"{key!r} must be {noun} from {low:g} to {high:g}, not {value!r}")
     return int(value) if kind == "int" else float(value)

@@ -2,10 +2,10 @@
 
 from __future__ import annotations
 
-import contextlib
 import math
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from typing import Any
+from unittest import mock
 
 import torch
 from torch import Tensor
@@ -20,6 +20,8 @@ from yafsdp_compile.passes.graphs import Graphs
 # For a size that depends on the data and has no upper bound.
 _UNKNOWN_SIZE = 1024
 OUR_ATTENTION = attention_ops.attention, attention_ops.attention_backward
+# Where their two factors are among their arguments.
+_OUR_PRODUCTS: dict[Any, slice] = {ops.write_matmul: slice(3, 5), loss_ops.add_product: slice(1, 3)}
 _ceilings: dict[Any, int] = {}
 _actual: dict[Any, int] = {}
 
@@ -39,24 +41,14 @@ def at_hint(size: Any) -> int:
     return int(upper) if upper < 2**40 else _UNKNOWN_SIZE
 
 
-@contextlib.contextmanager
-def at_most(symbols: Sequence[torch.SymInt], ceilings: Sequence[int]) -> Iterator[None]:
+def at_most(symbols: Sequence[torch.SymInt], ceilings: Sequence[int]) -> Any:
     """In this context, bytes are counted for these values of the symbols."""
-    _ceilings.update(zip((symbol.node.expr for symbol in symbols), ceilings))
-    try:
-        yield
-    finally:
-        _ceilings.clear()
+    return mock.patch.dict(_ceilings, zip((symbol.node.expr for symbol in symbols), ceilings))
 
 
-@contextlib.contextmanager
-def at_values(values: Mapping[Any, int]) -> Iterator[None]:
+def at_values(values: Mapping[Any, int]) -> Any:
     """In this context, these sympy symbols have other values than in the traced batch."""
-    _actual.update(values)
-    try:
-        yield
-    finally:
-        _actual.clear()
+    return mock.patch.dict(_actual, values)
 
 
 def at_ceiling(size: Any) -> int:
@@ -126,20 +118,13 @@ def flops(node: Node) -> float:
     """The multiplies and adds of a matrix product, a convolution or attention. Other nodes have none."""
     packet = getattr(node.target, "overloadpacket", None)
     is_grouped = getattr(packet, "__name__", "") == "_grouped_mm"
-    if not (
-        packet in flop_registry
-        or node.target in (ops.write_matmul, loss_ops.add_product)
-        or is_attention(node)
-        or is_grouped
-    ):
+    if not (packet in flop_registry or node.target in _OUR_PRODUCTS or is_attention(node) or is_grouped):
         return 0
     values = map_arg((node.args, node.kwargs, node), lambda arg: arg.meta.get("val"))
     concrete: Any = map_aggregate(values, _concrete)
     args, kwargs, result = concrete
-    if node.target is ops.write_matmul:
-        return flop_registry[torch.ops.aten.mm](*args[3:5])
-    if node.target is loss_ops.add_product:
-        return flop_registry[torch.ops.aten.mm](*args[1:])
+    if node.target in _OUR_PRODUCTS:
+        return flop_registry[torch.ops.aten.mm](*args[_OUR_PRODUCTS[node.target]])
     if is_attention(node):
         return _attention_flops(node, args, kwargs)
     if is_grouped:

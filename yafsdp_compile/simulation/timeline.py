@@ -62,3 +62,7 @@ class Timeline:
     arena_bytes: int = 0
     memory: tuple[tuple[float, int], ...] = ()
     step: Step | None = field(default=None, compare=False)
+
+    @property
+    def figures(self) -> dict[str, float]:
+        return {name: value for name, value in vars(self).items() if isinstance(value, (int, float))}

@@ -48,24 +48,6 @@ class Prices:
 
 
 @dataclass(frozen=True)
-class Access:
-    """One node that reads full weights, or that completes the gradients of some.
-
-    `work` stands for its compute, in bytes of weight that take part in a matrix product. `first` and
-    `last` are its extent in the graph's list of nodes; no decision depends on them. An exchange of tokens is an
-    access too, and has `exchanged` bytes for each row.
-    """
-
-    backward: bool
-    reads: tuple[int, ...] = ()
-    gradients: tuple[int, ...] = ()
-    work: float = 0.0
-    first: int = 0
-    last: int = 0
-    exchanged: int = 0
-
-
-@dataclass(frozen=True)
 class Bucket:
     """Weights that travel together. `trained` are those that get a gradient.
 
@@ -81,7 +63,11 @@ class Bucket:
 
 @dataclass(frozen=True)
 class Stage:
-    """A run of compute that reads the same buckets and completes the same buckets' gradients."""
+    """A run of compute that reads the same buckets and completes the same buckets' gradients.
+
+    `work` stands for its compute, in bytes of weight that take part in a matrix product. `first` and `last` are its
+    extent in the graph's list of nodes; no decision depends on them. It sends `exchanged` bytes for each row of tokens.
+    """
 
     backward: bool
     reads: tuple[int, ...] = ()
@@ -92,6 +78,8 @@ class Stage:
     exchanged: int = 0
 
 
+# The stage of one node, before there are buckets: it numbers the weights themselves.
+Access = Stage
 EventKind = Literal["gather_start", "gather_wait", "reduce_start", "reduce_wait", "reduce_defer"]
 
 
