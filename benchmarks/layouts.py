@@ -24,9 +24,8 @@ import yafsdp_compile
 from benchmarks import network, settings
 from benchmarks.launch import torchrun, wait
 from yafsdp_compile.cli.jobs import Job
-from yafsdp_compile.cli.layouts import layouts
 from yafsdp_compile.cli.models import find_model
-from yafsdp_compile.cli.search import search
+from yafsdp_compile.cli.search import Search, layouts
 from yafsdp_compile.llama import Llama, LlamaShape
 from yafsdp_compile.schedule.hardware import find_hardware
 
@@ -45,7 +44,7 @@ def main() -> None:
         folder = Path(name)
         _on(hosts, "-m", "yafsdp_compile", "calibrate", "--device", "cpu", "--output", str(folder / "hardware.json"))
         (folder / "config.json").write_text(json.dumps(_config()))
-        found = search(find_model(name), JOB, find_hardware(folder / "hardware.json"), (), lambda *_: None).fitting
+        found = Search(find_model(name), JOB, find_hardware(folder / "hardware.json")).run()
         every = layouts(JOB, {"offload"}, SHAPE.layers, 0, RANKS_PER_HOST)
         timed = [
             one for one in every if (one.context_ranks or 1) <= arguments.most_context_ranks or one == found[0].job

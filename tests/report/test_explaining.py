@@ -1,7 +1,9 @@
 import copy
 import json
+import pickle
 import random
 
+import numpy
 import pytest
 import torch
 import torch.distributed as dist
@@ -26,21 +28,25 @@ class Stateful(nn.Module):
 
     def forward(self, x):
         x = self.norm(self.linear(x.add_(1)))
-        self.calls.append(random.random())
+        self.calls.append(random.random() + numpy.random.rand())
         return nn.functional.dropout(x[x[:, 0] > 0])
+
+
+def generator_states():
+    return random.getstate(), pickle.dumps(numpy.random.get_state()), torch.get_rng_state().tolist()
 
 
 def test_the_model_the_inputs_and_the_generators_stay_as_they_were():
     model, x = Stateful(), torch.randn(4, 8)
     before, x_before = copy.deepcopy(model), x.clone()
-    parameters, generators = list(model.parameters()), (random.getstate(), torch.get_rng_state().tolist())
+    parameters, generators = list(model.parameters()), generator_states()
     report = explain(model, x, options=QUICK)
     assert report.parameters == 8 * 8 + 3 * 8
     torch.testing.assert_close((model.state_dict(), x), (before.state_dict(), x_before), rtol=0, atol=0)
     assert [(type(m), vars(m).keys()) for m in model.modules()] == [(type(m), vars(m).keys()) for m in before.modules()]
     assert all(now is then and now.grad is None for now, then in zip(model.parameters(), parameters))
     assert not model.calls and not dist.is_initialized()
-    assert generators == (random.getstate(), torch.get_rng_state().tolist())
+    assert generators == generator_states()
 
 
 def test_code_that_was_compiled_before_stays_compiled():

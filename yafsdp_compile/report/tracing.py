@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import contextlib
-import random
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import KW_ONLY, dataclass, field
 from typing import Any
@@ -33,6 +32,7 @@ from yafsdp_compile.report.planned_shards import Weight
 from yafsdp_compile.report.region import Region, Replay
 from yafsdp_compile.schedule.layout import Layout
 from yafsdp_compile.schedule.memory import Holdings, MemoryPlan
+from yafsdp_compile.weights import random_states
 
 
 @dataclass(frozen=True)
@@ -115,16 +115,16 @@ class _Tracer:
             args, kwargs = _torch.tensors.tree_map_only(
                 Tensor, lambda x: x.to(dtype) if x.is_floating_point() else x, (args, kwargs)
             )
-        devices = [] if self.mode or setup.device.type == "cpu" else [setup.device]
-        python_state = random.getstate()
+        # Fake tensors draw nothing on the device, so it need not be started.
+        states = random_states.get(device := torch.device("cpu") if self.mode else setup.device)
         try:
-            with _torch.dry_runs.scratch_dynamo() as breaks, torch.random.fork_rng(devices), context:
+            with _torch.dry_runs.scratch_dynamo() as breaks, context:
                 compiled = stand_in.compiled(self.backend)
                 with self.mode or contextlib.nullcontext():
                     compiled(*args, **kwargs)
                 self.trace.breaks = _merge_breaks(breaks(), self.followers)
         finally:
-            random.setstate(python_state)
+            random_states.put(device, states)
         return self.trace
 
     def convert(self, tensor: Tensor) -> Tensor:
