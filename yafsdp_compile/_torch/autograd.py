@@ -10,8 +10,13 @@ from typing import Any
 import torch
 import torch._dynamo
 from torch import Tensor
+from torch._functorch._aot_autograd.descriptors import PlainAOTOutput, TangentAOTInput
+from torch._functorch._aot_autograd.schemas import OutputType, PlainTensorMeta, ViewAndMutationMeta
 from torch.fx import Graph
+from torch.nn.modules._functions import BackwardHookFunction
 from torch.utils._python_dispatch import is_traceable_wrapper_subclass, transform_subclass
+
+_HOOK_NODES = torch._C._functions.AccumulateGrad, BackwardHookFunction._backward_cls  # type: ignore[attr-defined]
 
 
 def backward_id() -> int | None:
@@ -42,7 +47,7 @@ def is_returned(parameter: Tensor) -> bool:
 
 def runs_parameter_hook() -> bool:
     """Whether autograd is at a module's backward hook or a gradient's accumulator, where nothing is recomputed."""
-    return type(torch._C._current_autograd_node()).__name__ in ("AccumulateGrad", "BackwardHookFunctionBackward")
+    return type(torch._C._current_autograd_node()) in _HOOK_NODES
 
 
 def hooked_successors(node: Any) -> list[int]:
@@ -58,7 +63,14 @@ def _hooks(register: Callable[..., Any]) -> dict[int, Any]:
     return hooks
 
 
-def copy_accumulator_hooks(source: Tensor, target: Tensor) -> None:
+def copy_hooks(source: Tensor, target: Tensor) -> None:
+    """Those of a parameter, and of its gradient's accumulator."""
+    for hook in (source._backward_hooks or {}).values():
+        target.register_hook(hook)
+    for hook in (source._post_accumulate_grad_hooks or {}).values():
+        target.register_post_accumulate_grad_hook(hook)
+    if not source.requires_grad or type(source) is not torch.nn.Parameter or source.is_inference():
+        return
     old: Any = torch.autograd.graph.get_gradient_edge(source).node
     for register in ("register_prehook", "register_hook"):
         for hook in _hooks(getattr(old, register)).values():
@@ -74,7 +86,8 @@ def compiled_node(outputs: Any, first: int) -> Any:
     nodes = [output.grad_fn for output in outputs if isinstance(output, Tensor)]
     for node in nodes:
         if node is not None and node._sequence_nr() >= first:
-            if type(node).__name__ == "CompiledFunctionBackward":
+            kind = getattr(node, "_forward_cls", None)
+            if isinstance(getattr(kind, "metadata", None), ViewAndMutationMeta):
                 return node
             nodes += [successor for successor, _ in node.next_functions]
     return None
@@ -86,7 +99,7 @@ def tangent_positions(node: Any) -> list[int]:
     mutated = [facts.input_info[index] for index in facts.mutated_inp_runtime_indices]
     taken = [one.mutates_data and one.requires_grad for one in mutated]
     taken += [
-        one.output_type.name in ("non_alias", "unsafe_view_alias", "custom_function_view")
+        one.output_type in (OutputType.non_alias, OutputType.unsafe_view_alias, OutputType.custom_function_view)
         and issubclass(one.raw_type, Tensor)
         and getattr(one, "requires_grad_for_backward", one.requires_grad)
         for one in facts.output_info
@@ -96,7 +109,7 @@ def tangent_positions(node: Any) -> list[int]:
 
 def has_subclass_tangents(node: Any) -> bool:
     """Whether AOTAutograd takes any of a compiled node's gradients apart."""
-    return any(type(one).__name__ != "PlainTensorMeta" for one in node._forward_cls.metadata.subclass_tangent_meta)
+    return any(type(one) is not PlainTensorMeta for one in node._forward_cls.metadata.subclass_tangent_meta)
 
 
 def fill_subclass_gradients(node: Any, outputs: Sequence[Any], note: Callable[[Sequence[Any]], None]) -> None:
@@ -129,7 +142,7 @@ def tangent_inputs(backward: Graph) -> dict[Any, list[int]]:
         description = node.meta.get("desc")
         while hasattr(description, "base"):
             description = description.base
-        if type(description).__name__ == "TangentAOTInput" and isinstance(node.meta.get("val"), Tensor):
+        if type(description) is TangentAOTInput and isinstance(node.meta.get("val"), Tensor):
             found.setdefault(description, []).append(place)
     return found
 
@@ -137,7 +150,7 @@ def tangent_inputs(backward: Graph) -> dict[Any, list[int]]:
 def output_place(tangent: Any) -> int | None:
     """The output that a described gradient is for, or the first that is a view of its tensor."""
     output = getattr(tangent.output, "base_of", tangent.output)
-    return output.idx if type(output).__name__ == "PlainAOTOutput" else None
+    return output.idx if type(output) is PlainAOTOutput else None
 
 
 def subclass_parts(backward: Graph) -> list[int]:

@@ -5,15 +5,17 @@ from __future__ import annotations
 import contextlib
 import functools
 import gc
+import inspect
 from collections.abc import Callable, Iterator
-from typing import Any, NoReturn, TypeVar
+from typing import Any, TypeVar
 from unittest import mock
 
 import torch
 import torch._dynamo
 from torch import Tensor
+from torch._dynamo import convert_frame, eval_frame
 from torch._dynamo.eval_frame import set_code_exec_strategy, skip_code
-from torch._dynamo.exc import BackendCompilerFailed, TensorifyScalarRestartAnalysis, unimplemented
+from torch._dynamo.exc import BackendCompilerFailed, unimplemented
 from torch._dynamo.side_effects import SideEffects
 from torch._dynamo.symbolic_convert import InstructionTranslator
 from torch._dynamo.types import FrameAction, FrameExecStrategy
@@ -62,7 +64,8 @@ def weights_as_parameters(parameter_behind: Callable[[Node], Node | None]) -> It
 
     Dynamo breaks its graph where `.grad` of such a tensor is read. It would make the value up.
     """
-    usual_grad = getattr(TensorVariable, "method_attr_grad", lambda *_: None)
+    # Before 2.13 Dynamo looks for this handler, but has none.
+    usual_grad = TensorVariable.method_attr_grad if torch.__version__ >= "2.13" else lambda *_: None
     usual_get, usual_has = TensorVariable.dynamic_getattr, TensorVariable.call_obj_hasattr
     usual_store = SideEffects.store_attr
 
@@ -96,7 +99,7 @@ def weights_as_parameters(parameter_behind: Callable[[Node], Node | None]) -> It
     reads = {"dynamic_getattr": forwarding(getattr, usual_get), "call_obj_hasattr": forwarding(hasattr, usual_has)}
     with (
         mock.patch.multiple(TensorVariable, **reads),
-        mock.patch.object(TensorVariable, "method_attr_grad", grad, create=True),
+        mock.patch.object(TensorVariable, "method_attr_grad", grad, create=torch.__version__ < "2.13"),
         mock.patch.object(SideEffects, "store_attr", store),
     ):
         yield
@@ -109,12 +112,6 @@ def sizes_start_dynamic() -> bool:
 def allow_fallback() -> None:
     """Lets Dynamo run a frame eagerly if AOTAutograd cannot trace it, which `allow_in_graph` has turned off."""
     InstructionTranslator.current_tx().output.has_user_defined_allowed_in_graph = False
-
-
-def restart_tracing() -> NoReturn:
-    # This is the one restart that a backend may raise, and the one that keeps the old trace's decisions.
-    InstructionTranslator.current_tx().speculation_log.clear()
-    raise TensorifyScalarRestartAnalysis
 
 
 def allow_another_recompile(count: int = 1) -> None:
@@ -131,8 +128,6 @@ def allow_another_recompile(count: int = 1) -> None:
 
 def forget_graphs() -> None:
     """Has every frame traced again. Unlike `torch.compiler.reset`, it keeps what is known to have dynamic shapes."""
-    from torch._dynamo import convert_frame, eval_frame
-
     for code in filter(None, [reference() for reference in convert_frame.input_codes.seen]):
         if eval_frame._debug_get_cache_entry_list(code):
             eval_frame.reset_code(code)
@@ -164,27 +159,30 @@ def add_dynamo_input(module: GraphModule, name: str, value: Tensor) -> Node:
     return node
 
 
-def on_tracing(start: Callable[[], None], end: Callable[[], None]) -> None:
-    """Has Dynamo call these around its work on each frame, for any backend, also after `torch.compiler.reset`."""
-    handler = torch._dynamo.callback_handler
-    handler.start_callbacks = _Callbacks(handler.start_callbacks, functools.partial(_if_tracing, start))
-    handler.end_callbacks = _Callbacks(handler.end_callbacks, functools.partial(_if_tracing, end))
+def backend_behind(callback: Any) -> tuple[Any, dict[str, Any]]:
+    """The backend inside any of Dynamo's wrappers, and the `mode` and `options` that it gets."""
+    while hasattr(callback, "_torchdynamo_orig_backend"):
+        callback = callback._torchdynamo_orig_backend
+    return (callback.compiler_fn, callback.kwargs) if type(callback) is torch._TorchCompileWrapper else (callback, {})
 
 
-class _Callbacks(list[Any]):
-    """A reset clears Dynamo's callbacks, and a backend hears of nothing between that and the end of the next trace."""
+def around_tracing(backend: Any, context: Callable[..., contextlib.AbstractContextManager[Any]]) -> None:
+    """Has Dynamo work on each frame for `backend` inside `context(**arguments)`. What that raises is the backend's."""
+    usual = convert_frame._compile
+    place = [*inspect.signature(usual).parameters].index("compiler_fn")
 
-    def __init__(self, others: list[Any], lasting: Any) -> None:
-        super().__init__([*others, lasting])
-        self.lasting = lasting
+    @functools.wraps(usual)
+    def compile_frame(*args: Any, **kwargs: Any) -> Any:
+        found, arguments = backend_behind(args[place])
+        with contextlib.ExitStack() as stack:
+            try:
+                if found is backend:
+                    stack.enter_context(context(**arguments))
+            except Exception as error:
+                raise BackendCompilerFailed(backend, error, None) from None
+            return usual(*args, **kwargs)
 
-    def clear(self) -> None:
-        self[:] = [self.lasting]
-
-
-def _if_tracing(callback: Callable[[], None], arguments: Any) -> None:
-    if arguments.callback_trigger.name == "DYNAMO":
-        callback()
+    convert_frame._compile = compile_frame
 
 
 def side_effects_in_checkpoints() -> Any:
@@ -213,11 +211,6 @@ def quick_tracing() -> Iterator[None]:
             yield
     finally:
         gc.set_threshold(*usual)
-
-
-def backend_failure(backend: Any, error: Exception) -> Exception:
-    """What Dynamo would raise if `backend` had raised `error`."""
-    return BackendCompilerFailed(backend, error, None)
 
 
 def later_tracing() -> Callable[[], Any]:

@@ -1,83 +1,157 @@
-"""The call stack, and what `torch.compile` puts on it."""
+"""Which compiled calls and module calls are running, and what `torch.compile` has done to a module.
+
+A compiled call is a scope of ours. Module calls are read from Python's frames, since any module counts, also one that
+holds no shard. Only a global hook could open a scope for those, and it would slow down every module of the process.
+"""
 
 from __future__ import annotations
 
 import bisect
 import dis
 import functools
+import inspect
 import sys
+import threading
+import weakref
 from collections.abc import Callable, Iterator
 from types import CodeType, FrameType
 from typing import Any
 
 import torch._dynamo.external_utils
 from torch import nn
-from torch._dynamo.eval_frame import OptimizedModule
+from torch._dynamo.eval_frame import OptimizeContext, OptimizedModule, skip_code
 
 from yafsdp_compile._torch.autograd import backward_id
-
-__all__ = ["OptimizedModule"]
-
+from yafsdp_compile._torch.dynamo import backend_behind
 
 COMPILED_CALL = "_compiled_call_impl"
-MODULE_CALL = nn.Module._call_impl.__code__
+_MODULE_CALL = nn.Module._call_impl.__code__
 
 
-def frames() -> Iterator[FrameType]:
-    """The caller's frames, innermost first."""
+class _Running(threading.local):
+    def __init__(self) -> None:
+        # Outermost first: what was compiled, the frame of its call, and what is to run when that returns.
+        self.calls: list[tuple[Any, FrameType, list[Callable[[], None]]]] = []
+
+
+_running = _Running()
+_scoped: weakref.WeakValueDictionary[int, Any] = weakref.WeakValueDictionary()
+
+
+@functools.cache
+def scope_compiled_calls() -> None:
+    """For all that is compiled from now on. Inductor's own calls are left alone, since they cannot read a weight."""
+    usual = OptimizeContext.__call__
+
+    def compile_scoped(context: Any, given: Any) -> Any:
+        compiled, (backend, arguments) = usual(context, given), backend_behind(context.callback)
+        # A module's wrapper has come back here for its forward.
+        if not inspect.isfunction(compiled) or isinstance(backend, torch._TorchCompileInductorWrapper):
+            return compiled
+        function = inspect.unwrap(given, stop=inspect.ismethod)
+        return _in_scope(compiled, unwrap(getattr(function, "__self__", function)), backend, arguments)
+
+    OptimizeContext.__call__ = compile_scoped  # type: ignore[method-assign,assignment]
+
+
+def _in_scope(compiled: Callable[..., Any], target: Any, *how: Any) -> Callable[..., Any]:
+    @functools.wraps(compiled)
+    def call(*args: Any, **kwargs: Any) -> Any:
+        _running.calls.append((target, sys._getframe(), []))
+        try:
+            result = compiled(*args, **kwargs)
+        finally:
+            callbacks = _running.calls.pop()[2]
+        for callback in callbacks:
+            callback()
+        return result
+
+    skip_code(call.__code__)
+    # torch takes a function for a compiled one only if it carries its own id.
+    vars(call).update(_torchdynamo_wrapper_id=id(call), _yafsdp_usual=compiled, _yafsdp_compiled=(target, how))
+    _scoped[id(call)] = call
+    return call
+
+
+def compiled_calls() -> list[tuple[Any, list[nn.Module]]]:
+    """Of each that is running, outermost first: what was compiled, and the modules that are calling it."""
+    return [(target, module_calls(frame)) for target, frame, _ in _running.calls]
+
+
+def module_calls(start: FrameType | None = None) -> list[nn.Module]:
+    """The modules that are being called, outermost first."""
+    return [frame.f_locals["self"] for frame in _frames(start) if frame.f_code is _MODULE_CALL][::-1]
+
+
+def after_outermost_call(callback: Callable[[], None]) -> nn.Module | None:
+    """Has the outermost call run `callback` as it returns, if it is compiled. Else gives the module that is called."""
+    _, frame, callbacks = _running.calls[0] if _running.calls else (None, None, [])
+    for module in module_calls(frame):
+        if not isinstance(module, OptimizedModule):
+            return module
+    callbacks.append(callback)
+    return None
+
+
+def outermost_call() -> object:
+    """An object that stays the same throughout the outermost module call, and is new outside any."""
+    frame = _outermost_module_call()
+    # A frame's id is reused once it returns, and to hold it would keep the batch alive. A mark in it dies with it.
+    return object() if frame is None else frame.f_locals.setdefault("<yafsdp>", object())
+
+
+def model_is_running() -> bool:
+    return backward_id() is not None or _outermost_module_call() is not None or _is_in_forward()
+
+
+def watches_backward() -> bool:
+    """Whether this is code that autograd has called, other than a module's forward that it runs again."""
+    return backward_id() is not None and not _is_in_forward()
+
+
+def _is_in_forward() -> bool:
+    # Someone may call `forward` itself.
+    forwards = (frame for frame in _frames() if frame.f_code.co_name == "forward")
+    return any(isinstance(frame.f_locals.get("self"), nn.Module) for frame in forwards)
+
+
+def _outermost_module_call() -> FrameType | None:
+    """It runs before each block, so it spares itself a generator."""
     frame: FrameType | None = sys._getframe(1)
+    found = None
+    while frame is not None:
+        found, frame = frame if frame.f_code is _MODULE_CALL else found, frame.f_back
+    return found
+
+
+def _frames(start: FrameType | None = None) -> Iterator[FrameType]:
+    frame: FrameType | None = start or sys._getframe(1)
     while frame is not None:
         yield frame
         frame = frame.f_back
 
 
-def outermost_module_call() -> FrameType | None:
-    frame: FrameType | None = sys._getframe(1)
-    found = None
-    while frame is not None:
-        found, frame = frame if frame.f_code is MODULE_CALL else found, frame.f_back
-    return found
+def attribute_taken_next(getter: str) -> str | None:
+    """In `module.weight.device`, the name "device", if the innermost function called `getter` is finding `weight`.
+
+    The tensor is then dropped at once, so it need not have values. Only the caller's bytecode can tell that.
+    """
+    frame = next(frame for frame in _frames() if frame.f_code.co_name == getter)
+    while (frame := frame.f_back) is not None:  # type: ignore[assignment]
+        current, following = _instructions_at(frame.f_code, frame.f_lasti)
+        if current.opname != "LOAD_ATTR" or following.opname not in ("LOAD_ATTR", "LOAD_METHOD", "RETURN_VALUE"):
+            return None
+        # A property may hand the weight on, as those of PEFT's layers do.
+        if following.opname != "RETURN_VALUE":
+            return following.argval
+    return None
 
 
-def after_outermost_call(callback: Callable[[], None]) -> nn.Module | None:
-    """Has the outermost call run `callback` as it returns, if it is compiled. Else gives the module that is called."""
-    frame: FrameType | None = sys._getframe(1)
-    wrapper = module = None
-    while frame is not None:
-        if frame.f_code is MODULE_CALL and not isinstance(found := frame.f_locals["self"], OptimizedModule):
-            wrapper, module = None, found
-        elif frame.f_code.co_name == "compile_wrapper" and "cleanups" in frame.f_locals:
-            wrapper, module = frame, None
-        frame = frame.f_back
-    if wrapper is not None:
-        handled = sys.exc_info()[1]
-        wrapper.f_locals["cleanups"].append(lambda: callback() if sys.exc_info()[1] is handled else None)
-    return module
-
-
-def compiled_callable(frame: FrameType) -> Any:
-    """What was passed to `torch.compile`, if `frame` is the wrapper that it returned."""
-    if frame.f_code.co_name != "compile_wrapper" or frame.f_globals["__name__"] != "torch._dynamo.eval_frame":
-        return None
-    function = frame.f_locals["fn"]
-    if getattr(function, "__code__", None) is not None and function.__code__.co_name == "inner":
-        function = getattr(function, "__wrapped__", function)
-    return getattr(function, "__self__", function)
-
-
-def innermost_backend() -> tuple[Any, dict[str, Any], Any]:
-    """Of the compiled call that is running: its backend, the backend's arguments, and what was compiled."""
-    for frame in frames():
-        if (compiled := compiled_callable(frame)) is not None:
-            *_, wrapper, backend = [None, None, *_layers(frame.f_locals["self"].callback)]
-            return backend, getattr(wrapper, "kwargs", {}), compiled
-    return None, {}, None
-
-
-def _layers(backend: Any) -> Iterator[Any]:
-    while backend is not None:
-        yield backend
-        backend = getattr(backend, "_torchdynamo_orig_backend", None) or getattr(backend, "compiler_fn", None)
+@functools.lru_cache(4096)
+def _instructions_at(code: CodeType, offset: int) -> tuple[dis.Instruction, dis.Instruction]:
+    real = [one for one in dis.get_instructions(code) if one.opname != "EXTENDED_ARG"]
+    position = max(bisect.bisect(real, offset, key=lambda one: one.offset) - 1, 0)
+    return real[position], real[min(position + 1, len(real) - 1)]
 
 
 def has_composable_checkpoint(module: nn.Module) -> bool:
@@ -102,22 +176,25 @@ def plain_name(path: str) -> str:
 
 def backend_of(module: nn.Module) -> Any:
     """The backend function that `torch.compile(module)` or `module.compile()` was given, if any."""
-    return [None, *_layers(_callback_of(module))][-1]
-
-
-def options_of(module: nn.Module) -> Any:
-    """The `options` that went with that backend."""
-    *_, wrapper, _ = [None, None, *_layers(_callback_of(module))]
-    return getattr(wrapper, "kwargs", {}).get("options")
-
-
-def _callback_of(module: nn.Module) -> Any:
     if isinstance(module, OptimizedModule):
-        return module.dynamo_ctx.callback
-    if (call := getattr(call := vars(module).get(COMPILED_CALL), "usual", call)) is None:
-        return None
-    cells = dict(zip(call.__code__.co_freevars, call.__closure__ or ()))
-    return cells["callback"].cell_contents if "callback" in cells else None
+        return backend_behind(module.dynamo_ctx.callback)[0]
+    call: Any = vars(module).get(COMPILED_CALL)
+    while hasattr(call, "_yafsdp_usual"):
+        call = call._yafsdp_usual
+    cells = dict(zip(call.__code__.co_freevars, call.__closure__ or ())) if call else {}
+    return backend_behind(cells["callback"].cell_contents)[0] if "callback" in cells else None
+
+
+def compiled_modules() -> dict[nn.Module, tuple[Any, dict[str, Any]]]:
+    """Those whose calls are scopes, each with the backend and its arguments from the latest `torch.compile`."""
+    found = (call._yafsdp_compiled for call in _scoped.values())
+    return {target: how for target, how in found if isinstance(target, nn.Module)}
+
+
+def options_of(model: nn.Module) -> Any:
+    """The first `options` that the model or a part of it was compiled with, if any."""
+    options = {module: arguments.get("options") for module, (_, arguments) in compiled_modules().items()}
+    return next(filter(None, map(options.get, model.modules())), None)
 
 
 def compile_in_place(module: nn.Module, **settings: Any) -> None:
@@ -143,57 +220,9 @@ def before_one_call(module: nn.Module, is_due: Callable[[], bool], callback: Cal
             callback(*args, **kwargs)
         return (usual or module._call_impl)(*args, **kwargs)
 
-    vars(call)["usual"], own[COMPILED_CALL] = usual, call
+    vars(call)["_yafsdp_usual"], own[COMPILED_CALL] = usual, call
 
 
 def _traceable_call(module: nn.Module) -> Callable[..., Any]:
     is_torchs = type(module).forward.__module__.startswith("torch.")
     return torch._dynamo.external_utils.wrap_inline(module._call_impl) if is_torchs else module._call_impl
-
-
-def attribute_taken_next(getter: str) -> str | None:
-    """In `module.weight.device`, the name "device", if the innermost function called `getter` is finding `weight`.
-
-    The tensor is then dropped at once, so it need not have values. Only the caller's bytecode can tell that.
-    """
-    frame = next(frame for frame in frames() if frame.f_code.co_name == getter)
-    while (frame := frame.f_back) is not None:  # type: ignore[assignment]
-        current, following = _instructions_at(frame.f_code, frame.f_lasti)
-        if current.opname != "LOAD_ATTR" or following.opname not in ("LOAD_ATTR", "LOAD_METHOD", "RETURN_VALUE"):
-            return None
-        # A property may hand the weight on, as those of PEFT's layers do.
-        if following.opname != "RETURN_VALUE":
-            return following.argval
-    return None
-
-
-@functools.lru_cache(4096)
-def _instructions_at(code: CodeType, offset: int) -> tuple[dis.Instruction, dis.Instruction]:
-    real = [one for one in dis.get_instructions(code) if one.opname != "EXTENDED_ARG"]
-    position = max(bisect.bisect(real, offset, key=lambda one: one.offset) - 1, 0)
-    return real[position], real[min(position + 1, len(real) - 1)]
-
-
-def model_is_running() -> bool:
-    """Hooks could tell us too, but an exception would leave their state behind."""
-    if backward_id() is not None or outermost_module_call() is not None:
-        return True
-    return _is_in_forward()
-
-
-def watches_backward() -> bool:
-    """Whether this is code that autograd has called, other than a module's forward that it runs again."""
-    return backward_id() is not None and not _is_in_forward()
-
-
-def _is_in_forward() -> bool:
-    # Someone may call `forward` itself.
-    forwards = (frame for frame in frames() if frame.f_code.co_name == "forward")
-    return any(isinstance(frame.f_locals.get("self"), nn.Module) for frame in forwards)
-
-
-def outermost_call() -> object:
-    """An object that stays the same throughout the outermost module call, and is new outside any."""
-    frame = outermost_module_call()
-    # A frame's id is reused once it returns; a mark among its locals dies with it.
-    return object() if frame is None else frame.f_locals.setdefault("<yafsdp>", object())

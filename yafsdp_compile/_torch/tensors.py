@@ -120,13 +120,6 @@ def only_accumulation_hooks(parameter: Tensor, is_kept: Callable[[Any], bool]) -
         hooks.update(before)
 
 
-def copy_hooks(source: Tensor, target: Tensor) -> None:
-    for hook in (source._backward_hooks or {}).values():
-        target.register_hook(hook)
-    for hook in (source._post_accumulate_grad_hooks or {}).values():
-        target.register_post_accumulate_grad_hook(hook)
-
-
 def was_written(tensor: Tensor) -> bool:
     return version(tensor) > 0
 

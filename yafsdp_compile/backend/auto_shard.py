@@ -21,12 +21,12 @@ from yafsdp_compile.sharding.shard import shard, unsharded_parameters
 _SHARD_FIRST = "Call yafsdp_compile.shard(model) on the whole model first."
 
 
-def shard_if_needed() -> bool:
-    """Returns whether it has sharded the compiled module that is being called."""
+def shard_if_needed() -> None:
+    """Shards the compiled module that is being called."""
     root, callers = find_modules()
     refuse_wrappers([*callers, *(root.modules() if root is not None else ())])
     if root is None:
-        return False
+        return
     if fresh := unsharded_parameters(root):
         if device_mesh.has_other_ranks():
             _refuse_if_unsafe(root, callers, fresh)
@@ -35,7 +35,6 @@ def shard_if_needed() -> bool:
     for module in root.modules():
         if (mark := registry.mark_of(module)) is not None:
             registry.set_mark(module, mark)
-    return bool(fresh)
 
 
 @contextlib.contextmanager
@@ -66,28 +65,20 @@ def check_inputs(inputs: Sequence[Any]) -> None:
 
 def _refuse_composable_checkpoint() -> None:
     """It runs a module again in backward, where only a module that is compiled by itself gives the same graph."""
-    for frame in _torch.stack.frames() if torch.is_grad_enabled() else ():
-        if _torch.stack.compiled_callable(frame) is not None:
-            return
-        if frame.f_code is _torch.stack.MODULE_CALL:
-            module = frame.f_locals["self"]
-            if _torch.stack.has_composable_checkpoint(module) and _torch.stack.backend_of(module) is None:
-                raise ShardingError(
-                    f"torch's composable checkpoint would run a {type(module).__name__} compiled in forward, and not "
-                    f"in backward. Use torch.utils.checkpoint.checkpoint or checkpoint_wrapper in its place, or call "
-                    f'yafsdp_compile.shard(model) and then block.compile(backend="yafsdp") on each such block.'
-                )
+    _, callers = _torch.stack.compiled_calls()[-1]
+    for module in _torch.stack.module_calls()[len(callers) :] if torch.is_grad_enabled() else ():
+        if _torch.stack.has_composable_checkpoint(module) and _torch.stack.backend_of(module) is None:
+            raise ShardingError(
+                f"torch's composable checkpoint would run a {type(module).__name__} compiled in forward, and not "
+                f"in backward. Use torch.utils.checkpoint.checkpoint or checkpoint_wrapper in its place, or call "
+                f'yafsdp_compile.shard(model) and then block.compile(backend="yafsdp") on each such block.'
+            )
 
 
 def find_modules() -> tuple[nn.Module | None, list[nn.Module]]:
-    """The outermost compiled module on the call stack, and the modules that are calling it."""
-    callers: list[nn.Module] = []
-    for frame in reversed(list(_torch.stack.frames())):
-        if frame.f_code is _torch.stack.MODULE_CALL:
-            callers.append(frame.f_locals["self"])
-        elif isinstance(compiled := _torch.stack.compiled_callable(frame), nn.Module):
-            return _torch.stack.unwrap(compiled), callers
-    return None, callers
+    """The outermost compiled module that is running, and the modules that are calling it."""
+    found = (call for call in _torch.stack.compiled_calls() if isinstance(call[0], nn.Module))
+    return next(found, (None, _torch.stack.module_calls()))
 
 
 def _refuse_if_unsafe(root: nn.Module, callers: list[nn.Module], fresh: dict[str, Any]) -> None:

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import warnings
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any, cast
 
 import torch
@@ -18,6 +18,7 @@ from yafsdp_compile.backend.compiled_unit import CompiledUnit
 from yafsdp_compile.backend.lowering import Target, lower_plain
 from yafsdp_compile.backend.options import Options, parse_options
 from yafsdp_compile.backend.stages import compile_graph, start_graph
+from yafsdp_compile.errors import ShardingError
 from yafsdp_compile.parameters.records import Record
 from yafsdp_compile.passes.graphs import Logits, Unit
 from yafsdp_compile.passes.markers import parameter_behind
@@ -29,11 +30,11 @@ from yafsdp_compile.sharding import device_mesh, optimizer_hooks, registry
 from yafsdp_compile.sharding.buffer_uses import note_buffer_uses
 from yafsdp_compile.sharding.holdings import live_holdings
 from yafsdp_compile.sharding.parameter_access import like_parameter
+from yafsdp_compile.sharding.refusals import refuse_wrappers
 from yafsdp_compile.simulation.peak_planner import TooLittleMemory
 
-# What lasts while Dynamo works on one frame.
-_tracing = contextlib.ExitStack()
-_progress: list[Progress] = []
+# While Dynamo works on a frame for this backend: what shows its progress, if anything does.
+_tracing: list[Progress | None] = []
 
 
 def yafsdp(
@@ -42,10 +43,14 @@ def yafsdp(
     mode: str | None = None,
     options: Mapping[str, Any] | None = None,
 ) -> Callable[..., Any]:
+    if not _tracing or not _torch.stack.compiled_calls():
+        # Under DDP, torch puts a backend of its own around this one.
+        refuse_wrappers(_torch.stack.module_calls())
+        raise ShardingError(
+            'Pass backend="yafsdp" to torch.compile itself. It must act before Dynamo traces the model, so no other '
+            "backend can call it, and no stance can force it."
+        )
     parsed = parse_options(options, mode)
-    if shard_if_needed():
-        # Another backend has called this one, so we did not know before the tracing that the graph would be ours.
-        _torch.dynamo.restart_tracing()
     check_inputs(inputs)
     note_buffer_uses(module, inputs)
     compiler, returned = _Compiler(parsed), _returned_weights(module)
@@ -102,7 +107,7 @@ class _Compiler:
         return self.units[-1].run
 
     def _show(self, what: str) -> None:
-        for progress in _progress:
+        for progress in filter(None, _tracing):
             progress.show(what, 1 - 1 / (len(self.units) + 1.5))
 
 
@@ -134,24 +139,22 @@ def _with_logits(outputs: Sequence[Any], args: Sequence[Any], deferred: Sequence
     return outputs
 
 
-def _before_tracing() -> None:
-    """Wrong options fail here, and a model that is sharded here need not be traced twice."""
-    backend, arguments, compiled = _torch.stack.innermost_backend()
-    if backend is not yafsdp:
-        return
-    try:
-        options: Options = parse_options(arguments.get("options"), arguments.get("mode"))
-        shard_if_needed()
-    except Exception as error:
-        raise _torch.dynamo.backend_failure(backend, error) from None
-    _tracing.enter_context(tracing_context(compiled))
-    _tracing.enter_context(_torch.dynamo.quick_tracing())
-    if options.progress and Progress.is_wanted():
-        name = getattr(compiled, "__name__", None) or type(compiled).__name__
-        _progress.append(_tracing.enter_context(Progress(f"tracing {name}")))
-        _tracing.callback(_progress.clear)
+@contextlib.contextmanager
+def _tracing_frame(mode: str | None = None, options: Mapping[str, Any] | None = None, **_: Any) -> Iterator[None]:
+    """Wrong options fail here, and the model is sharded before Dynamo sees it."""
+    shows_progress = parse_options(options, mode).progress and Progress.is_wanted()
+    shard_if_needed()
+    compiled = next((target for target, _ in reversed(_torch.stack.compiled_calls())), None)
+    name = getattr(compiled, "__name__", None) or type(compiled).__name__
+    showing = Progress(f"tracing {name}") if shows_progress else contextlib.nullcontext()
+    with tracing_context(compiled), _torch.dynamo.quick_tracing(), showing as progress:
+        _tracing.append(progress)
+        try:
+            yield
+        finally:
+            _tracing.pop()
 
 
 # `torch.compile` imports this module when it looks the backend up, even if it never calls it.
 optimizer_hooks.install()
-_torch.dynamo.on_tracing(_before_tracing, _tracing.close)
+_torch.dynamo.around_tracing(yafsdp, _tracing_frame)

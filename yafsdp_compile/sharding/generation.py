@@ -23,8 +23,6 @@ from yafsdp_compile.sharding import registry
 from yafsdp_compile.sharding.full_parameters import Wanted, gathered
 
 _BUCKET_BYTES = 2**28
-# The wrapper that `torch.compile` last put around each module.
-wrappers: weakref.WeakKeyDictionary[nn.Module, weakref.ref[nn.Module]] = weakref.WeakKeyDictionary()
 # The modules that generate with whole weights if the device has the room, although no option allows it.
 rather_whole: weakref.WeakSet[nn.Module] = weakref.WeakSet()
 
@@ -84,9 +82,7 @@ def _all_keep(model: nn.Module, records: Sequence[Record]) -> bool:
 
 def _allowed_bytes(model: nn.Module, runtime: Runtime, records: Sequence[Record]) -> int | None:
     """By the options that the model is compiled with, which need not have run yet."""
-    wrapper = wrappers[model]() if model in wrappers else None
-    found = (_torch.stack.options_of(module) for module in (wrapper, *model.modules()) if module is not None)
-    options: Any = next(filter(None, found), {})
+    options = _torch.stack.options_of(model) or {}
     budget = options.get("memory_budget") or runtime.coordinator.settings.memory_budget
     limits = [parse_bytes(budget)] if budget else []
     if (peak := options.get("peak_memory")) is not None:

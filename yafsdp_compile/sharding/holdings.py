@@ -14,7 +14,6 @@ from yafsdp_compile._torch.distributed import local_tensor
 from yafsdp_compile.runtime.runtime import Runtime
 from yafsdp_compile.schedule.memory import Holdings, Share
 from yafsdp_compile.sharding import registry
-from yafsdp_compile.sharding.old_parameters import live_objects
 
 
 def live_holdings(runtime: Runtime) -> Holdings:
@@ -23,7 +22,7 @@ def live_holdings(runtime: Runtime) -> Holdings:
     marks = {module: registry.mark_of(module) for module in registry.marked_modules()}
     modules = [module for module, mark in marks.items() if mark is not None and mark.sharding.runtime is runtime]
     parameters = {id(one): one for module in modules for one in module.parameters(recurse=False)}
-    optimizers = [optimizer for optimizer in live_objects(Optimizer) if "param_groups" in vars(optimizer)]
+    optimizers = _torch.optimizers.live_optimizers()
     groups = {id(one): (each, group) for each in optimizers for group in each.param_groups for one in group["params"]}
     shares, counted = {}, list[Any]()
     for key, parameter in parameters.items():

@@ -3,24 +3,15 @@
 from __future__ import annotations
 
 import copy
-import gc
 from collections.abc import Callable, Mapping
-from typing import Any, TypeVar
+from typing import Any
 
 import torch
 from torch import Tensor, nn
 from torch.distributed.tensor import DTensor
-from torch.optim import Optimizer
 
 from yafsdp_compile import _torch
 from yafsdp_compile.errors import ShardingError
-
-T = TypeVar("T")
-
-
-def live_objects(kind: type[T]) -> list[T]:
-    # `type`, since `isinstance` would poke at every lazy proxy in the process.
-    return [candidate for candidate in gc.get_objects() if issubclass(type(candidate), kind)]
 
 
 def repoint_optimizers(
@@ -30,8 +21,7 @@ def repoint_optimizers(
 
     `shard(value, old)` cuts a tensor of its state. Without that, the state is dropped.
     """
-    # Wrappers, such as Accelerate's, show their inner optimizer's groups but own none.
-    for optimizer in [found for found in live_objects(Optimizer) if "param_groups" in vars(found)]:
+    for optimizer in _torch.optimizers.live_optimizers():
         for group in optimizer.param_groups:
             parameters = group["params"]
             for position, old in enumerate(parameters):

@@ -22,8 +22,8 @@ from yafsdp_compile import _torch
 from yafsdp_compile.errors import ShardingError
 from yafsdp_compile.names import listing
 from yafsdp_compile.parameters.changes import Writes
-from yafsdp_compile.sharding import device_mesh, full_tensor_fallback, generation, host_meshes, refusals, registry
-from yafsdp_compile.sharding.old_parameters import live_objects, map_state
+from yafsdp_compile.sharding import device_mesh, full_tensor_fallback, host_meshes, refusals, registry
+from yafsdp_compile.sharding.old_parameters import map_state
 from yafsdp_compile.sharding.sharded_tensor import adopt
 
 # Equal gradients may differ by this share, and those that should be zero by this much.
@@ -36,14 +36,13 @@ def install() -> None:
     register_optimizer_step_pre_hook(_before_step)
     register_optimizer_step_post_hook(_after_step)
     nn.modules.module.register_module_module_registration_hook(_before_wrapping)
+    _torch.stack.scope_compiled_calls()
 
 
 def _before_wrapping(parent: nn.Module, name: str, child: nn.Module | None) -> None:
     """DDP takes its model under this name, before it touches a parameter."""
     if name == "module" and child is not None and any(map(_is_ours, child.modules())):
         refusals.refuse_wrappers([parent])
-    if isinstance(parent, _torch.stack.OptimizedModule) and child is not None:
-        generation.wrappers[child] = weakref.ref(parent)
 
 
 @torch.compiler.disable
@@ -88,7 +87,9 @@ def _check(optimizer: Optimizer) -> None:
         return
     groups = (group["params"] for group in optimizer.param_groups)
     plain = {id(p) for group in groups for p in group if p.requires_grad and not isinstance(p, DTensor)}
-    for module in filter(_is_ours, live_objects(nn.Module) if plain else ()):
+    roots = [module for module in registry.marked_modules() if _is_ours(module)]
+    roots += [module for module, (backend, _) in _torch.stack.compiled_modules().items() if _is_our_backend(backend)]
+    for module in roots if plain else ():
         missed = [name for name, p in module.named_parameters() if id(p) in plain and not registry.is_left_whole(p)]
         if missed:
             # Dynamo skips all that FSDP wraps, so the backend had no chance to refuse it.
@@ -170,4 +171,8 @@ def _refuse_unsummed_gradients(optimizer: Optimizer) -> None:
 def _is_ours(module: nn.Module) -> bool:
     if (mark := registry.mark_of(module)) is not None:
         return not mark.path
-    return getattr(_torch.stack.backend_of(module), "__module__", "").startswith("yafsdp_compile.")
+    return _is_our_backend(_torch.stack.backend_of(module))
+
+
+def _is_our_backend(backend: object) -> bool:
+    return getattr(backend, "__module__", "").startswith("yafsdp_compile.")

@@ -312,9 +312,7 @@ def _replace_parameters(
         vars(new).update({key: value for key, value in vars(old).items() if key not in vars(new) and is_plain(old)})
         if old.is_meta:
             registry.constructors_writes[new] = _torch.tensors.versions([old])[0]
-        _torch.tensors.copy_hooks(old, new)
-        if old.requires_grad and type(old) is nn.Parameter and not old.is_inference():
-            _torch.autograd.copy_accumulator_hooks(old, new)
+        _torch.autograd.copy_hooks(old, new)
     repoint_optimizers(replacements, cut)
     for module in root.modules():
         own = _torch.tensors.own_parameters(module)
