@@ -132,6 +132,7 @@ def test_chains_over_terms():
 def forms_of(kind):
     known = inspect.signature(kind).parameters
     forms = [{"foreach": False}, {"foreach": True}] if "foreach" in known else [{}]
+    forms += [{"foreach": True, "amsgrad": True}] * ("amsgrad" in known)
     return forms + [{"fused": True}] * ("fused" in known)
 
 

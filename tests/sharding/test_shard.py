@@ -24,6 +24,7 @@ from tests.harness import (
     run_cases,
     whole,
 )
+from yafsdp_compile import backend
 
 
 def seeded(seed):
@@ -184,13 +185,28 @@ def a_parameter_that_was_never_sharded_is_not_stepped():
     assert not torch.equal(whole(model.head.bias), before)
 
 
+def a_model_that_dynamo_skips_is_not_stepped():
+    model = compiled(Stack(1))
+    with torch.compiler.set_stance("force_eager"):
+        plain_step(model, dist.get_rank(), 0)
+    with pytest.raises(yafsdp.ShardingError, match=r"update first\.weight.*never sharded"):
+        torch.optim.SGD(model.parameters()).step()
+
+
+def no_other_backend_can_call_this_one():
+    """Dynamo would have traced the weights without their parameters' attributes."""
+    model = torch.compile(yafsdp.shard(Stack(1)), backend=lambda module, inputs: backend.yafsdp(module, inputs))
+    with pytest.raises(Exception, match=r"to torch\.compile itself"):
+        model(batch(0, 0))
+
+
 def test_refusals():
-    run_cases(2, wrapped_models_are_left_as_they_are, the_one_liner_asks_for_shard_where_it_cannot_be_sure)
-
-
-def test_writes():
     run_cases(
         2,
+        wrapped_models_are_left_as_they_are,
+        the_one_liner_asks_for_shard_where_it_cannot_be_sure,
+        a_model_that_dynamo_skips_is_not_stepped,
+        no_other_backend_can_call_this_one,
         unsharded_keeps_changes_and_refuses_training,
         a_write_to_a_gathered_weight_is_an_error,
         a_parameter_that_was_never_sharded_is_not_stepped,

@@ -185,14 +185,13 @@ def around_tracing(backend: Any, context: Callable[..., contextlib.AbstractConte
     convert_frame._compile = compile_frame
 
 
-def side_effects_in_checkpoints() -> Any:
-    """A context in which Dynamo traces a checkpointed region that has side effects. Backward does not repeat them."""
-    return torch._dynamo.config.patch(skip_fwd_side_effects_in_bwd_under_checkpoint=True)
+def tracing_modules(side_effects: bool) -> Any:
+    """A context in which Dynamo also guards that a module has no hooks, and so notices the first.
 
-
-def watching_hooks() -> Any:
-    """A context in which Dynamo also guards that a module has no hooks, and so notices the first."""
-    return torch._dynamo.config.patch(skip_nnmodule_hook_guards=False)
+    With `side_effects`, it traces a checkpointed region that has them. Backward does not repeat them.
+    """
+    settings = {"skip_fwd_side_effects_in_bwd_under_checkpoint": True} if side_effects else {}
+    return torch._dynamo.config.patch(skip_nnmodule_hook_guards=False, **settings)
 
 
 def without_saving_hooks() -> Any:

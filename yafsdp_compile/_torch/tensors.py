@@ -25,6 +25,7 @@ foreach_norm = torch._foreach_norm
 foreach_zero_ = torch._foreach_zero_
 # Keys of a module's attributes.
 PARAMETERS, CHILDREN = "_parameters", "_modules"
+_TORCHS_NOTES = "__", "_is_param", "_dynamo_", "_has_dynamo_", "_specialize_on"
 
 
 def is_operator(target: Any) -> bool:
@@ -50,7 +51,7 @@ def is_marked_parameter(tensor: Tensor) -> bool:
 
 def is_users_attribute(kind: type, name: str) -> bool:
     """Whether it is neither of this class of tensors, nor a note that torch leaves on a parameter."""
-    return not hasattr(kind, name) and not name.startswith(("__", "_is_param", "_dynamo_", "_has_dynamo_"))
+    return not hasattr(kind, name) and not name.startswith(_TORCHS_NOTES)
 
 
 def own_buffers(module: nn.Module) -> dict[str, Any]:
@@ -63,7 +64,8 @@ def is_persistent(module: nn.Module, buffer: str) -> bool:
 
 def refresh_rnn(module: Any) -> None:
     """An RNN keeps a second list of its parameters."""
-    module._flat_weights = [module._parameters.get(name) for name in module._flat_weights_names]
+    if isinstance(module, nn.RNNBase):
+        module._flat_weights = [module._parameters.get(name) for name in module._flat_weights_names]
 
 
 def versions(tensors: Iterable[Tensor | None]) -> list[int]:

@@ -40,13 +40,10 @@ def shard_if_needed() -> None:
 @contextlib.contextmanager
 def tracing_context(model: object) -> Iterator[None]:
     modules = [*model.modules()] if isinstance(model, nn.Module) else registry.marked_modules()
-    with contextlib.ExitStack() as stack:
-        stack.enter_context(_torch.dynamo.watching_hooks())
-        stack.enter_context(_torch.dynamo.weights_as_parameters(parameter_behind))
-        stack.enter_context(flash_attention.traceable(modules))
-        if isinstance(model, nn.Module) and any(vars(one).get("gradient_checkpointing") is True for one in modules):
-            # transformers sets and resets a context variable in each layer, which would keep those uncompiled.
-            stack.enter_context(_torch.dynamo.side_effects_in_checkpoints())
+    # transformers sets and resets a context variable in each checkpointed layer, which would keep those uncompiled.
+    resets = isinstance(model, nn.Module) and any(vars(one).get("gradient_checkpointing") is True for one in modules)
+    as_parameters = _torch.dynamo.weights_as_parameters(parameter_behind)
+    with _torch.dynamo.tracing_modules(resets), as_parameters, flash_attention.traceable(modules):
         yield
 
 

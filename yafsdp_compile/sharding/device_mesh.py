@@ -96,7 +96,7 @@ def _world_mesh(parameters: Sequence[Tensor], offload: bool) -> DeviceMesh | Non
     assert world is not None
     supported = _torch.distributed.group_devices(world)
     # Beside NCCL, gloo is there for checkpoints and objects, and a model on the CPU has only not been moved yet.
-    if accelerator and (accelerator.type not in supported or _is_gloo(world, accelerator)):
+    if accelerator and accelerator.type in supported and _torch.distributed.group_backend(world, accelerator) == "gloo":
         accelerator = None
     wishes = _trainers_device.get(), device if device and device.type != "cpu" else None, accelerator
     kind = next((wish.type for wish in wishes if wish is not None and wish.type in supported), "cpu")
@@ -112,10 +112,6 @@ def computing_on(device: torch.device) -> Iterator[None]:
         yield
     finally:
         _trainers_device.reset(token)
-
-
-def _is_gloo(group: dist.ProcessGroup, device: torch.device) -> bool:
-    return _torch.distributed.group_backend(group, device) == "gloo"
 
 
 def _make_process_group(kind: str) -> None:

@@ -18,32 +18,120 @@ from torch.distributed.tensor import DTensor
 from yafsdp_compile import _torch
 from yafsdp_compile._torch.distributed import local_tensor
 from yafsdp_compile.distributed.meetings import Activity, agree, digest
-from yafsdp_compile.errors import RankMismatchError, ShardingError
+from yafsdp_compile.errors import RankMismatchError, ShardingError, mixed_tensors
 from yafsdp_compile.runtime.runtime import Runtime
-from yafsdp_compile.sharding import device_mesh, host_meshes
+from yafsdp_compile.sharding import device_mesh, host_meshes, known_operators
 from yafsdp_compile.sharding.known_operators import is_partial, is_random
 
+aten = torch.ops.aten
 Origin = tuple[Tensor, tuple[Callable[[Tensor], Tensor], ...]]
 
 
-def shares_memory(view: Tensor, base: Tensor) -> bool:
-    inner = local_tensor(view)
-    return type(inner) is type(local_tensor(base)) and inner.untyped_storage() is local_tensor(base).untyped_storage()
+def run(
+    func: Any,
+    args: Sequence[Any],
+    kwargs: dict[str, Any],
+    leaves: list[Any],
+    plain: list[Tensor],
+    targets: list[Any],
+    trains: bool,
+    writes_view: bool,
+) -> Any:
+    """Of the arguments, or `leaves`, some are `plain` tensors and some the `targets` of writes.
+
+    If a shard `trains`, autograd is recording. If it `writes_view`, a target is a view that had to gather.
+    """
+    first = args[0]
+    if plain and trains and any(one.requires_grad for one in plain):
+        raise mixed_tensors(func)
+    is_on_plain = plain and (any(one.ndim for one in plain) or (targets and not isinstance(targets[0], DTensor)))
+    if is_on_plain and not trains and not any(one.ndim for one in leaves if isinstance(one, DTensor)):
+        # The sharded tensors are merely its scalar arguments.
+        args, kwargs = _torch.tensors.tree_map_only(DTensor, _scalar, (args, kwargs))
+        return func(*args, **kwargs)
+    if func is aten._local_scalar_dense.default:
+        return _scalar(first).item()
+    if func is aten.copy_.default and isinstance(first, DTensor) and not writes_view and _is_foreign(args[1], first):
+        local_tensor(first).copy_(part_for(first, args[1]))
+        return first
+    adds_to_term = func is aten.add_.Tensor and is_partial(first) and first.ndim and isinstance(args[1], DTensor)
+    if adds_to_term and args[1].placements != first.placements:
+        # Autograd adds a sharded gradient to one that `no_sync` has left in full.
+        local_tensor(first).add_(_torch.distributed.cut_like(_torch.distributed.local_as(args[1]), first), **kwargs)
+        return first
+    # A write may go by plain indices or a mask, which ranks then compare.
+    indexes = bool(plain and targets) and any(one.ndim and not one.is_floating_point() for one in plain)
+    has_plain_values = bool(plain) and not indexes and any(one.numel() > 1 for one in plain)
+    if writes_view or indexes or not known_operators.is_known(func, args, kwargs, leaves):
+        if has_plain_values and not writes_view:
+            raise mixed_tensors(func)
+        return _run_unknown(func, args, kwargs)
+    if known_operators.rounds_terms(func, first, kwargs):
+        _meet([term := func(*args, **{**kwargs, "dtype": torch.float32})], "a sum")
+        return _replicated(term).to(first.dtype)
+    try:
+        result = func(*args, **kwargs)
+    except Exception as error:
+        has_no_rule = isinstance(error, NotImplementedError) or "Sharding propagation failed" in str(error)
+        if func is aten._foreach_copy_.default or (has_no_rule and not func.is_view and not has_plain_values):
+            return _run_unknown(func, args, kwargs)
+        if func.is_view and not all(placement.is_replicate() for placement in first.placements):
+            # DTensor refuses some views across ranks, such as of each row.
+            return func(_replicated(first), *args[1:], **kwargs)
+        if any(one.numel() > 1 for one in plain):
+            raise mixed_tensors(func) from error
+        raise
+    if func is aten.linalg_vector_norm.default and not result.ndim and is_partial(first):
+        # A norm of norms, as in clipping. It is needed whole at once, and often logged on one rank only.
+        return _replicated(result)
+    return result
 
 
-def replicated(tensor: DTensor) -> Tensor:
+def split_foreach(call: Callable[[list[Any]], Any], args: Sequence[Any], keys: Sequence[object]) -> Any:
+    """Makes one `call` for each key, with the positions of a foreach operator's lists that have it."""
+    parts: dict[object, list[int]] = {}
+    for place, key in enumerate(keys):
+        parts.setdefault(key, []).append(place)
+    results: dict[int, Tensor] = {}
+    for places in parts.values():
+        part = [[arg[at] for at in places] if type(arg) is list and len(arg) == len(keys) else arg for arg in args]
+        results.update(zip(places, call(part) or ()))
+    return [results[place] for place in sorted(results)] or None
+
+
+def updates_whole_copy(func: Any, args: Sequence[Any], targets: Sequence[Tensor]) -> bool:
+    """Whether it mixes shards into plain tensors of their shapes, as an average from before the sharding does."""
+    is_mixing = known_operators.plain_name(func) in ("add", "sub", "lerp", "copy")
+    return is_mixing and not any(isinstance(one, DTensor) for one in targets) and bool(_whole_copies(args))
+
+
+def run_for_whole_copy(func: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
+    """Gathers one shard at a time. What it returns is plain."""
+
+    def call(part: Sequence[Any]) -> Any:
+        for plain in _whole_copies(part):
+            part = _torch.tensors.tree_map_only(DTensor, functools.partial(gathered, device=plain.device), part)
+        return func(*part, **kwargs)
+
+    return split_foreach(call, args, range(len(args[0]))) if type(args[0]) is list else call(args)
+
+
+def _whole_copies(args: Sequence[Any]) -> list[Tensor]:
+    """The plain tensors that the first two arguments pair with a shard of their shape."""
+    pairs = zip(*args[:2]) if type(args[0]) is type(args[1]) is list else [args[:2]]
+    mixed = (pair for a, b in pairs for pair in ((a, b), (b, a)) if isinstance(pair[1], DTensor))
+    alike = (one for one, shard in mixed if isinstance(one, Tensor) and one.ndim and one.shape == shard.shape)
+    return [one for one in alike if not isinstance(one, DTensor)]
+
+
+def _replicated(tensor: DTensor) -> Tensor:
     return _torch.distributed.wrap_as(_torch.distributed.local_as(tensor), tensor, None)
 
 
-def scalar(tensor: DTensor) -> Tensor:
+def _scalar(tensor: DTensor) -> Tensor:
     """The value of a one-element tensor. If each rank has only a term of it, all must be asking."""
     _meet([tensor], "item()")
     return _all_of(tensor)
-
-
-def settled(term: DTensor) -> Tensor:
-    _meet([term], "a sum")
-    return replicated(term)
 
 
 def _all_of(tensor: Any) -> Tensor:
@@ -104,16 +192,6 @@ def as_plain(term: DTensor) -> Tensor:
     return value.clone()
 
 
-def leads(plain: Sequence[Tensor], targets: Sequence[Tensor]) -> bool:
-    """Whether plain tensors are what an operator works on, and not merely its scalar arguments."""
-    return any(one.ndim for one in plain) or (bool(targets) and not isinstance(targets[0], DTensor))
-
-
-def run_plain(func: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
-    args, kwargs = _torch.tensors.tree_map_only(DTensor, scalar, (args, kwargs))
-    return func(*args, **kwargs)
-
-
 def gathered(tensor: DTensor, device: torch.device) -> Tensor:
     """All of it. A shard that was moved off its mesh's device goes back there to be gathered."""
     _meet([tensor], "arithmetic with a plain tensor")
@@ -131,7 +209,7 @@ def on_one_mesh(
         return None
     # The norms of all parameters take one collective for each mesh.
     alike: dict[object, list[DTensor]] = {}
-    for one in tensors if func is torch.ops.aten.stack.default else strangers:
+    for one in tensors if func is aten.stack.default else strangers:
         alike.setdefault((one.device_mesh, one.placements, one.dtype), []).append(one)
     moved = {}
     for group in alike.values():
@@ -150,25 +228,27 @@ def part_for(tensor: DTensor, value: Tensor) -> Tensor:
 
 def recut(value: Any, like: DTensor) -> Tensor:
     """This rank's part of `value` under the placements of `like`. A mesh from a file has no working groups."""
-    if is_from_elsewhere(value) and value.device_mesh.shape == like.device_mesh.shape and value.shape == like.shape:
+    if _is_from_file(value) and value.device_mesh.shape == like.device_mesh.shape and value.shape == like.shape:
         value = _torch.distributed.wrap_as(local_tensor(value), like, value.placements)
     return _torch.distributed.local_as(value, like.placements).detach().contiguous()
 
 
-def is_from_elsewhere(value: Any) -> bool:
+def _is_from_file(value: Any) -> bool:
     return isinstance(value, DTensor) and id(value.device_mesh) not in device_mesh.meshes
 
 
-def is_on_twin(tensor: DTensor, value: Any) -> bool:
-    """Whether the two are on the same mesh, except that one is offloaded."""
-    if not isinstance(value, DTensor) or value.device_mesh is tensor.device_mesh:
-        return False
-    return value.device_mesh != tensor.device_mesh and len({*map(host_meshes.device_mesh_of, (tensor, value))}) == 1
+def _is_foreign(value: Any, tensor: DTensor) -> bool:
+    """Whether it is plain, or like `tensor` but from a file, or on the same mesh except that one is offloaded."""
+    if not isinstance(value, DTensor):
+        return type(value) in (Tensor, torch.nn.Parameter)
+    is_apart = value.device_mesh is not tensor.device_mesh and value.device_mesh != tensor.device_mesh
+    is_offloaded = is_apart and host_meshes.device_mesh_of(value) == host_meshes.device_mesh_of(tensor)
+    return (is_offloaded or _is_from_file(value)) and value.shape == tensor.shape
 
 
 def refuse_other_ranks_shards(pairs: Iterable[tuple[Any, Any]]) -> None:
     """In each pair, a shard is about to take a value."""
-    loaded = [(tensor, value) for tensor, value in pairs if isinstance(tensor, DTensor) and is_from_elsewhere(value)]
+    loaded = [(tensor, value) for tensor, value in pairs if isinstance(tensor, DTensor) and _is_from_file(value)]
     if not loaded or (runtime := _runtime_of(loaded[0][0])) is None:
         return
     is_foreign = any(_place(value, value.device_mesh) != _place(value, tensor.device_mesh) for tensor, value in loaded)
@@ -214,7 +294,7 @@ def _place(tensor: DTensor, mesh: Any) -> list[tuple[int, int]]:
     return [(index, size) for index, size, placement in places if not placement.is_replicate()]
 
 
-def run_whole(func: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
+def _run_whole(func: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
     """Runs an operator on whole tensors, and keeps this rank's part of what it writes or returns."""
     if torch.Tag.inplace_view in func.tags:
         raise ShardingError(f"{func} cannot change the shape of a sharded tensor in place. Use its form without `_`.")
@@ -272,42 +352,31 @@ def refresh(view: Any) -> None:
     _take(view, functools.reduce(lambda value, step: step(value), steps, _all_of(base).clone()))
 
 
-def run_by_position(func: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
-    """Runs a foreach or fused operator that `DTensor` does not know for each position of its lists."""
-    count, results = len(args[0]), list[Tensor]()
-    for place in range(count):
-        one = [[arg[place]] if type(arg) is list and len(arg) == count else arg for arg in args]
-        tensors = [item for arg in one if type(arg) is list for item in arg if isinstance(item, Tensor) and item.ndim]
+def _run_unknown(func: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
+    """A foreach or fused operator runs for each position of its lists, and there often needs no gather."""
+
+    def call(part: list[Any]) -> Any:
+        tensors = [item for arg in part if type(arg) is list for item in arg if isinstance(item, Tensor) and item.ndim]
         forms = {(item.shape, getattr(item, "placements", None)) for item in tensors}
-        if func is torch.ops.aten._foreach_copy_.default:
-            (target,), (source,) = one[:2]
+        if func is aten._foreach_copy_.default:
+            (target,), (source,) = part[:2]
             if isinstance(target, DTensor) and not isinstance(source, DTensor):
                 source = _torch.distributed.wrap_as(part_for(target, source), target, target.placements)
             target.copy_(source)
-        elif len(forms) == 1 and _torch.tensors.schema(func).is_mutable and not any(map(is_partial, tensors)):
-            local, options = _torch.tensors.tree_map_only(
-                DTensor, lambda t: local_tensor(t) if t.ndim else scalar(t), (one, kwargs)
-            )
-            if not tensors or local_tensor(tensors[0]).numel():
-                func(*local, **options)
+        elif len(forms) != 1 or not _torch.tensors.schema(func).is_mutable or any(map(is_partial, tensors)):
+            return _run_whole(func, part, kwargs)
         else:
-            results += run_whole(func, one, kwargs) or ()
-    return results or None
+            local, options = _torch.tensors.tree_map_only(
+                DTensor, lambda one: local_tensor(one) if one.ndim else _scalar(one), (part, kwargs)
+            )
+            if local_tensor(tensors[0]).numel():
+                func(*local, **options)
 
-
-def adds_to_term(total: Any, other: Any) -> bool:
-    return is_partial(total) and total.ndim > 0 and isinstance(other, DTensor) and other.placements != total.placements
-
-
-def add_to_term(total: DTensor, other: DTensor, alpha: float = 1) -> Tensor:
-    """Autograd adds a sharded gradient to one that `no_sync` has left in full."""
-    local_tensor(total).add_(_torch.distributed.cut_like(_torch.distributed.local_as(other), total), alpha=alpha)
-    return total
+    if known_operators.is_foreach(func):
+        return split_foreach(call, args, range(len(args[0])))
+    return _run_whole(func, args, kwargs)
 
 
 def _runtime_of(tensor: DTensor) -> Runtime | None:
-    groups = host_meshes.device_mesh_of(tensor).get_all_groups()
-    fitting = (
-        one for one in device_mesh.runtimes.values() if all(g in groups for g in one.groups.mesh.get_all_groups())
-    )
-    return next(fitting, None)
+    groups = set(host_meshes.device_mesh_of(tensor).get_all_groups())
+    return next((one for one in device_mesh.runtimes.values() if groups >= {*one.groups.mesh.get_all_groups()}), None)

@@ -32,34 +32,20 @@ def generate(model: nn.Module, method: Callable[..., Any], args: Any, kwargs: di
     """Calls a model's own `generate` on every rank. They may stop at different tokens."""
     shards = (shard for module in model.modules() for _, shard in registry.own_shards(module))
     records = list({record: None for shard in shards if (record := registry.record_of(shard))})
-    if not records:
-        # A model that is compiled in place would be compiled again for each token.
-        with contextlib.nullcontext() if _torch.stack.backend_of(model) is None else _eagerly():
-            return method(model, *args, **kwargs)
-    runtime, is_transformers = runtime_of(records[0]), hasattr(model, "generation_config")
     with contextlib.ExitStack() as stack:
         # Each token has new shapes, and is too small to gain from compiling.
-        stack.enter_context(_eagerly())
-        # transformers turns gradients off. No other `generate` that may need them gets copies of its weights.
-        if (
-            runtime.before_forward is None
-            and (is_transformers or not torch.is_grad_enabled())
-            and _all_keep(model, records)
-        ):
-            stack.enter_context(_whole(model, records))
-        elif (
-            runtime.before_forward is None
-            and is_transformers
-            and any(one.groups is not runtime.groups for one in records)
-        ):
-            # A rank that is done must go on running its experts.
-            kwargs = {"synced_gpus": True, **kwargs}
+        if records or _torch.stack.backend_of(model) is not None:
+            stack.enter_context(torch.compiler.set_stance("force_eager"))
+        if records and runtime_of(records[0]).before_forward is None:
+            is_transformers = hasattr(model, "generation_config")
+            # transformers turns gradients off. No other `generate` that may need them gets copies of its weights.
+            if (is_transformers or not torch.is_grad_enabled()) and _all_keep(model, records):
+                stack.enter_context(_whole(model, records))
+            elif is_transformers and any(one.groups is not runtime_of(records[0]).groups for one in records):
+                # A rank that is done must go on running its experts.
+                kwargs = {"synced_gpus": True, **kwargs}
         stack.enter_context(following(records))
         return method(model, *args, **kwargs)
-
-
-def _eagerly() -> contextlib.AbstractContextManager[Any]:
-    return torch.compiler.set_stance("force_eager")
 
 
 def _all_keep(model: nn.Module, records: Sequence[Record]) -> bool:

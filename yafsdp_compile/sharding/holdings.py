@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable, Mapping
+from collections.abc import Mapping
 from typing import Any
 
 import torch
@@ -19,8 +19,7 @@ from yafsdp_compile.sharding import registry
 def live_holdings(runtime: Runtime) -> Holdings:
     """Of all models on this mesh. A parameter that no optimizer has yet is taken to be for the default AdamW."""
     device = runtime.groups.device
-    marks = {module: registry.mark_of(module) for module in registry.marked_modules()}
-    modules = [module for module, mark in marks.items() if mark is not None and mark.sharding.runtime is runtime]
+    modules = registry.marks_on(runtime)
     parameters = {id(one): one for module in modules for one in module.parameters(recurse=False)}
     optimizers = _torch.optimizers.live_optimizers()
     groups = {id(one): (each, group) for each in optimizers for group in each.param_groups for one in group["params"]}
@@ -33,12 +32,12 @@ def live_holdings(runtime: Runtime) -> Holdings:
         counted += [parameter, parameter.grad, optimizer.state.get(parameter) if optimizer else None]
         counted += [record.kept, runtime.encoder.sent.get(record)] if record else []
     if device.type == "cpu":
-        others = _bytes_on(device, (buffer for module in modules for buffer in module.buffers(recurse=False)))
+        others = _bytes_on(device, [buffer for module in modules for buffer in module.buffers(recurse=False)])
     else:
         known = _bytes_on(device, [*counted, runtime.player.arena.memory])
         others = max(0, torch.get_device_module(device).memory_allocated(device) - known)
     capacities = runtime.groups.capacity, runtime.groups.host_capacity // 2
-    tiled_loss = any(mark.tiled_loss for mark in map(marks.get, modules) if mark)
+    tiled_loss = any(mark.tiled_loss for mark in modules.values())
     return Holdings.of(shares, others, *capacities, tiled_loss)
 
 
@@ -46,8 +45,6 @@ def _states(optimizer: Optimizer | None, group: Mapping[str, Any]) -> int:
     return int(bool(group["momentum"])) if isinstance(optimizer, SGD) else 2 + bool(group.get("amsgrad"))
 
 
-def _bytes_on(device: torch.device, values: Iterable[Any]) -> int:
-    tensors = {
-        id(one): local_tensor(one) for one in _torch.tensors.tree_leaves(list(values)) if isinstance(one, Tensor)
-    }
+def _bytes_on(device: torch.device, values: list[Any]) -> int:
+    tensors = {id(one): local_tensor(one) for one in _torch.tensors.tree_leaves(values) if isinstance(one, Tensor)}
     return sum(one.numel() * one.itemsize for one in tensors.values() if one.device.type == device.type)

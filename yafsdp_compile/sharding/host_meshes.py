@@ -1,13 +1,13 @@
-"""The meshes of offloaded shards: twins of the model's own, on the CPU, with gloo groups over the same ranks.
+"""The meshes of offloaded shards: like the model's own, but on the CPU, with gloo groups over the same ranks.
 
-NCCL cannot reduce a CPU tensor. On a twin, whatever `DTensor` does with a shard needs no device: the norm in
+NCCL cannot reduce a CPU tensor. On a host mesh, whatever `DTensor` does with a shard needs no device: the norm in
 clipping, `full_tensor`, a checkpoint. Gathers and reduces of a step never use it.
 """
 
 from __future__ import annotations
 
 from datetime import timedelta
-from typing import Any, NamedTuple
+from typing import Any
 
 import torch
 import torch.distributed as dist
@@ -18,47 +18,41 @@ from torch.distributed.tensor import DTensor
 from yafsdp_compile import _torch
 from yafsdp_compile.distributed.streams import host_empty
 
-
-class Original(NamedTuple):
-    """The mesh that a twin stands for, and this rank's device in it."""
-
-    mesh: DeviceMesh
-    device: torch.device
+_host_meshes: dict[tuple[object, ...], DeviceMesh] = {}
+# The mesh that each of them stands for, and this rank's device in it.
+_originals: dict[DeviceMesh, tuple[DeviceMesh, torch.device]] = {}
 
 
-_twins: dict[tuple[object, ...], DeviceMesh] = {}
-_originals: dict[DeviceMesh, Original] = {}
-
-
-def twin_of(mesh: DeviceMesh, device: torch.device) -> DeviceMesh:
+def host_mesh_of(mesh: DeviceMesh, device: torch.device) -> DeviceMesh:
     """All ranks of `mesh` must ask for it together."""
     key = (mesh, *mesh.get_all_groups())
-    if key not in _twins:
+    if key not in _host_meshes:
         timeout = _torch.distributed.group_timeout(mesh.get_group(0), device)
         groups = [_gloo_group(mesh, dim, timeout) for dim in range(mesh.ndim)]
-        # Meshes compare by ranks and names, and on a CPU a twin must not pass for its original.
+        # Meshes compare by ranks and names, and on a CPU this one must not pass for its original.
         names = tuple(f"{name}_host" for name in mesh.mesh_dim_names or ("replicate", "shard")[-mesh.ndim :])
         group = groups if mesh.ndim > 1 else groups[0]
-        _twins[key] = DeviceMesh.from_group(group, "cpu", mesh.mesh, mesh_dim_names=names)
-    _originals[_twins[key]] = Original(mesh, device)
-    return _twins[key]
+        _host_meshes[key] = DeviceMesh.from_group(group, "cpu", mesh.mesh, mesh_dim_names=names)
+    _originals[_host_meshes[key]] = mesh, device
+    return _host_meshes[key]
 
 
-def original_of(tensor: Any) -> Original | None:
+def original_of(tensor: Any) -> tuple[DeviceMesh, torch.device] | None:
     """Only an offloaded shard has one, and what is computed from such."""
     return _originals.get(tensor.device_mesh) if _originals and isinstance(tensor, DTensor) else None
 
 
 def device_mesh_of(tensor: DTensor) -> DeviceMesh:
-    return original.mesh if (original := original_of(tensor)) else tensor.device_mesh
+    return original[0] if (original := original_of(tensor)) else tensor.device_mesh
 
 
 def on_device(tensor: DTensor) -> DTensor:
     """What the shard would be if it were not offloaded, so that it gathers over the fast links. It may be a copy."""
     if (original := original_of(tensor)) is None:
         return tensor
-    local = _torch.distributed.local_tensor(tensor).detach().to(original.device)
-    return DTensor.from_local(local, original.mesh, tensor.placements, shape=tensor.shape, stride=tensor.stride())
+    mesh, device = original
+    local = _torch.distributed.local_tensor(tensor).detach().to(device)
+    return DTensor.from_local(local, mesh, tensor.placements, shape=tensor.shape, stride=tensor.stride())
 
 
 def to_host(local: Tensor, device: torch.device) -> Tensor:
@@ -72,9 +66,10 @@ def kept_on_host(tensor: Tensor) -> Tensor:
     """`tensor`, unless it is an offloaded shard that something has taken out of pinned memory."""
     if (original := original_of(tensor)) is None or (local := _torch.distributed.local_tensor(tensor)).is_meta:
         return tensor
-    if local.is_cpu and (original.device.type == "cpu" or not local.numel() or local.is_pinned()):
+    _, device = original
+    if local.is_cpu and (device.type == "cpu" or not local.numel() or local.is_pinned()):
         return tensor
-    return _torch.distributed.wrap_like(to_host(local, original.device), tensor)
+    return _torch.distributed.wrap_like(to_host(local, device), tensor)
 
 
 def _gloo_group(mesh: DeviceMesh, dim: int, timeout: timedelta) -> dist.ProcessGroup:

@@ -21,37 +21,29 @@ aten = torch.ops.aten
 
 
 class Kind(enum.Enum):
-    """When an operator is known to be right."""
+    """The names of operators, by when they are known to be right."""
 
-    ALWAYS = enum.auto()
+    ALWAYS = (
+        "_local_scalar_dense empty_like full_like is_pinned is_same_size new_empty new_empty_strided new_full new_ones "
+        "new_zeros ones_like _pin_memory record_stream zero_ zeros_like"
+    )
     # If its tensors have one shape, or are scalars.
-    LINEAR = enum.auto()
+    LINEAR = "_to_copy add add_ clone copy_ div div_ mul mul_ neg neg_ sub sub_"
     # And if none of them is a sum that still has a term on each rank.
-    ELEMENTWISE = enum.auto()
+    ELEMENTWISE = "fill_ masked_fill masked_fill_"
     # If it gives a scalar.
-    SUM = enum.auto()
+    SUM = "sum"
     # And if all ranks hold equally much, so that none has an empty shard or a larger share of a mean.
-    EVEN = enum.auto()
-    NORM = enum.auto()
+    EVEN = "amax amin max mean min"
+    NORM = "linalg_vector_norm _foreach_norm"
     # If its tensors are scalars.
-    STACK = enum.auto()
-    NEVER = enum.auto()
+    STACK = "stack"
+    # These give a number for each tensor of a list, unlike other foreach operators.
+    NEVER = "_foreach_max _foreach_powsum"
 
 
-_NAMES = {
-    Kind.ALWAYS: "_local_scalar_dense empty_like full_like is_pinned is_same_size new_empty new_empty_strided "
-    "new_full new_ones new_zeros ones_like _pin_memory record_stream zero_ zeros_like",
-    Kind.LINEAR: "_to_copy add add_ clone copy_ div div_ mul mul_ neg neg_ sub sub_",
-    Kind.ELEMENTWISE: "fill_ masked_fill masked_fill_",
-    Kind.SUM: "sum",
-    Kind.EVEN: "amax amin max mean min",
-    Kind.NORM: "linalg_vector_norm",
-    Kind.STACK: "stack",
-}
-_KINDS = {name: kind for kind, names in _NAMES.items() for name in names.split()}
+_KINDS = {name: kind for kind in Kind for name in kind.value.split()}
 _ADDING = {aten.sum.default, aten.sum.dim_IntList, aten.mean.default, aten.mean.dim, aten.linalg_vector_norm.default}
-# They give a number for each tensor of a list.
-_REDUCES_LISTS = ("_foreach_norm", "_foreach_max", "_foreach_powsum")
 
 
 @functools.cache
@@ -64,20 +56,19 @@ def is_random(func: Any) -> bool:
     return torch.Tag.nondeterministic_seeded in func.tags
 
 
-def reduces_lists(func: Any) -> bool:
-    return func.__name__.startswith(_REDUCES_LISTS)
+def plain_name(func: Any) -> str:
+    """The same for its foreach form and its form in place."""
+    return func.overloadpacket.__name__.removeprefix("_foreach_").removesuffix("_")
 
 
 @functools.cache
 def _kind(func: Any) -> Kind:
     if func.namespace != "aten" or func.is_view or torch.Tag.inplace_view in func.tags:
         return Kind.ALWAYS
-    if is_foreach(func) and not reduces_lists(func):
-        return Kind.ALWAYS
-    if func.__name__.startswith("_foreach_norm"):
-        return Kind.NORM
     if (kind := _KINDS.get(func.overloadpacket.__name__)) is not None:
         return kind
+    if is_foreach(func):
+        return Kind.ALWAYS
     return Kind.ELEMENTWISE if torch.Tag.pointwise in func.tags and not is_random(func) else Kind.NEVER
 
 
@@ -95,7 +86,8 @@ def is_known(func: Any, args: Sequence[Any], kwargs: dict[str, Any], leaves: Seq
         return not any(one.ndim for one in tensors)
     if kind is Kind.NEVER:
         # On an accelerator DTensor gives each rank its own part of the random stream.
-        return is_random(func) and not tensors[0].is_cpu and len(tensors) == 1 and _fills(func)
+        fills = is_random(func) and func.overloadpacket.__name__.endswith(("_", "_like"))
+        return fills and not tensors[0].is_cpu and len(tensors) == 1
     given = dict(zip((one.name for one in _torch.tensors.schema(func).arguments), args)) | kwargs
     if given.get("dim") not in (None, []) or given.get("keepdim") or "out" in given or "other" in given:
         return False
@@ -106,8 +98,7 @@ def is_known(func: Any, args: Sequence[Any], kwargs: dict[str, Any], leaves: Seq
 
 def is_linear_in(func: Any, operands: Sequence[Tensor]) -> bool:
     """Whether its result for the mean of such operands is the mean of its results. A step along them counts too."""
-    name = func.overloadpacket.__name__.removeprefix("_foreach_").removesuffix("_")
-    if name in ("mul", "div"):
+    if (name := plain_name(func)) in ("mul", "div"):
         return len(operands) == 1 or is_foreach(func)
     return not keeps_values(func) or func.is_view or name in ("_to_copy", "add", "clone", "copy", "neg", "sub")
 
@@ -128,10 +119,6 @@ def is_partial(tensor: Any) -> bool:
     return isinstance(tensor, DTensor) and any(placement.is_partial() for placement in tensor.placements)
 
 
-def _fills(func: Any) -> bool:
-    return func.overloadpacket.__name__.endswith(("_", "_like"))
-
-
 def _are_aligned(func: Any, kwargs: dict[str, Any], tensors: Sequence[Any], is_linear: bool) -> bool:
     first = kwargs.get("out", tensors[0])
     shapes = {one.shape for one in tensors if one.ndim}
@@ -147,17 +134,13 @@ def _are_aligned(func: Any, kwargs: dict[str, Any], tensors: Sequence[Any], is_l
             # As `no_sync` leaves it, a gradient may be scaled, or take one that is like it.
             scales = func.overloadpacket in (aten.mul_, aten.div_) and not any(map(is_partial, tensors[1:]))
             adds = func.overloadpacket in (aten.add_, aten.sub_, aten.copy_) and len(sharded) == 2
-            is_sum = all(
-                type(one) is Partial and one.reduce_op == "sum" for one in first.placements if one.is_partial()
-            )
-            return is_sum and ((scales and not any(one.ndim for one in tensors[1:])) or (adds and _is_like(*sharded)))
+            is_alike = adds and sharded[0].placements == sharded[1].placements
+            terms = (one for one in first.placements if one.is_partial())
+            is_sum = all(type(one) is Partial and one.reduce_op == "sum" for one in terms)
+            return is_sum and (is_alike or (scales and not any(one.ndim for one in tensors[1:])))
     # What is written to keeps its placements, and so must not be whole where the others are cut.
     is_cut = [any(not placement.is_replicate() for placement in one.placements) for one in sharded if one.ndim]
     return not _torch.tensors.schema(func).is_mutable or not isinstance(first, DTensor) or not any(is_cut) or is_cut[0]
-
-
-def _is_like(first: DTensor, second: DTensor) -> bool:
-    return first.placements == second.placements
 
 
 def _is_even(tensor: Any) -> bool:

@@ -1,10 +1,14 @@
-"""The methods of `nn.Module` that must go another way in a module that holds shards."""
+"""The methods of `nn.Module` that must go another way in a module that holds shards.
+
+torch's linear layer and embedding compute in the arena where no graph covers them, as beside compiled blocks.
+"""
 
 from __future__ import annotations
 
 import functools
 import inspect
 from collections.abc import Callable
+from dataclasses import replace
 from typing import Any
 
 import torch
@@ -13,6 +17,9 @@ from torch import Tensor, nn
 from yafsdp_compile import _torch
 from yafsdp_compile.errors import ShardingError
 from yafsdp_compile.parameters.changes import Writes
+from yafsdp_compile.parameters.records import Record
+from yafsdp_compile.runtime import eager
+from yafsdp_compile.runtime.runtime import runtime_of
 from yafsdp_compile.sharding import experts, full_tensor_fallback, generation, host_meshes, registry
 from yafsdp_compile.sharding.registry import set_aside
 from yafsdp_compile.sharding.sharded_tensor import adopt
@@ -21,7 +28,9 @@ from yafsdp_compile.sharding.sharded_tensor import adopt
 def overrides(base: Any) -> dict[str, Any]:
     def __setstate__(self: nn.Module, state: dict[str, Any]) -> None:
         base.__setstate__(self, state)
-        registry.mark_copy(self)
+        if (mark := registry.mark_of(self)) is not None:
+            # Ranks must be able to tell the result of `copy.deepcopy` from its original.
+            registry.set_mark(self, replace(mark, model=-1 - abs(mark.model)))
         experts.add_share(self)
         claim_parameters(self)
 
@@ -65,8 +74,7 @@ def overrides(base: Any) -> dict[str, Any]:
             return base._apply(self, fn, *args, **kwargs)
         finally:
             own.update(shards)
-            if isinstance(self, nn.RNNBase):
-                _torch.tensors.refresh_rnn(self)
+            _torch.tensors.refresh_rnn(self)
             claim_parameters(self)
 
     def save_pretrained(self: nn.Module, *args: Any, **kwargs: Any) -> Any:
@@ -131,3 +139,52 @@ def _convert(shard: Tensor, fn: Callable[[Tensor], Tensor]) -> None:
     else:
         _torch.tensors.become(shard, new.detach().requires_grad_(shard.requires_grad))
     shard.grad = None if gradient is None else host_meshes.kept_on_host(fn(gradient))
+
+
+class Linear(nn.Linear):
+    @_torch.dynamo.like_torchs_own
+    def forward(self, input: Tensor) -> Tensor:
+        if not torch.compiler.is_dynamo_compiling() and (output := _linear(self, input)) is not None:
+            return output
+        return super().forward(input)
+
+
+class Embedding(nn.Embedding):
+    @_torch.dynamo.like_torchs_own
+    def forward(self, input: Tensor) -> Tensor:
+        if not torch.compiler.is_dynamo_compiling() and (output := _embedding(self, input)) is not None:
+            return output
+        return super().forward(input)
+
+
+def with_layer(base: Any) -> tuple[Any, ...]:
+    """Bases that put our class just above torch's, so that a subclass's `super().forward` reaches it too."""
+    for theirs, ours in ((nn.Linear, Linear), (nn.Embedding, Embedding)):
+        if issubclass(base, theirs) and not issubclass(base, ours):
+            return (ours,) if base is theirs else (base, ours)
+    return (base,)
+
+
+@torch.compiler.disable
+def _linear(module: nn.Linear, x: Tensor) -> Tensor | None:
+    own = _torch.tensors.own_parameters(module)
+    records = _records(module, x, ("weight",) if own.get("bias", False) is None else ("weight", "bias"))
+    return eager.linear(x, records) if records else None
+
+
+@torch.compiler.disable
+def _embedding(module: nn.Embedding, indices: Tensor) -> Tensor | None:
+    is_plain = module.max_norm is None and not module.scale_grad_by_freq
+    records = _records(module, indices, ("weight",)) if is_plain else ()
+    return eager.embedding(indices, records[0], module.padding_idx) if records else None
+
+
+def _records(module: Any, x: Tensor, names: tuple[str, ...]) -> tuple[Record, ...]:
+    """Nothing, unless each of `names` is an ordinary shard that is read as it is, and `x` an ordinary tensor."""
+    own, reads = _torch.tensors.own_parameters(module), getattr(module, "_yafsdp_reads", {})
+    records = [registry.record_of(own[name]) for name in names if name in own and reads.get(name, True) is None]
+    usable = tuple(one for one in records if one and one.dtype.is_floating_point and not one.live.is_meta)
+    if len(usable) < len(names) or len(usable[0].shape) != 2 or runtime_of(usable[0]) is not runtime_of(usable[-1]):
+        return ()
+    is_plain = type(x) is Tensor and x.layout == torch.strided and not x.is_nested
+    return usable if is_plain and not _torch.autograd.is_transformed() else ()

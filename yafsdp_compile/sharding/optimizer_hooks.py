@@ -85,8 +85,8 @@ def _check(optimizer: Optimizer) -> None:
     count = sum(len(group["params"]) for group in optimizer.param_groups)
     if _checked.get(optimizer) == count or not device_mesh.has_other_ranks():
         return
-    groups = (group["params"] for group in optimizer.param_groups)
-    plain = {id(p) for group in groups for p in group if p.requires_grad and not isinstance(p, DTensor)}
+    parameters = [p for group in optimizer.param_groups for p in group["params"]]
+    plain = {id(p) for p in parameters if p.requires_grad and not isinstance(p, DTensor)}
     roots = [module for module in registry.marked_modules() if _is_ours(module)]
     roots += [module for module, (backend, _) in _torch.stack.compiled_modules().items() if _is_our_backend(backend)]
     for module in roots if plain else ():
@@ -100,8 +100,9 @@ def _check(optimizer: Optimizer) -> None:
                 f"ranks: they were never sharded, because no compiled graph used them. Call "
                 f"yafsdp_compile.shard(model) once the model has all its parameters."
             )
-    _refuse_unfit_optimizer(optimizer)
-    _refuse_unsummed_gradients(optimizer)
+    if any(map(registry.record_of, parameters)):
+        _refuse_unfit_optimizer(optimizer)
+    _refuse_unsummed_gradients([p for p in parameters if p.grad is not None])
     _claim_state(optimizer)
     if optimizer not in _checked:
         optimizer.register_load_state_dict_post_hook(_claim_state)
@@ -135,8 +136,6 @@ def _cut_like(parameter: Any, value: Tensor) -> Tensor:
 
 def _refuse_unfit_optimizer(optimizer: Optimizer) -> None:
     """The optimizers of bitsandbytes hand a tensor's address to their kernels, and a `DTensor` has none."""
-    if not any(registry.record_of(p) for group in optimizer.param_groups for p in group["params"]):
-        return
     if isinstance(optimizer, torch.optim.SparseAdam):
         raise ShardingError("SparseAdam cannot step shards, whose gradients are dense. Use torch.optim.Adam.")
     if any(kind.__module__.startswith("bitsandbytes.") for kind in type(optimizer).__mro__):
@@ -147,9 +146,9 @@ def _refuse_unfit_optimizer(optimizer: Optimizer) -> None:
         )
 
 
-def _refuse_unsummed_gradients(optimizer: Optimizer) -> None:
+def _refuse_unsummed_gradients(parameters: list[Any]) -> None:
     """Nothing sums the gradient of a parameter that tensor parallelism has left out, so it must be equal."""
-    for parameter in (p for group in optimizer.param_groups for p in group["params"] if p.grad is not None):
+    for parameter in parameters:
         if (record := registry.record_of(parameter)) is None or record.groups is not record.mesh_groups:
             continue
         if parameter.device_mesh.ndim == record.groups.mesh.ndim or not parameter.placements[-1].is_replicate():

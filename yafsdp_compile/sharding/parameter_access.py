@@ -25,8 +25,7 @@ from yafsdp_compile.runtime.eager import read_weight
 from yafsdp_compile.runtime.runtime import runtime_of
 from yafsdp_compile.sharding import experts, registry
 from yafsdp_compile.sharding.experts import Experts, OwnExperts
-from yafsdp_compile.sharding.layers import with_layer
-from yafsdp_compile.sharding.module_methods import overrides
+from yafsdp_compile.sharding.module_methods import overrides, with_layer
 from yafsdp_compile.sharding.weight_attributes import share_attributes
 
 
@@ -101,11 +100,9 @@ class _Description(Tensor):
         raise ShardingError(next(one for one in _torch.tensors.tree_leaves(args) if type(one) is cls).message)
 
 
-def _describe(record: Record, module: nn.Module, name: str) -> Tensor:
+def _describe(record: Record, module: nn.Module, read: Read) -> Tensor:
     """What is known of a full weight without a gather."""
-    is_divided = isinstance(registry.read_of(module, name), (TensorParallel, Experts)) and not isinstance(
-        module, OwnExperts
-    )
+    is_divided = isinstance(read, (TensorParallel, Experts)) and not isinstance(module, OwnExperts)
     shape, dtype = record.live.shape if is_divided else record.shape, record.layout.dtype
     if isinstance(record.encoding, Packed):
         shape, dtype = record.encoding.shape, record.encoding.dtype
@@ -231,7 +228,7 @@ def _read_eagerly(
     if _torch.dynamo.dynamo_is_running() or not _torch.stack.model_is_running():
         return parameter
     if (record := registry.record_of(parameter)) and _torch.stack.attribute_taken_next("get") in _DESCRIPTIONS:
-        return _describe(record, module, name)
+        return _describe(record, module, registry.read_of(module, name))
     runtime = mark.sharding.runtime if mark else None
     if runtime is not None and _torch.stack.watches_backward():
         runtime.finish_gradients()

@@ -9,11 +9,10 @@ from __future__ import annotations
 import math
 import weakref
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, field
 from functools import partial
 from typing import Any
 
-import torch
 from torch import Tensor, nn
 from torch.distributed.tensor import DTensor
 from torch.utils.weak import WeakTensorKeyDictionary
@@ -40,11 +39,6 @@ class Sharding:
     precision: Precision
     offload: bool = False
     placement: Placer | None = field(default=None, compare=False)
-
-    @property
-    def compute_device(self) -> torch.device | None:
-        """Where full weights are, if that is not where their shards are."""
-        return self.runtime.groups.device if self.offload and self.runtime else None
 
     @property
     def context_ranks(self) -> int:
@@ -96,14 +90,12 @@ def set_mark(module: nn.Module, mark: Mark) -> None:
     _modules[id(module)] = module
 
 
-def mark_copy(module: nn.Module) -> None:
-    """Registers the result of `copy.deepcopy`, which ranks must be able to tell from its original."""
-    if (mark := mark_of(module)) is not None:
-        set_mark(module, replace(mark, model=-1 - abs(mark.model)))
-
-
 def marked_modules() -> list[nn.Module]:
     return list(_modules.values())
+
+
+def marks_on(runtime: Runtime | None) -> dict[nn.Module, Mark]:
+    return {one: mark for one in marked_modules() if (mark := mark_of(one)) and mark.sharding.runtime is runtime}
 
 
 def read_of(module: nn.Module, attribute: str) -> Any:
@@ -151,10 +143,9 @@ def records_of(parameters: Sequence[Tensor]) -> tuple[Record | None, ...]:
 def find(runtime: Runtime, names: Sequence[tuple[int, str]]) -> tuple[Record, ...] | None:
     """The records of what the modules now hold under these model numbers and names, if each names just one."""
     held: dict[tuple[int, str], dict[int, Tensor]] = {name: {} for name in names}
-    for module in marked_modules():
-        if (mark := mark_of(module)) is not None and mark.sharding.runtime is runtime:
-            for attribute, shard in own_shards(module):
-                held.get((mark.model, mark.name(attribute)), {})[id(shard)] = shard
+    for module, mark in marks_on(runtime).items():
+        for attribute, shard in own_shards(module):
+            held.get((mark.model, mark.name(attribute)), {})[id(shard)] = shard
     shards = [shard for name in names for shard in held[name].values() if len(held[name]) == 1]
     records = tuple(record for shard in shards if isinstance(shard, nn.Parameter) and (record := record_of(shard)))
     return records if len(records) == len(names) else None
@@ -162,10 +153,9 @@ def find(runtime: Runtime, names: Sequence[tuple[int, str]]) -> tuple[Record, ..
 
 def find_encoded(runtime: Runtime, model: int) -> dict[Record, nn.Module]:
     found = {}
-    for module in marked_modules():
-        if (mark := mark_of(module)) is not None and (mark.model, mark.sharding.runtime) == (model, runtime):
-            records = (record_of(shard) for name, shard in own_shards(module) if read_of(module, name) is not None)
-            found.update({one: module for one in records if one and one.encoding and one.encoding.sent_bytes})
+    for module in (module for module, mark in marks_on(runtime).items() if mark.model == model):
+        records = (record_of(shard) for name, shard in own_shards(module) if read_of(module, name) is not None)
+        found.update({one: module for one in records if one and one.encoding and one.encoding.sent_bytes})
     return dict(sorted(found.items(), key=lambda item: item[0].name))
 
 

@@ -57,16 +57,12 @@ def take_back(
             if added := back.keys() - modules.get(module, {}).keys():
                 record = _record(back[min(added)])
                 device = record.mesh_groups.device if record.offload else None
-                install_reads(
-                    module,
-                    record.precision.param_dtype,
-                    {name: _record(back[name]).encoding for name in sorted(added)},
-                    device=device,
-                )
+                reads = {name: _record(back[name]).encoding for name in sorted(added)}
+                install_reads(module, record.precision.param_dtype, reads, device=device)
     fresh: dict[str, Tensor] = {name: value for name, value in model.named_parameters() if id(value) in others}
-    if marks and (
-        fresh or any(registry.mark_of(module) is None for module in model.modules() if _holds_shards(module))
-    ):
+    unmarked = (module for module in model.modules() if registry.mark_of(module) is None)
+    has_moved = any(isinstance(one, DTensor) for module in unmarked for one in module.parameters(recurse=False))
+    if marks and (fresh or has_moved):
         olds = {name: others[id(value)] for name, value in fresh.items()}
         shard_anew(model, next(iter(marks.values())).sharding, fresh)
         news, alive = dict(model.named_parameters()), {id(shard) for shard in kept.values()}
@@ -78,10 +74,6 @@ def keep_values(pairs: list[tuple[Tensor, Tensor]]) -> None:
     for shard, new in reversed(pairs):
         if (value := _in_form_of(shard, new)) is not None:
             _keep_changes(shard, value, new.requires_grad)
-
-
-def _holds_shards(module: nn.Module) -> bool:
-    return any(isinstance(value, DTensor) for value in module.parameters(recurse=False))
 
 
 def _record(shard: Tensor) -> Record:

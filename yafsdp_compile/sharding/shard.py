@@ -99,7 +99,9 @@ def shard(
     plain = unsharded_parameters(root)
     fresh = {name: value for name, value in plain.items() if id(value) not in ignored | replicated}
     refusals.refuse_parameters(fresh)
-    _refuse_late_replication(root, replicated)
+    wholes = {name: value for name, value in root.named_parameters() if id(value) in replicated}
+    if late := [name for name, value in wholes.items() if registry.record_of(value)]:
+        raise ShardingError(f"{listing(late)} are sharded already. Pass replicate= in the first call of shard().")
 
     earlier = registry.mark_of(root)
     is_bare = mesh is None and secondary_ranks is None and context_ranks is None and precision == Precision()
@@ -114,7 +116,6 @@ def shard(
             raise ShardingError("The model is already sharded with other settings. Pass them all in one call.")
 
     sharding = sharding if placement is None else replace(sharding, placement=placement)
-    wholes = {name: value for name, value in root.named_parameters() if id(value) in replicated}
     _convert(root, sharding, mesh, fresh, wholes, ignored, broadcast_buffers, expert_ranks)
     if earlier is None and param_dtype is not None:
         root.register_forward_pre_hook(functools.partial(_cast_inputs, param_dtype), prepend=True, with_kwargs=True)
@@ -134,12 +135,9 @@ def shard_anew(root: nn.Module, sharding: Sharding, fresh: dict[str, Tensor]) ->
     """Shards only these of the parameters of `root`."""
     assert sharding.runtime is not None
     refusals.refuse_parameters(fresh)
-    _convert(root, sharding, sharding.runtime.groups.mesh, fresh, {}, set(), None, _expert_ranks(root), buffers=False)
-
-
-def _expert_ranks(root: nn.Module) -> int | None:
     reads = (read for module in root.modules() for read in getattr(type(module), "_yafsdp_reads", {}).values())
-    return next((read.ranks for read in reads if isinstance(read, Experts)), None)
+    expert_ranks = next((read.ranks for read in reads if isinstance(read, Experts)), None)
+    _convert(root, sharding, sharding.runtime.groups.mesh, fresh, {}, set(), None, expert_ranks, buffers=False)
 
 
 def _convert(
@@ -153,44 +151,47 @@ def _convert(
     expert_ranks: int | None,
     buffers: bool = True,
 ) -> None:
-    reads: dict[int, Read] = {id(value): _tensor_parallel(value) for value in fresh.values()}
-    replicated = {id(value) for value in wholes.values()}
-    if mesh is None or sharding.runtime is None:
-        optimizer_hooks.install()
-        _mark(root, sharding, ignored, replicated, reads)
-        return
-    groups = sharding.runtime.groups
+    optimizer_hooks.install()
+    reads: dict[int, Read] = dict.fromkeys(map(id, fresh.values()))
+    replicated, runtime = {id(value) for value in wholes.values()}, sharding.runtime
+    if mesh is None or runtime is None:
+        return _mark(root, sharding, ignored, replicated, reads)
+    groups = runtime.groups
     with _torch.dynamo.real_tensors():
         choices = sharding.precision, sharding.placement, expert_ranks, sharding.offload
         forms = choose_forms(root, fresh, groups.ranks, *choices, groups.shard_mesh)
-    splitter = Splitter(groups, mesh, device_mesh.tensor_parallel_mesh(list(fresh.values())))
-    settings = f"{sharding.precision}, broadcast_buffers={broadcast_buffers}, offload={sharding.offload}"
-    _check_ranks_agree(root, fresh, forms, wholes, f"{settings}, expert_ranks={expert_ranks}", splitter)
-    splitters = {1: splitter}
-    for key, form in forms.items():
-        if form.expert_ranks > 1:
-            group = ExpertGroup.of(sharding.runtime, form.expert_ranks)
+    splitters = {1: Splitter(groups, mesh, device_mesh.tensor_parallel_mesh(list(fresh.values())))}
+    intent = {
+        "about to run": "shard()",
+        "parameters": [*_describe(fresh.items(), forms)],
+        "replicated": [*_describe(wholes.items(), forms)],
+        "buffers": [*_describe(root.named_buffers(), forms)],
+        "settings": f"{sharding.precision}, {broadcast_buffers=}, offload={sharding.offload}, {expert_ranks=}, "
+        f"{groups.topology}",
+    }
+    remedy = "Build the same model on every rank, and pass shard() the same arguments."
+    agree(groups.side, digest(intent), lambda: intent, remedy)
+    for value in fresh.values():
+        if (form := forms[id(value)]).encoding is not None:
+            reads[id(value)] = form.encoding
+        elif form.expert_ranks > 1:
+            group = ExpertGroup.of(runtime, form.expert_ranks)
             splitters[group.ranks] = splitters.get(group.ranks) or Splitter(group.groups, group.groups.mesh, group.mesh)
-            reads[key] = Experts(group.ranks, group.number, form.shape)
-        reads[key] = form.encoding or reads[key]
+            reads[id(value)] = Experts(group.ranks, group.number, form.shape)
+        elif isinstance(value, DTensor):
+            reads[id(value)] = TensorParallel(value.device_mesh, value.placements, form.shape)
 
-    optimizer_hooks.install()
     _mark(root, sharding, ignored, replicated, reads)
     with _torch.dynamo.real_tensors():
         _replace_parameters(root, fresh, forms, splitters)
-        _broadcast([*wholes.values(), *(root.buffers() if buffers else ())], splitter)
+        _broadcast([*wholes.values(), *(root.buffers() if buffers else ())], splitters[1])
     for module in root.modules():
         claim_parameters(module)
+    # A later call for a part of the model leaves the rest as it was.
+    marks = registry.marks_on(runtime).items()
+    roots = {mark.model: module for module, mark in marks if not mark.path and root in module.modules()}
     for model in {mark.model for mark in map(registry.mark_of, root.modules()) if mark is not None}:
-        # A later call for a part of the model leaves the rest as it was.
-        roots = (one for one in registry.marked_modules() if _is_root(one, model, sharding))
-        whole = next((one for one in roots if root in one.modules()), root)
-        sharding.runtime.replication.keep_buffers_equal(model, whole, broadcast_buffers)
-
-
-def _is_root(module: nn.Module, model: int, sharding: Sharding) -> bool:
-    mark = registry.mark_of(module)
-    return mark is not None and not mark.path and mark.model == model and mark.sharding.runtime is sharding.runtime
+        runtime.replication.keep_buffers_equal(model, roots.get(model, root), broadcast_buffers)
 
 
 def unsharded_parameters(root: nn.Module) -> dict[str, Tensor]:
@@ -227,67 +228,29 @@ def _ids(root: nn.Module, argument: str, items: Iterable[Any]) -> set[int]:
     return ids
 
 
-def _refuse_late_replication(root: nn.Module, replicated: set[int]) -> None:
-    if late := [
-        name for name, value in root.named_parameters() if id(value) in replicated and registry.record_of(value)
-    ]:
-        raise ShardingError(f"{listing(late)} are sharded already. Pass replicate= in the first call of shard().")
-
-
-def _tensor_parallel(parameter: Tensor) -> TensorParallel | None:
-    if not isinstance(parameter, DTensor):
-        return None
-    return TensorParallel(
-        parameter.device_mesh, parameter.placements, tuple(_torch.distributed.local_tensor(parameter).shape)
-    )
-
-
-def _check_ranks_agree(
-    root: nn.Module,
-    fresh: dict[str, Tensor],
-    forms: dict[int, Form],
-    wholes: dict[str, Any],
-    settings: object,
-    splitter: Splitter,
-) -> None:
-    def describe(name: str, tensor: Tensor) -> str:
+def _describe(tensors: Iterable[tuple[str, Tensor]], forms: dict[int, Form]) -> Iterator[str]:
+    for name, tensor in tensors:
         notes = " frozen" * (isinstance(tensor, nn.Parameter) and not tensor.requires_grad) + " meta" * tensor.is_meta
         if (form := forms.get(id(tensor))) is not None and (form.cut or form.encoding):
             notes += f" as {form.encoding.parts}" if form.encoding else f" cut along {form.cut}"
-        return f"{name} {list(tensor.shape)} {tensor.dtype}{notes}"
-
-    intent = {
-        "about to run": "shard()",
-        "parameters": [describe(*item) for item in fresh.items()],
-        "replicated": [describe(*item) for item in wholes.items()],
-        "buffers": [describe(*item) for item in root.named_buffers()],
-        "settings": f"{settings}, {splitter.groups.topology}",
-    }
-    remedy = "Build the same model on every rank, and pass shard() the same arguments."
-    agree(splitter.groups.side, digest(intent), lambda: intent, remedy)
+        yield f"{name} {list(tensor.shape)} {tensor.dtype}{notes}"
 
 
-def _mark(
-    root: nn.Module,
-    sharding: Sharding,
-    ignored: set[int],
-    replicated: set[int],
-    splits: dict[int, Read],
-) -> None:
+def _mark(root: nn.Module, sharding: Sharding, ignored: set[int], replicas: set[int], splits: dict[int, Read]) -> None:
     earlier = registry.mark_of(root)
     number = earlier.model if earlier else next(_model_numbers[sharding.runtime and sharding.runtime.groups.side])
     numel = earlier.model_numel if earlier else sum(parameter.numel() for parameter in root.parameters())
     for path, module in root.named_modules():
         own = _torch.tensors.own_parameters(module)
         mark = registry.mark_of(module) or Mark(sharding, _torch.stack.plain_name(path), number, numel)
-        whole = {name for name, value in own.items() if id(value) in ignored | replicated}
-        copies = {name for name, value in own.items() if id(value) in replicated}
+        whole = {name for name, value in own.items() if id(value) in ignored | replicas}
+        copies = {name for name, value in own.items() if id(value) in replicas}
         registry.set_mark(module, replace(mark, whole=mark.whole | whole, replicated=mark.replicated | copies))
         reads = {name: splits.get(id(value)) for name, value in own.items() if id(value) in splits or name in copies}
         if reads or generates(type(module)) or (sharding.runtime is not None and saves_itself(type(module))):
-            own_sharding = mark.sharding
-            dtype, device = own_sharding.precision.param_dtype, own_sharding.compute_device
-            install_reads(module, dtype, reads, device=device, splits=own_sharding.context_ranks > 1)
+            given = mark.sharding
+            device = given.runtime.groups.device if given.offload and given.runtime else None
+            install_reads(module, given.precision.param_dtype, reads, device=device, splits=given.context_ranks > 1)
 
 
 def _replace_parameters(
@@ -317,8 +280,7 @@ def _replace_parameters(
     for module in root.modules():
         own = _torch.tensors.own_parameters(module)
         own.update({name: replacements[id(old)] for name, old in own.items() if id(old) in replacements})
-        if isinstance(module, nn.RNNBase):
-            _torch.tensors.refresh_rnn(module)
+        _torch.tensors.refresh_rnn(module)
         if isinstance(registry.read_of(module, "weight"), FourBits):
             # It is a second reference to all the scales.
             module.quant_state = None  # type: ignore[assignment]

@@ -17,10 +17,10 @@ from torch.distributed.tensor import DTensor
 
 from yafsdp_compile import _torch
 from yafsdp_compile.distributed.meetings import digest
-from yafsdp_compile.errors import ShardingError, mean_gradient, mixed_tensors
+from yafsdp_compile.errors import ShardingError, mean_gradient
 from yafsdp_compile.parameters.changes import Writes, stamp
 from yafsdp_compile.runtime.experts import expert_groups
-from yafsdp_compile.sharding import full_tensor_fallback, host_meshes, known_operators, whole_copies
+from yafsdp_compile.sharding import full_tensor_fallback, host_meshes, known_operators
 
 aten = torch.ops.aten
 _PLAIN = (Tensor, nn.Parameter)
@@ -141,17 +141,21 @@ def _dispatch(func: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
             result = func(*args, **kwargs)
         return adopt(result) if func is aten.detach.default else result
     spans_meshes = bool(expert_groups) and len({one.device_mesh for one in ours}) > 1
-    if plain and not (torch.is_grad_enabled() and any(one.requires_grad for one in (*ours, *plain))):
-        written = _torch.tensors.written_by(func, args, kwargs)
-        if whole_copies.follows(func, args, written) and all(one._mean_for is None or _is_grad(one) for one in ours):
-            _refresh(ours)
-            return whole_copies.run(func, args, kwargs)
-    if (plain or spans_meshes) and known_operators.is_foreach(func) and len({*map(_home, args[0])}) > 1:
-        return _by_homes(func, args, kwargs)
-    if spans_meshes and (moved := full_tensor_fallback.on_one_mesh(func, args, kwargs, ours)) is not None:
-        return _dispatch(func, *moved)
     targets = _torch.tensors.written_by(func, args, kwargs)
     means = [one for one in ours if one._mean_for is not None and not _is_grad(one)]
+    is_grad_enabled = torch.is_grad_enabled()
+    trains = is_grad_enabled and any(one.requires_grad for one in ours)
+    is_arithmetic = plain and not (means or trains or (is_grad_enabled and any(one.requires_grad for one in plain)))
+    if is_arithmetic and full_tensor_fallback.updates_whole_copy(func, args, targets):
+        _refresh(ours)
+        return full_tensor_fallback.run_for_whole_copy(func, args, kwargs)
+    if (plain or spans_meshes) and known_operators.is_foreach(func):
+        # Once for the shards of each mesh, and once for parameters that are whole.
+        meshes = [getattr(one, "device_mesh", None) for one in args[0]]
+        if len(set(meshes)) > 1:
+            return full_tensor_fallback.split_foreach(lambda part: func(*part, **kwargs), args, meshes)
+    if spans_meshes and (moved := full_tensor_fallback.on_one_mesh(func, args, kwargs, ours)) is not None:
+        return _dispatch(func, *moved)
     if means and not known_operators.is_linear_in(func, means):
         raise mean_gradient(func)
     gathered = [one for one in ours if one._origin is not None]
@@ -159,9 +163,9 @@ def _dispatch(func: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
         _refresh(gathered)
     if targets:
         _note_writes(targets, leaves_version=not known_operators.is_foreach(func))
-    trains = torch.is_grad_enabled() and any(one.requires_grad for one in ours)
+    writes_view = bool(gathered) and any(getattr(target, "_origin", None) for target in targets)
     with _as_dtensors(ours):
-        result = _run(func, args, kwargs, leaves, plain, targets, trains, bool(gathered))
+        result = full_tensor_fallback.run(func, args, kwargs, leaves, plain, targets, trains, writes_view)
     numbers = _hash_of_numbers(leaves) if trains else 0
     source = args[0] if func.is_view and type(args[0]) in _OURS else None
     results = result if type(result) in (list, tuple) else (result,)
@@ -193,67 +197,6 @@ def _hash_of_numbers(leaves: Sequence[Any]) -> int:
     return digest(found) if found else 0
 
 
-def _run(
-    func: Any,
-    args: Sequence[Any],
-    kwargs: dict[str, Any],
-    leaves: list[Any],
-    plain: list[Tensor],
-    targets: list[Any],
-    trains: bool,
-    has_gathered_views: bool,
-) -> Any:
-    first = args[0]
-    if plain:
-        if trains and any(one.requires_grad for one in plain):
-            raise mixed_tensors(func)
-        if (
-            not trains
-            and not any(one.ndim for one in leaves if isinstance(one, DTensor))
-            and full_tensor_fallback.leads(plain, targets)
-        ):
-            return full_tensor_fallback.run_plain(func, args, kwargs)
-    if func is aten._local_scalar_dense.default:
-        return full_tensor_fallback.scalar(first).item()
-    if func is aten.copy_.default and isinstance(first, DTensor) and not getattr(first, "_origin", None):
-        source = args[1]
-        is_foreign = full_tensor_fallback.is_from_elsewhere(source) or full_tensor_fallback.is_on_twin(first, source)
-        if type(source) in _PLAIN or (is_foreign and source.shape == first.shape):
-            _torch.distributed.local_tensor(first).copy_(full_tensor_fallback.part_for(first, source))
-            return first
-    if func is aten.add_.Tensor and full_tensor_fallback.adds_to_term(first, args[1]):
-        return full_tensor_fallback.add_to_term(first, args[1], **kwargs)
-    has_origin = has_gathered_views and any(getattr(target, "_origin", None) for target in targets)
-    # A write may go by plain indices or a mask, which ranks then compare.
-    indexes = bool(plain and targets) and any(one.ndim and not one.is_floating_point() for one in plain)
-    has_plain_values = bool(plain) and not indexes and any(one.numel() > 1 for one in plain)
-    run_whole = (
-        full_tensor_fallback.run_by_position if known_operators.is_foreach(func) else full_tensor_fallback.run_whole
-    )
-    if has_origin or indexes or not known_operators.is_known(func, args, kwargs, leaves):
-        if has_plain_values and not has_origin:
-            raise mixed_tensors(func)
-        return run_whole(func, args, kwargs)
-    if known_operators.rounds_terms(func, first, kwargs):
-        return full_tensor_fallback.settled(func(*args, **{**kwargs, "dtype": torch.float32})).to(first.dtype)
-    try:
-        result = func(*args, **kwargs)
-    except Exception as error:
-        has_no_rule = isinstance(error, NotImplementedError) or "Sharding propagation failed" in str(error)
-        if func is aten._foreach_copy_.default or (has_no_rule and not func.is_view and not has_plain_values):
-            return run_whole(func, args, kwargs)
-        if func.is_view and not all(placement.is_replicate() for placement in first.placements):
-            # DTensor refuses some views across ranks, such as of each row.
-            return func(full_tensor_fallback.replicated(first), *args[1:], **kwargs)
-        if any(one.numel() > 1 for one in plain):
-            raise mixed_tensors(func) from error
-        raise
-    if func is aten.linalg_vector_norm.default and not result.ndim and known_operators.is_partial(first):
-        # A norm of norms, as in clipping. It is needed whole at once, and often logged on one rank only.
-        return full_tensor_fallback.replicated(result)
-    return result
-
-
 @contextlib.contextmanager
 def _as_dtensors(tensors: list[Any]) -> Iterator[None]:
     """DTensor's path in C++ takes only its own type."""
@@ -265,20 +208,6 @@ def _as_dtensors(tensors: list[Any]) -> Iterator[None]:
     finally:
         for one, kind in zip(tensors, kinds):
             one.__class__ = kind
-
-
-def _home(tensor: Any) -> object:
-    return getattr(tensor, "device_mesh", None)
-
-
-def _by_homes(func: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
-    """Runs a foreach operator once for the shards of each mesh in its lists, and once for parameters that are whole."""
-    count, results, homes = len(args[0]), dict[int, Tensor](), [*map(_home, args[0])]
-    for home in dict.fromkeys(homes):
-        places = [place for place, one in enumerate(homes) if one == home]
-        half = [[arg[place] for place in places] if type(arg) is list and len(arg) == count else arg for arg in args]
-        results.update(zip(places, func(*half, **kwargs) or ()))
-    return [results[place] for place in range(count)] if results else None
 
 
 def _parameter_behind(tensor: Any) -> Tensor | None:
@@ -315,6 +244,7 @@ def _view(func: Any, args: Sequence[Any], kwargs: dict[str, Any], position: int 
 def _note_view(view: Any, source: Sharded, step: Callable[[Tensor], Tensor]) -> None:
     if (parameter := _parameter_behind(source)) is not None:
         view._viewed = weakref.ref(parameter)
-    if source._origin is not None or not full_tensor_fallback.shares_memory(view, source):
+    own, theirs = map(_torch.distributed.local_tensor, (view, source))
+    if source._origin or type(own) is not type(theirs) or own.untyped_storage() is not theirs.untyped_storage():
         base, steps = source._origin or (source, ())
         view._origin, view._as_of = (base, (*steps, step)), source._as_of or _state_of(base)

@@ -46,7 +46,8 @@ class Splitter:
         if rows.ndim:
             rows = rows.movedim(cut, 0)[own_rows(rows.shape[cut], self.groups.ranks, self.groups.rank)].movedim(0, cut)
         if offload:
-            local, mesh = host_meshes.to_host(rows, self.groups.device), host_meshes.twin_of(mesh, self.groups.device)
+            local = host_meshes.to_host(rows, self.groups.device)
+            mesh = host_meshes.host_mesh_of(mesh, self.groups.device)
             device_mesh.meshes[id(mesh)] = mesh
         else:
             local = rows.clone(memory_format=torch.contiguous_format)
