@@ -16,6 +16,13 @@ TREES = {
 }
 # A subclass of `nn.Module` has to override these under torch's names.
 OVERRIDES = {"_apply", "_load_from_state_dict"}
+# They lead to frames, bytecode, counts of references and the heap.
+INTROSPECTION = {
+    *("_getframe", "_current_frames", "currentframe", "inspect.stack", "f_back", "f_code", "f_globals", "f_locals"),
+    *("dis", "opcode", "co_code", "f_lasti"),
+    *("getrefcount", "_use_count", "_storage_Use_Count"),
+    *("gc.get_objects", "get_referrers", "get_referents"),
+}
 
 
 def is_private(name):
@@ -44,6 +51,24 @@ def test_private_names_of_torch_are_in_one_folder():
         "torch._C",
         "x._version",
     ]
+
+
+def introspection(tree):
+    for node in ast.walk(tree):
+        if isinstance(node, ast.ImportFrom | ast.Import):
+            module = getattr(node, "module", None)
+            yield from (name for alias in node.names for name in (module, alias.name, f"{module}.{alias.name}"))
+        elif isinstance(node, ast.Attribute):
+            yield from (node.attr, f"{getattr(node.value, 'id', '')}.{node.attr}")
+
+
+def test_frames_bytecode_reference_counts_and_the_heap_are_read_in_one_folder():
+    outside = {str(path.relative_to(ROOT)): tree for path, tree in TREES.items() if "_torch" not in path.parts}
+    found = {name: INTROSPECTION.intersection(introspection(tree)) for name, tree in outside.items()}
+    assert not {name: uses for name, uses in found.items() if uses}
+    sample = "import dis; from gc import get_objects; inspect.stack(); torch.stack(x); sys.getrefcount(x)"
+    expected = {"dis", "gc.get_objects", "inspect.stack", "getrefcount"}
+    assert INTROSPECTION.intersection(introspection(ast.parse(sample))) == expected
 
 
 def test_no_two_classes_share_a_name():
