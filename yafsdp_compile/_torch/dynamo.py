@@ -191,7 +191,7 @@ def tracing_modules(side_effects: bool) -> Any:
     With `side_effects`, it traces a checkpointed region that has them. Backward does not repeat them.
     """
     settings = {"skip_fwd_side_effects_in_bwd_under_checkpoint": True} if side_effects else {}
-    return torch._dynamo.config.patch(skip_nnmodule_hook_guards=False, **settings)
+    return torch._dynamo.config.patch({"skip_nnmodule_hook_guards": False, **settings})
 
 
 def without_saving_hooks() -> Any:

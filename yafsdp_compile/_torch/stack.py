@@ -57,16 +57,17 @@ def scope_compiled_calls() -> None:
 def _in_scope(compiled: Callable[..., Any], target: Any, *how: Any) -> Callable[..., Any]:
     @functools.wraps(compiled)
     def call(*args: Any, **kwargs: Any) -> Any:
-        _running.calls.append((target, sys._getframe(), []))
+        calls = _running.calls
+        calls.append((target, sys._getframe(), []))
         try:
             result = compiled(*args, **kwargs)
         finally:
-            callbacks = _running.calls.pop()[2]
+            callbacks = calls.pop()[2]
         for callback in callbacks:
             callback()
         return result
 
-    skip_code(call.__code__)
+    skip_code(call.__code__)  # type: ignore[attr-defined]
     # torch takes a function for a compiled one only if it carries its own id.
     vars(call).update(_torchdynamo_wrapper_id=id(call), _yafsdp_usual=compiled, _yafsdp_compiled=(target, how))
     _scoped[id(call)] = call
@@ -95,13 +96,15 @@ def after_outermost_call(callback: Callable[[], None]) -> nn.Module | None:
 
 def outermost_call() -> object:
     """An object that stays the same throughout the outermost module call, and is new outside any."""
-    frame = _outermost_module_call()
+    # It is mostly outside the compiled call, whose many frames can then be skipped.
+    calls = _running.calls
+    frame = (_outermost_module_call(calls[0][1]) if calls else None) or _outermost_module_call(sys._getframe(1))
     # A frame's id is reused once it returns, and to hold it would keep the batch alive. A mark in it dies with it.
     return object() if frame is None else frame.f_locals.setdefault("<yafsdp>", object())
 
 
 def model_is_running() -> bool:
-    return backward_id() is not None or _outermost_module_call() is not None or _is_in_forward()
+    return backward_id() is not None or _outermost_module_call(sys._getframe(1)) is not None or _is_in_forward()
 
 
 def watches_backward() -> bool:
@@ -115,12 +118,13 @@ def _is_in_forward() -> bool:
     return any(isinstance(frame.f_locals.get("self"), nn.Module) for frame in forwards)
 
 
-def _outermost_module_call() -> FrameType | None:
+def _outermost_module_call(frame: FrameType | None) -> FrameType | None:
     """It runs before each block, so it spares itself a generator."""
-    frame: FrameType | None = sys._getframe(1)
     found = None
     while frame is not None:
-        found, frame = frame if frame.f_code is _MODULE_CALL else found, frame.f_back
+        if frame.f_code is _MODULE_CALL:
+            found = frame
+        frame = frame.f_back
     return found
 
 
