@@ -23,8 +23,6 @@ from yafsdp_compile.sharding import registry
 from yafsdp_compile.sharding.full_parameters import Wanted, gathered
 
 _BUCKET_BYTES = 2**28
-# The wrapper that `torch.compile` last put around each module.
-wrappers: weakref.WeakKeyDictionary[nn.Module, weakref.ref[nn.Module]] = weakref.WeakKeyDictionary()
 # The modules that generate with whole weights if the device has the room, although no option allows it.
 rather_whole: weakref.WeakSet[nn.Module] = weakref.WeakSet()
 
@@ -34,34 +32,20 @@ def generate(model: nn.Module, method: Callable[..., Any], args: Any, kwargs: di
     """Calls a model's own `generate` on every rank. They may stop at different tokens."""
     shards = (shard for module in model.modules() for _, shard in registry.own_shards(module))
     records = list({record: None for shard in shards if (record := registry.record_of(shard))})
-    if not records:
-        # A model that is compiled in place would be compiled again for each token.
-        with contextlib.nullcontext() if _torch.stack.backend_of(model) is None else _eagerly():
-            return method(model, *args, **kwargs)
-    runtime, is_transformers = runtime_of(records[0]), hasattr(model, "generation_config")
     with contextlib.ExitStack() as stack:
         # Each token has new shapes, and is too small to gain from compiling.
-        stack.enter_context(_eagerly())
-        # transformers turns gradients off. No other `generate` that may need them gets copies of its weights.
-        if (
-            runtime.before_forward is None
-            and (is_transformers or not torch.is_grad_enabled())
-            and _all_keep(model, records)
-        ):
-            stack.enter_context(_whole(model, records))
-        elif (
-            runtime.before_forward is None
-            and is_transformers
-            and any(one.groups is not runtime.groups for one in records)
-        ):
-            # A rank that is done must go on running its experts.
-            kwargs = {"synced_gpus": True, **kwargs}
+        if records or _torch.stack.backend_of(model) is not None:
+            stack.enter_context(torch.compiler.set_stance("force_eager"))
+        if records and runtime_of(records[0]).before_forward is None:
+            is_transformers = hasattr(model, "generation_config")
+            # transformers turns gradients off. No other `generate` that may need them gets copies of its weights.
+            if (is_transformers or not torch.is_grad_enabled()) and _all_keep(model, records):
+                stack.enter_context(_whole(model, records))
+            elif is_transformers and any(one.groups is not runtime_of(records[0]).groups for one in records):
+                # A rank that is done must go on running its experts.
+                kwargs = {"synced_gpus": True, **kwargs}
         stack.enter_context(following(records))
         return method(model, *args, **kwargs)
-
-
-def _eagerly() -> contextlib.AbstractContextManager[Any]:
-    return torch.compiler.set_stance("force_eager")
 
 
 def _all_keep(model: nn.Module, records: Sequence[Record]) -> bool:
@@ -84,9 +68,7 @@ def _all_keep(model: nn.Module, records: Sequence[Record]) -> bool:
 
 def _allowed_bytes(model: nn.Module, runtime: Runtime, records: Sequence[Record]) -> int | None:
     """By the options that the model is compiled with, which need not have run yet."""
-    wrapper = wrappers[model]() if model in wrappers else None
-    found = (_torch.stack.options_of(module) for module in (wrapper, *model.modules()) if module is not None)
-    options: Any = next(filter(None, found), {})
+    options = _torch.stack.options_of(model) or {}
     budget = options.get("memory_budget") or runtime.coordinator.settings.memory_budget
     limits = [parse_bytes(budget)] if budget else []
     if (peak := options.get("peak_memory")) is not None:

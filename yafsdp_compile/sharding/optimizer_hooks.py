@@ -22,8 +22,8 @@ from yafsdp_compile import _torch
 from yafsdp_compile.errors import ShardingError
 from yafsdp_compile.names import listing
 from yafsdp_compile.parameters.changes import Writes
-from yafsdp_compile.sharding import device_mesh, full_tensor_fallback, generation, host_meshes, refusals, registry
-from yafsdp_compile.sharding.old_parameters import live_objects, map_state
+from yafsdp_compile.sharding import device_mesh, full_tensor_fallback, host_meshes, refusals, registry
+from yafsdp_compile.sharding.old_parameters import map_state
 from yafsdp_compile.sharding.sharded_tensor import adopt
 
 # Equal gradients may differ by this share, and those that should be zero by this much.
@@ -36,14 +36,13 @@ def install() -> None:
     register_optimizer_step_pre_hook(_before_step)
     register_optimizer_step_post_hook(_after_step)
     nn.modules.module.register_module_module_registration_hook(_before_wrapping)
+    _torch.stack.scope_compiled_calls()
 
 
 def _before_wrapping(parent: nn.Module, name: str, child: nn.Module | None) -> None:
     """DDP takes its model under this name, before it touches a parameter."""
     if name == "module" and child is not None and any(map(_is_ours, child.modules())):
         refusals.refuse_wrappers([parent])
-    if isinstance(parent, _torch.stack.OptimizedModule) and child is not None:
-        generation.wrappers[child] = weakref.ref(parent)
 
 
 @torch.compiler.disable
@@ -86,9 +85,11 @@ def _check(optimizer: Optimizer) -> None:
     count = sum(len(group["params"]) for group in optimizer.param_groups)
     if _checked.get(optimizer) == count or not device_mesh.has_other_ranks():
         return
-    groups = (group["params"] for group in optimizer.param_groups)
-    plain = {id(p) for group in groups for p in group if p.requires_grad and not isinstance(p, DTensor)}
-    for module in filter(_is_ours, live_objects(nn.Module) if plain else ()):
+    parameters = [p for group in optimizer.param_groups for p in group["params"]]
+    plain = {id(p) for p in parameters if p.requires_grad and not isinstance(p, DTensor)}
+    roots = [module for module in registry.marked_modules() if _is_ours(module)]
+    roots += [module for module, (backend, _) in _torch.stack.compiled_modules().items() if _is_our_backend(backend)]
+    for module in roots if plain else ():
         missed = [name for name, p in module.named_parameters() if id(p) in plain and not registry.is_left_whole(p)]
         if missed:
             # Dynamo skips all that FSDP wraps, so the backend had no chance to refuse it.
@@ -99,8 +100,9 @@ def _check(optimizer: Optimizer) -> None:
                 f"ranks: they were never sharded, because no compiled graph used them. Call "
                 f"yafsdp_compile.shard(model) once the model has all its parameters."
             )
-    _refuse_unfit_optimizer(optimizer)
-    _refuse_unsummed_gradients(optimizer)
+    if any(map(registry.record_of, parameters)):
+        _refuse_unfit_optimizer(optimizer)
+    _refuse_unsummed_gradients([p for p in parameters if p.grad is not None])
     _claim_state(optimizer)
     if optimizer not in _checked:
         optimizer.register_load_state_dict_post_hook(_claim_state)
@@ -134,8 +136,6 @@ def _cut_like(parameter: Any, value: Tensor) -> Tensor:
 
 def _refuse_unfit_optimizer(optimizer: Optimizer) -> None:
     """The optimizers of bitsandbytes hand a tensor's address to their kernels, and a `DTensor` has none."""
-    if not any(registry.record_of(p) for group in optimizer.param_groups for p in group["params"]):
-        return
     if isinstance(optimizer, torch.optim.SparseAdam):
         raise ShardingError("SparseAdam cannot step shards, whose gradients are dense. Use torch.optim.Adam.")
     if any(kind.__module__.startswith("bitsandbytes.") for kind in type(optimizer).__mro__):
@@ -146,9 +146,9 @@ def _refuse_unfit_optimizer(optimizer: Optimizer) -> None:
         )
 
 
-def _refuse_unsummed_gradients(optimizer: Optimizer) -> None:
+def _refuse_unsummed_gradients(parameters: list[Any]) -> None:
     """Nothing sums the gradient of a parameter that tensor parallelism has left out, so it must be equal."""
-    for parameter in (p for group in optimizer.param_groups for p in group["params"] if p.grad is not None):
+    for parameter in parameters:
         if (record := registry.record_of(parameter)) is None or record.groups is not record.mesh_groups:
             continue
         if parameter.device_mesh.ndim == record.groups.mesh.ndim or not parameter.placements[-1].is_replicate():
@@ -170,4 +170,8 @@ def _refuse_unsummed_gradients(optimizer: Optimizer) -> None:
 def _is_ours(module: nn.Module) -> bool:
     if (mark := registry.mark_of(module)) is not None:
         return not mark.path
-    return getattr(_torch.stack.backend_of(module), "__module__", "").startswith("yafsdp_compile.")
+    return _is_our_backend(_torch.stack.backend_of(module))
+
+
+def _is_our_backend(backend: object) -> bool:
+    return getattr(backend, "__module__", "").startswith("yafsdp_compile.")
