@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import functools
+import sys
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import Any
 
@@ -141,6 +142,12 @@ def storage_id(tensor: Tensor) -> int:
 def has_aliases(tensor: Tensor) -> bool:
     # The tensor counts once, and so does the Python object for its storage.
     return storage_users(tensor) > 2
+
+
+def is_held_elsewhere(holder: Any) -> bool:
+    """Whether anything but `holder.tensor` refers to that tensor or its memory."""
+    # One reference is the holder's and one is the argument's.
+    return sys.getrefcount(holder.tensor) > 2 or has_aliases(holder.tensor)
 
 
 no_torch_function: Any = torch._C._disabled_torch_function_impl

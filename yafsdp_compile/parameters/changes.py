@@ -9,7 +9,6 @@ import ctypes
 import functools
 import itertools
 import os
-import sys
 from collections import deque
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass
@@ -162,8 +161,7 @@ class ChangeDetector:
         """Checks the weights that only we still hold, and lets them go."""
         lent, self._lent = self._lent, []
         for item in lent:
-            # One reference is ours and one is the argument's.
-            if sys.getrefcount(item.tensor) > 2 or _torch.tensors.has_aliases(item.tensor):
+            if _torch.tensors.is_held_elsewhere(item):
                 self._lent.append(item)
             else:
                 self._suspect_lost(item)

@@ -52,19 +52,19 @@ def choose_forms(
     shares = {} if expert_ranks is None else find_layers(root, expert_ranks, ranks, {*map(id, parameters.values())})
     forms, tables = {}, set() if offload else _untied_tables(root)
     for name, parameter in parameters.items():
-        key, shape, expert_groups, split = id(parameter), tuple(parameter.shape), 1, None
+        key, shape, holders, split = id(parameter), tuple(parameter.shape), 1, None
         if key in encodings:
             forms[key] = Form(encodings[key].plain_shape, encoding=encodings[key])
             continue
         if key in shares:
-            shape, expert_groups, split = shares[key], expert_ranks or 1, (0, expert_ranks or 1)
+            shape, holders, split = shares[key], expert_ranks or 1, (0, expert_ranks or 1)
         elif isinstance(parameter, DTensor):
             shape = tuple(_torch.distributed.local_tensor(parameter).shape)
             inner = parameter.placements[0]
             split = (inner.dim, parameter.device_mesh.size()) if isinstance(inner, Shard) else None
         is_table = key in tables and not isinstance(parameter, DTensor) and is_tall_table(shape, ranks)
         forms[key] = Form(
-            shape, _cut(name, parameter, ranks // expert_groups, split, placement, is_table), expert_ranks=expert_groups
+            shape, _cut(name, parameter, ranks // holders, split, placement, is_table), expert_ranks=holders
         )
     return forms
 
