@@ -151,9 +151,9 @@ def test_a_subclass_can_call_the_plain_methods():
 
 def test_we_know_when_only_a_holder_refers_to_a_tensor():
     holder = SimpleNamespace(tensor=torch.ones(3))
-    assert not _torch.tensors.is_held_elsewhere(holder)
+    assert not tensors.is_held_elsewhere(holder)
     for refer in (lambda one: one, lambda one: one[1:], lambda one: one.data):
         other = refer(holder.tensor)
-        assert _torch.tensors.is_held_elsewhere(holder)
+        assert tensors.is_held_elsewhere(holder)
         del other
-        assert not _torch.tensors.is_held_elsewhere(holder)
+        assert not tensors.is_held_elsewhere(holder)

@@ -13,6 +13,7 @@ from lightning.fabric.utilities.seed import pl_worker_init_function
 from torch import Tensor, nn
 from torchmetrics.utilities.distributed import gather_all_tensors
 
+from yafsdp_compile import _torch
 from yafsdp_compile.integrations.seeds import share_random_state
 
 
@@ -60,6 +61,7 @@ class GroupedStrategy:
 
 
 @functools.cache
+@_torch.distributed.one_gloo_worker()
 def _peers(ranks: int, world: Any) -> Any:
     """The ranks that have this one's place in their groups."""
     return dist.new_subgroups_by_enumeration([[*range(place, world.size(), ranks)] for place in range(ranks)])[0]

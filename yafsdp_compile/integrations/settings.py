@@ -55,7 +55,8 @@ class Settings:
         if isinstance(sizes := self.sharding.get("mesh"), (list, tuple)):
             if not all(type(size) is int for size in sizes) or torch.Size(sizes).numel() != count():
                 raise ValueError(f"mesh is {sizes}, which must be whole numbers whose product is the {count()} ranks.")
-            self.sharding["mesh"] = init_device_mesh(device.type, tuple(sizes)) if dist.is_initialized() else None
+            with _torch.distributed.one_gloo_worker():
+                self.sharding["mesh"] = init_device_mesh(device.type, tuple(sizes)) if dist.is_initialized() else None
         return dict(self.sharding)
 
     def context_ranks(self, models: Iterable[nn.Module] | None = None) -> int:

@@ -72,6 +72,7 @@ def kept_on_host(tensor: Tensor) -> Tensor:
     return _torch.distributed.wrap_like(to_host(local, device), tensor)
 
 
+@_torch.distributed.one_gloo_worker()
 def _gloo_group(mesh: DeviceMesh, dim: int, timeout: timedelta) -> dist.ProcessGroup:
     own, world = dist.get_process_group_ranks(mesh.get_group(dim)), dist.group.WORLD
     assert world is not None

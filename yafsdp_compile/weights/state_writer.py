@@ -139,7 +139,8 @@ class Entries:
                 values = {key: _snapshot(one) for key, one in values.items()} if background else values
         ranks.on_first(heading, _remove_unused_shards, folder)
         if dist.is_initialized() and dist.group.WORLD not in _groups:
-            _groups[dist.group.WORLD] = dist.new_group(backend="gloo")
+            with _torch.distributed.one_gloo_worker():
+                _groups[dist.group.WORLD] = dist.new_group(backend="gloo")
         (context := contextvars.copy_context()).run(ranks.own_group.set, _groups.get(dist.group.WORLD))
         # The save begins here, so that a wrong path is refused at once.
         place = (ending := contextlib.ExitStack()).enter_context(atomic.staged(folder, _CHECKPOINT))
