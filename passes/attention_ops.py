@@ -12,7 +12,7 @@ keys are likewise in `edges[1]`. The `extent` is on the host: the number of sequ
 from __future__ import annotations
 
 from collections.abc import Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
@@ -22,6 +22,7 @@ from yafsdp_compile.passes.ops import composite, define, library
 
 # What `attend` may be told besides.
 EXTRAS = "Tensor? cache=None, Tensor? edges=None, Tensor? extent=None, int[] window=[], str kernel=''"
+EXTRA_NAMES = "cache", "edges", "extent", "window", "kernel"
 _OPERANDS = (
     "Tensor query, Tensor key, Tensor value, Tensor? ranges, Tensor? keep, Tensor? cache, Tensor? edges, "
     "Tensor? extent, int[] window, str kernel, float scale"
@@ -46,6 +47,26 @@ find_sequences = define(
 )
 # The runs of equal numbers in each row. More than `count` of them, or one over `longest`, is the user's error.
 find_documents = define("find_documents(Tensor documents, SymInt count, SymInt longest) -> (Tensor, Tensor)")
+
+
+class AttentionOperands(NamedTuple):
+    """What `attention` takes, and `attention_backward` first. It has `ranges`, or else `edges` and what follows."""
+
+    query: Tensor
+    key: Tensor
+    value: Tensor
+    ranges: Any = None
+    keep: Tensor | None = None
+    cache: Tensor | None = None
+    edges: Tensor | None = None
+    extent: Any = None
+    window: Sequence[int] = ()
+    kernel: str = ""
+    scale: float = 1.0
+
+    @property
+    def trained(self) -> tuple[Tensor, Tensor, Tensor]:
+        return self.query, self.key, self.value
 
 
 def why_unsupported(query: Tensor, value: Tensor, dtype: torch.dtype) -> str:
@@ -135,13 +156,17 @@ def attend(
     """It takes heads before tokens, as `scaled_dot_product_attention` does, and grouped ones too."""
     operands = [one.to(dtype).transpose(1, 2) for one in (query, key, value)]
     scale = int(query.shape[-1]) ** -0.5 if scale is None else scale
+
+    def run(**boundaries: Any) -> Tensor:
+        query, key, value = map(Tensor.contiguous, operands)
+        return attention(*AttentionOperands(query, key, value, scale=scale, **boundaries))[0]
+
     if edges is None or not query.is_cuda:
-        result = attention(*map(Tensor.contiguous, operands), ranges, keep, cache, None, None, [], "", scale)[0]
-        return result.transpose(1, 2)
+        return run(ranges=ranges, keep=keep, cache=cache).transpose(1, 2)
     if keep is not None:
         order = _kept_first(keep)
         operands = [_Reordered.apply(one, order) for one in operands]
-    result = attention(*map(Tensor.contiguous, operands), None, None, None, edges, extent, window, kernel, scale)[0]
+    result = run(edges=edges, extent=extent, window=window, kernel=kernel)
     if keep is not None:
         result = torch.where(keep[..., None, None], _Reordered.apply(result, _inverse(order)), 0)
     return result.transpose(1, 2)
@@ -202,22 +227,22 @@ torch.library.register_fake(new_cache, lambda *_: new_handle(), lib=library)
 
 
 @torch.library.register_fake(attention_backward, lib=library)
-def _(*operands: Any) -> tuple[Tensor, ...]:
-    return tuple(one.new_empty(one.shape) for one in operands[:3])
+def _(query: Tensor, key: Tensor, value: Tensor, *rest: Any) -> tuple[Tensor, ...]:
+    return tuple(one.new_empty(one.shape) for one in (query, key, value))
 
 
 def _remember(ctx: Any, inputs: tuple[Any, ...], output: tuple[Tensor, ...]) -> None:
-    ctx.save_for_backward(*inputs[:-3], *output)
+    *tensors, ctx.window, ctx.kernel, ctx.scale = inputs
+    ctx.save_for_backward(*tensors, *output)
     ctx.mark_non_differentiable(*output[1:])
     ctx.set_materialize_grads(False)
-    ctx.settings = inputs[-3:]
 
 
 def _differentiate(ctx: Any, upstream: Tensor | None, *_: None) -> tuple[Tensor | None, ...]:
-    *operands, result, norms, tape = ctx.saved_tensors
-    if upstream is None:
-        return (None,) * 11
-    return *attention_backward(*operands, *ctx.settings, result, norms, tape, upstream.contiguous()), *(None,) * 8
+    *tensors, result, norms, tape = ctx.saved_tensors
+    operands = *tensors, ctx.window, ctx.kernel, ctx.scale
+    gradients = () if upstream is None else attention_backward(*operands, result, norms, tape, upstream.contiguous())
+    return *gradients, *[None] * (len(operands) - len(gradients))
 
 
 torch.library.register_autograd(attention, _differentiate, setup_context=_remember, lib=library)

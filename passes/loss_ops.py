@@ -19,7 +19,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from yafsdp_compile.passes.ops import define, library
+from yafsdp_compile.passes.ops import composite, define, library
 
 _OPERANDS = "Tensor hidden, Tensor weight, Tensor? bias, Tensor target"
 _RECIPE = "float inner, float outer, int ignored, float smoothing"
@@ -40,7 +40,6 @@ class LossRecipe(NamedTuple):
 
 
 _ANY_STRIDES = torch.Tag.flexible_layout
-head_loss = define(f"head_loss({_OPERANDS}, {_RECIPE}, str reduction, str mode) -> Tensor")
 # Each row's loss, and the logarithm of its softmax's denominator.
 row_losses = define(f"row_losses({_OPERANDS}, {_RECIPE}) -> (Tensor, Tensor)", _ANY_STRIDES)
 # A gradient that is not `wanted` is empty.
@@ -70,7 +69,8 @@ def wide(dtype: torch.dtype) -> torch.dtype:
     return torch.promote_types(dtype, torch.float32)
 
 
-def _head_loss(hidden: Tensor, weight: Tensor, bias: Tensor | None, target: Tensor, *rest: Any) -> Tensor:
+@composite(f"({_OPERANDS}, {_RECIPE}, str reduction, str mode) -> Tensor")
+def head_loss(hidden: Tensor, weight: Tensor, bias: Tensor | None, target: Tensor, *rest: Any) -> Tensor:
     *settings, reduction, mode = rest
     recipe, operands = LossRecipe(*settings), (hidden, weight, bias, target)
     wanted = [torch.is_grad_enabled() and one is not None and one.requires_grad for one in operands[:3]]
@@ -86,9 +86,6 @@ def _head_loss(hidden: Tensor, weight: Tensor, bias: Tensor | None, target: Tens
         total = total if reduction == "none" else total.sum()
         total = total / (target != recipe.ignored).sum() if reduction == "mean" else total
     return reading(total, weight.detach(), None if bias is None else bias.detach())
-
-
-library.impl("head_loss", _head_loss, "CompositeImplicitAutograd")
 
 
 def empty_gradients(hidden: Tensor, weight: Tensor, wanted: list[bool]) -> tuple[Tensor, ...]:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import inspect
 import operator
 import os
 import re
@@ -16,13 +17,9 @@ from yafsdp_compile import _torch
 aten = torch.ops.aten
 
 # These alias their input although their schema does not say so.
-_UNDECLARED_VIEWS = (
-    aten._unsafe_view.default,
-    aten.unsafe_split.Tensor,
-    aten.unsafe_split_with_sizes.default,
-)
+_UNDECLARED_VIEWS = (aten._unsafe_view.default, aten.unsafe_split.Tensor, aten.unsafe_split_with_sizes.default)
 CASTS = (aten._to_copy.default, torch.ops.prims.convert_element_type.default)
-_ATTENTION_DEFAULTS = {"attn_mask": None, "dropout_p": 0.0, "is_causal": False, "scale": None, "enable_gqa": False}
+_ZEROS = (aten.zeros, aten.zeros_like, aten.new_zeros)
 _SHAPE_QUERIES = (aten.sym_size.int, aten.sym_stride.int, aten.sym_numel.default)
 
 
@@ -47,6 +44,21 @@ def view_chain(node: Node) -> list[Node]:
 def reads_data(node: Node) -> bool:
     """Whether `node` looks at the values of its inputs, and not only at their shapes."""
     return viewed(node) is None and node.target not in _SHAPE_QUERIES
+
+
+def is_random(node: Node) -> bool:
+    return torch.Tag.nondeterministic_seeded in getattr(node.target, "tags", ())
+
+
+def is_number(node: Node) -> bool:
+    return isinstance(node.meta.get("val"), (int, float, torch.SymInt, torch.SymFloat, torch.SymBool))
+
+
+def is_zeros(node: Node) -> bool:
+    source = view_chain(node)[0]
+    if source.target is aten.full.default:
+        return bool(arguments(source)[1] == 0)
+    return getattr(source.target, "overloadpacket", None) in _ZEROS
 
 
 def arguments(node: Node) -> tuple[Any, ...]:
@@ -95,12 +107,25 @@ def constant(value: Any) -> Any:
     return _torch.graphs.fixed_number(example(value))
 
 
+def named_arguments(node: Node) -> dict[str, Any]:
+    """All of them, in order and with their defaults, for a call of an operator or of a function in Python."""
+    is_attention = node.target is F.scaled_dot_product_attention
+    target: Any = aten.scaled_dot_product_attention.default if is_attention else node.target
+    if _torch.tensors.is_operator(target):
+        return _torch.operators.by_name(target, node.args, node.kwargs)
+    bound = inspect.signature(target).bind(*node.args, **node.kwargs)
+    bound.apply_defaults()
+    return dict(bound.arguments)
+
+
 def attention_arguments(node: Node) -> dict[str, Any]:
-    """All of them by name and in order, if the node calls `scaled_dot_product_attention`. Else none."""
-    if node.target is not F.scaled_dot_product_attention:
-        return {}
-    given = dict.fromkeys(("query", "key", "value")) | _ATTENTION_DEFAULTS
-    return given | dict(zip(given, node.args)) | node.kwargs
+    """None, unless the node calls `scaled_dot_product_attention`."""
+    return named_arguments(node) if node.target is F.scaled_dot_product_attention else {}
+
+
+def asks_for_size(node: Node) -> bool:
+    """In Dynamo's graph."""
+    return called(node) in ("size", "sym_size", "numel") or (node.target is getattr and node.args[1:] == ("shape",))
 
 
 def users_line(node: Node) -> str:

@@ -2,17 +2,21 @@
 
 from __future__ import annotations
 
+import contextlib
 import functools
 import operator
-from collections.abc import Callable, Mapping, Sequence
+import threading
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from functools import cached_property
 from typing import Any
+from unittest import mock
 
 import torch
 from torch.fx import Graph, GraphModule, Node
 
 from yafsdp_compile.passes.nodes import example
+from yafsdp_compile.schedule.layout import Layout
 
 
 class Unshareable(Exception):
@@ -21,6 +25,22 @@ class Unshareable(Exception):
     @property
     def note(self) -> str:
         return f"Compiled whole, because {self}."
+
+
+@contextlib.contextmanager
+def noting_names() -> Iterator[set[int]]:
+    """A scope that has the id of each thread which reads a weight's name in it. Shared code cannot go by names.
+
+    An inner scope hides its reads from this one. Our own passes open one if they only hand names on.
+    """
+    readers = set[int]()
+
+    def read(layout: Layout) -> str:
+        readers.add(threading.get_ident())
+        return vars(layout)["name"]
+
+    with mock.patch.object(Layout, "name", property(read, lambda layout, name: vars(layout).update(name=name))):
+        yield readers
 
 
 @dataclass(eq=False)
@@ -36,6 +56,10 @@ class Piece:
     contexts: tuple[Node, ...] = ()
     like: list[Piece] = field(default_factory=list)
     copied: set[Node] = field(default_factory=set)
+
+    @property
+    def modes(self) -> object:
+        return self.grad_mode, self.contexts
 
     @cached_property
     def body(self) -> list[Node]:
@@ -81,26 +105,21 @@ def join_pieces(
 ) -> GraphModule:
     """A graph that does what `module` does, by calling what `runs` each piece."""
     graph, named = Graph(), functools.cache(_named)
+    whole: Any = {"memory_format": torch.contiguous_format}
     given = module.graph.find_nodes(op="placeholder")
     values = {node: graph.placeholder(f"input_{position}") for position, node in enumerate(given)}
     for step in steps:
         if isinstance(step, Node):
             values[step] = graph.node_copy(step, values.__getitem__)
             continue
-        given = [
-            graph.call_function(_whole, (values[node],)) if node in step.copied else values[node]
-            for node in step.inputs
-        ]
+        copies = {node: graph.call_method("clone", (values[node],), whole) for node in step.copied}
+        given = [copies.get(node, values[node]) for node in step.inputs]
         call = graph.call_function(named(runs[step]), tuple(given))
         for place, position in enumerate(step.like[0].shared_results):
             if position in step.results:
                 values[step.body[position]] = graph.call_function(operator.getitem, (call, place))
     graph.node_copy(module.graph.output_node(), values.__getitem__)
     return GraphModule({}, graph)
-
-
-def _whole(tensor: torch.Tensor) -> torch.Tensor:
-    return tensor.clone(memory_format=torch.contiguous_format)
 
 
 def _named(function: Callable[..., Any]) -> Callable[..., Any]:

@@ -9,18 +9,14 @@ from __future__ import annotations
 from yafsdp_compile.passes.dynamo.capture_weights import capture_weights
 from yafsdp_compile.passes.dynamo.chunk_loss import chunk_loss
 from yafsdp_compile.passes.dynamo.cut_at_blocks import cut_at_blocks
-from yafsdp_compile.passes.dynamo.drop_plain_masks import drop_plain_masks
 from yafsdp_compile.passes.dynamo.expect_gradients import expect_gradients
 from yafsdp_compile.passes.dynamo.group_heads import group_heads
-from yafsdp_compile.passes.dynamo.replace_masks import replace_masks
-from yafsdp_compile.passes.dynamo.share_sequences import share_sequences
+from yafsdp_compile.passes.dynamo.simplify_masks import drop_plain_masks, replace_masks, share_sequences
 from yafsdp_compile.passes.dynamo.split_tokens import split_tokens
 from yafsdp_compile.passes.graphs import Pass
 from yafsdp_compile.passes.joint.allow_recomputing import allow_recomputing
 from yafsdp_compile.passes.joint.read_parts import read_parts
-from yafsdp_compile.passes.joint.recompute_expansions import recompute_expansions
-from yafsdp_compile.passes.joint.recompute_weights import recompute_weights
-from yafsdp_compile.passes.joint.save_exchanges import save_exchanges
+from yafsdp_compile.passes.joint.save_or_recompute import recompute_expansions, recompute_weights, save_exchanges
 from yafsdp_compile.passes.partitioned.apply_plan import apply_plan
 from yafsdp_compile.passes.partitioned.gather_casts import gather_casts
 from yafsdp_compile.passes.partitioned.localize_reads import localize_reads

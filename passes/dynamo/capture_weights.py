@@ -10,7 +10,6 @@ What is left has no `DTensor`, name or rank in it, so ranks share Inductor's cac
 
 from __future__ import annotations
 
-import inspect
 from collections.abc import Collection
 from typing import Any
 
@@ -26,7 +25,7 @@ from yafsdp_compile.passes import ops
 from yafsdp_compile.passes.expert_ops import all_experts
 from yafsdp_compile.passes.graphs import DynamoGraph, Unit
 from yafsdp_compile.passes.markers import cast_weight, full_weight
-from yafsdp_compile.passes.nodes import calls_of, nodes_of
+from yafsdp_compile.passes.nodes import calls_of, named_arguments, nodes_of
 
 # A token holds the number of a binding and the `no_sync` flag, then each parameter's version.
 TOKEN_HEADER = 2
@@ -104,11 +103,9 @@ def _has_subgraph(node: Node) -> bool:
 def _make_gradients_dense(module: GraphModule) -> None:
     """A gradient travels whole in any case."""
     for node in nodes_of(module):
-        if node.target in (F.embedding, F.embedding_bag):
-            call = inspect.signature(node.target).bind(*node.args, **node.kwargs)  # type: ignore[arg-type]
-            if call.arguments.get("sparse") and call.arguments["weight"].target is full_weight:
-                call.arguments["sparse"] = False
-                node.args, node.kwargs = call.args, call.kwargs
+        given = named_arguments(node) if node.target in (F.embedding, F.embedding_bag) else {}
+        if given.get("sparse") and given["weight"].target is full_weight:
+            node.args, node.kwargs = (), {**given, "sparse": False}
 
 
 def _refuse_mixing(graph: torch.fx.Graph, parameters: Collection[Node]) -> None:

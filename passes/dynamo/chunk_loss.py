@@ -10,7 +10,7 @@ Logits that the graph returned are then made from `h`, if anyone reads them.
 
 from __future__ import annotations
 
-import inspect
+import functools
 import operator
 from collections.abc import Mapping
 from dataclasses import dataclass
@@ -24,10 +24,11 @@ from torch.fx import GraphModule, Node
 
 from yafsdp_compile import _torch
 from yafsdp_compile.passes import loss_ops
+from yafsdp_compile.passes.dynamo.editing import Editor
 from yafsdp_compile.passes.graphs import DynamoGraph, Logits
 from yafsdp_compile.passes.loss_ops import LossRecipe
 from yafsdp_compile.passes.markers import full_weight
-from yafsdp_compile.passes.nodes import arguments, called, calls_of, constant, example
+from yafsdp_compile.passes.nodes import arguments, asks_for_size, called, calls_of, constant, example, named_arguments
 from yafsdp_compile.schedule.layout import Layout
 
 _CASTS = ("float", "double", "to", "type_as", "contiguous")
@@ -53,30 +54,28 @@ def chunk_loss(dynamo: DynamoGraph) -> None:
         return
     graph, weights, notes, may_defer = dynamo.module.graph, dynamo.parameters, dynamo.notes, not dynamo.ends_in_break
     for loss in calls_of(graph, F.cross_entropy):
-        bound = inspect.signature(F.cross_entropy).bind(*loss.args, **loss.kwargs)
-        bound.apply_defaults()
-        given = bound.arguments
+        given = named_arguments(loss)
         head, trains = _find_head(given, weights), example(loss).requires_grad
         if head is None or trains != example(head.chain[0]).requires_grad:
             notes.append("A cross-entropy is not chunked: it is not one of class indices over a sharded linear head.")
             continue
         output, own = graph.output_node(), {*head.chain, loss}
         readers = [(node, user) for node in head.chain for user in node.users if user not in own]
-        readers = [(node, user) for node, user in readers if not _reads_only_shape(user)]
+        readers = [(node, user) for node, user in readers if not asks_for_size(user)]
         if not all(may_defer and user is output and node in head.recipes for node, user in readers):
             notes.append("The loss is not chunked, because the logits are used for something else, or cross a break.")
             continue
         inputs = graph.find_nodes(op="placeholder")
         sources = tuple(inputs.index(read.all_input_nodes[0]) for read in head.parameters)
-        hidden = _replace_loss(loss, head, given)
+        hidden = _replace_loss(editor := Editor(dynamo.module), loss, head, given)
         results = list(arguments(output)[0])
         for place, node in enumerate(results):
             if node in head.recipes:
                 dynamo.logits.append(Logits(place, sources, head.recipes[node], example(node).dtype, trains))
                 results[place] = hidden
         output.args = (tuple(results),)
-        _erase(head)
-    dynamo.module.recompile()
+        # Nodes whose sizes something still asks for stay, and die when the graph is traced.
+        editor.finish([*head.chain, loss])
 
 
 def modes_of(module: GraphModule) -> tuple[str | None, ...]:
@@ -160,19 +159,10 @@ def _follow(head: _Head, source: Node, node: Node) -> bool:
     return True
 
 
-def _replace_loss(loss: Node, head: _Head, given: Mapping[str, Any]) -> Node:
+def _replace_loss(editor: Editor, loss: Node, head: _Head, given: Mapping[str, Any]) -> Node:
     """Returns the hidden state, in the dtype that the head computes in."""
-    graph, product = loss.graph, example(head.chain[0])
-
-    def add(target: Any, *args: Any) -> Node:
-        node = graph.call_method(target, args) if isinstance(target, str) else graph.call_function(target, args)
-        values = torch.fx.node.map_arg(args, example)
-        function = getattr(Tensor, target) if isinstance(target, str) else target
-        with product.fake_mode, torch.set_grad_enabled(product.requires_grad):
-            node.meta = {**loss.meta, "example_value": function(*values)}
-        return node
-
-    with graph.inserting_before(loss):
+    add, product = functools.partial(editor.add, loss), example(head.chain[0])
+    with torch.set_grad_enabled(product.requires_grad):
         given_to_head = (
             node if product.requires_grad else add("detach", node) for node in (head.hidden, *head.parameters)
         )
@@ -185,15 +175,7 @@ def _replace_loss(loss: Node, head: _Head, given: Mapping[str, Any]) -> Node:
         if given["reduction"] == "none":
             result = add("view_as", result, given["target"])
         loss.replace_all_uses_with(add("to", result, example(loss).dtype))
-    graph.erase_node(loss)
     return hidden
-
-
-def _erase(head: _Head) -> None:
-    """Nodes whose sizes something still asks for stay, and die when the graph is traced."""
-    for node in reversed(head.chain):
-        if not node.users:
-            node.graph.erase_node(node)
 
 
 def _is_written_after(hidden: Node, product: Node) -> bool:
@@ -222,7 +204,3 @@ def _is_transposed(node: Any) -> bool:
         return False
     is_attribute = node.target is getattr and node.args[1] in ("T", "mT")
     return is_attribute or called(node) == "t" or node.target in (torch.ops.aten.numpy_T, torch.ops.aten.mT)
-
-
-def _reads_only_shape(node: Node) -> bool:
-    return called(node) in ("size", "sym_size", "numel")

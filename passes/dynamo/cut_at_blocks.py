@@ -31,21 +31,6 @@ from yafsdp_compile.passes.pieces import Piece, Unshareable
 from yafsdp_compile.schedule.layout import Layout
 
 _LEAST_SPARED = 2
-_CHANGE_METADATA = frozenset(
-    [
-        "as_strided_",
-        "detach_",
-        "resize_",
-        "resize_as_",
-        "set_",
-        "squeeze_",
-        "swapaxes_",
-        "swapdims_",
-        "t_",
-        "transpose_",
-        "unsqueeze_",
-    ]
-)
 
 
 def cut_at_blocks(graph: DynamoGraph) -> None:
@@ -64,14 +49,14 @@ def _cut(module: GraphModule, weights: Mapping[Node, Layout]) -> list[Piece | No
     blocks = find_blocks(module, weights)
     if _torch.dynamo.sizes_start_dynamic() and len(blocks) > 2:
         # Each block's own epsilon would be a symbol of its own, and no two blocks alike.
-        owner = {node: id(block) for block in blocks for node in block.nodes}
+        owner = {node: id(block) for block in blocks for node in block.content}
         _torch.graphs.fix_floats(
             module, lambda node: {*map(owner.get, node.users)} == {owner.get(next(iter(node.users), node), 0)}
         )
         blocks = find_blocks(module, weights)
     if len(blocks) - len({block.kind for block in blocks}) < _LEAST_SPARED:
         return []
-    block_of = {node: block for block in blocks for node in block.nodes}
+    block_of = {node: block for block in blocks for node in block.content}
     nodes = [node for node in module.graph.nodes if node.op.startswith("call")]
     runs = [list(run) for _, run in itertools.groupby(nodes, lambda node: id(block_of.get(node)))]
     spanning = _spanning_contexts(runs, block_of)
@@ -167,9 +152,14 @@ def _changes_state(node: Node) -> bool:
     return not any(isinstance(value, (Tensor, torch.SymInt, torch.SymFloat, torch.SymBool)) for value in values)
 
 
+def _changes_metadata(method: str) -> bool:
+    operator = getattr(torch.ops.aten, method, None) if method.endswith("_") else None
+    return operator is not None and any(torch.Tag.inplace_view in getattr(operator, one).tags for one in operator)
+
+
 def _refuse_unsafe_cuts(pieces: Sequence[Piece], nodes: Sequence[Node]) -> None:
     for node in nodes:
-        if node.op == "call_method" and node.target in _CHANGE_METADATA:
+        if node.op == "call_method" and _changes_metadata(str(node.target)):
             raise Unshareable(f"the model changes a tensor's shape or history in place, with {node.target}")
     for piece in pieces:
         for hook in filter(_torch.graphs.is_hook, piece.nodes):

@@ -5,7 +5,7 @@ from __future__ import annotations
 import contextlib
 import functools
 import operator
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from typing import Any
 
 import torch
@@ -27,8 +27,6 @@ class Editor:
         self.module, self._calls = module, dict[Graph, Node]()
         self.nodes = list(self._walk(module))
         self._sizes = _torch.graphs.SizeNodes(module.graph, "example_value")
-        for node in module.graph.find_nodes(op="placeholder"):
-            self._sizes.note(node)
         self._start = next(node for node in module.graph.nodes if node.op != "placeholder")
 
     def in_their_modes(self) -> Iterator[Node]:
@@ -114,6 +112,15 @@ class Editor:
     @functools.cached_property
     def mode(self) -> Any:
         return next(one.fake_mode for one in map(example, self.nodes) if hasattr(one, "fake_mode"))
+
+    def replace_each(self, rewrite: Callable[[Editor, Node], Node | None]) -> None:
+        """Where `rewrite` returns a node, that takes the old one's place."""
+        spent = []
+        for node in self.in_their_modes():
+            if (new := rewrite(self, node)) is not None:
+                node.replace_all_uses_with(new)
+                spent.append(node)
+        self.finish(spent)
 
     def finish(self, spent: Iterable[Node] = ()) -> None:
         """Erases what nothing uses any more of the `spent` nodes, and of the inputs of checkpoints."""

@@ -1,4 +1,4 @@
-"""Finds the repeated blocks in Dynamo's graph, from the modules that its nodes were traced in.
+"""Says what a repeated block is, among a model's modules or among their calls in Dynamo's graph.
 
 It goes by classes and the shapes of weights alone, so ranks with different batches find the same blocks.
 """
@@ -6,11 +6,13 @@ It goes by classes and the shapes of weights alone, so ranks with different batc
 from __future__ import annotations
 
 import itertools
+import math
 import operator
 from collections import Counter
-from collections.abc import Iterator, Mapping, Sequence
-from dataclasses import dataclass
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from typing import Any, NamedTuple
 
+from torch import nn
 from torch.fx import GraphModule, Node
 
 from yafsdp_compile import _torch
@@ -20,56 +22,63 @@ from yafsdp_compile.schedule.layout import Layout
 Stack = tuple[tuple[str, str], ...]
 
 
-@dataclass(frozen=True)
-class BlockCall:
-    """One call of a module."""
+class BlockCandidate(NamedTuple):
+    """Its `content` is a module, or the nodes of one call of it. It has that one's class and shapes of weights."""
 
+    content: Any
     name: str
-    nodes: tuple[Node, ...]
-    weights: tuple[Layout, ...]
+    shapes: tuple[tuple[int, ...], ...]
+    children: list[BlockCandidate]
 
     @property
     def kind(self) -> object:
-        return self.name, tuple(weight.shape for weight in self.weights)
+        return self.name, self.shapes
 
     @property
     def numel(self) -> int:
-        return sum(weight.numel for weight in self.weights)
+        return sum(map(math.prod, self.shapes))
 
 
-def find_blocks(module: GraphModule, weights: Mapping[Node, Layout]) -> list[BlockCall]:
-    """The outermost modules with two matrices or more that have a like beside them, in the order of their calls."""
+def _blocks_among(siblings: Iterable[BlockCandidate]) -> Iterator[BlockCandidate]:
+    """The outermost modules with two matrices or more, of a class that has two alike side by side."""
+    large = [one for one in siblings if sum(len(shape) > 1 for shape in one.shapes) > 1]
+    counts = Counter(one.kind for one in large)
+    repeated = {one.name for one in large if counts[one.kind] > 1}
+    for outer in large:
+        inner = list(_blocks_among(outer.children))
+        # Of two equal towers, the layers are still the better blocks.
+        usual, count = max(Counter(one.kind for one in inner).items(), key=lambda item: item[1], default=(None, 0))
+        is_most = 4 * sum(one.numel for one in inner if one.kind == usual) >= 3 * outer.numel
+        is_tower = is_most and count > max(counts[outer.kind], 2)
+        yield from [outer] if outer.name in repeated and not is_tower else inner
+
+
+def find_block_modules(model: nn.Module) -> list[nn.Module]:
+    def children(parent: nn.Module) -> Iterator[BlockCandidate]:
+        for child in parent.children():
+            if isinstance(child, (nn.ModuleList, nn.ModuleDict)):
+                yield from children(child)
+            else:
+                shapes = tuple(one.shape for one in child.parameters())
+                yield BlockCandidate(child, type(child).__name__, shapes, list(children(child)))
+
+    return [block.content for block in _blocks_among(children(model))]
+
+
+def find_blocks(module: GraphModule, weights: Mapping[Node, Layout]) -> list[BlockCandidate]:
+    """In the order of their calls."""
     stacks: dict[Node, Stack] = {}
     for node in module.graph.nodes:
         if node.op.startswith("call"):
             stacks[node] = _stack(module, node, stacks)
-    return list(_among(list(stacks), 0, stacks, weights))
 
+    def calls(nodes: Iterable[Node], depth: int) -> Iterator[BlockCandidate]:
+        for entry, group in itertools.groupby(nodes, lambda node: stacks[node][depth : depth + 1]):
+            if entry and (run := list(group)):
+                read = {arg: weights[arg].shape for node in run for arg in node.all_input_nodes if arg in weights}
+                yield BlockCandidate(run, entry[0][1], tuple(read.values()), list(calls(run, depth + 1)))
 
-def _among(
-    nodes: Sequence[Node], depth: int, stacks: Mapping[Node, Stack], weights: Mapping[Node, Layout]
-) -> Iterator[BlockCall]:
-    calls = []
-    for entry, group in itertools.groupby(nodes, lambda node: stacks[node][depth : depth + 1]):
-        run = tuple(group)
-        read = dict.fromkeys(arg for node in run for arg in node.all_input_nodes if arg in weights)
-        if entry and sum(len(weights[arg].shape) > 1 for arg in read) > 1:
-            calls.append(BlockCall(entry[0][1], run, tuple(weights[arg] for arg in read)))
-    counts = Counter(call.kind for call in calls)
-    for call in calls:
-        repeats = counts[call.kind]
-        inner = list(_among(call.nodes, depth + 1, stacks, weights))
-        # Of two equal towers, the layers are still the better blocks.
-        usual, count = max(Counter(one.kind for one in inner).items(), key=lambda item: item[1], default=(None, 0))
-        is_tower = (
-            count > max(repeats, 2) and 4 * sum(one.numel for one in inner if one.kind == usual) >= 3 * call.numel
-        )
-        if is_tower or (
-            repeats == 1 and not any(other.name == call.name and counts[other.kind] > 1 for other in calls)
-        ):
-            yield from inner
-        else:
-            yield call
+    return list(_blocks_among(calls(stacks, 0)))
 
 
 def _stack(module: GraphModule, node: Node, known: Mapping[Node, Stack]) -> Stack:

@@ -11,12 +11,13 @@ from torch import Tensor
 from torch.fx import Node, map_arg
 
 from yafsdp_compile import _torch
+from yafsdp_compile._torch.operators import tensors_in
 from yafsdp_compile.errors import ShardingError
 from yafsdp_compile.passes import attention_ops
 from yafsdp_compile.passes.dynamo.editing import Editor
-from yafsdp_compile.passes.dynamo.token_rules import Recording, record, tensors_in
+from yafsdp_compile.passes.dynamo.token_rules import Recording
 from yafsdp_compile.passes.markers import any_rows, full_weight, rows_like
-from yafsdp_compile.passes.nodes import arguments, attention_arguments, called, example, users_line
+from yafsdp_compile.passes.nodes import arguments, attention_arguments, called, example, named_arguments, users_line
 from yafsdp_compile.passes.tokens import Tokens
 
 _LEAVE_OUT = "Leave context_ranks out, or move that step out of the compiled code, which then gets all tokens."
@@ -33,11 +34,7 @@ def record_nodes(editor: Editor) -> dict[Node, Recording | None]:
 
 
 def record_node(node: Node, mode: Any, known: dict[object, Recording | None]) -> Recording | None:
-    is_opaque = getattr(node.target, "namespace", "aten") != "aten" or node.target in (
-        full_weight,
-        any_rows,
-        rows_like,
-    )
+    is_opaque = getattr(node.target, "namespace", "aten") != "aten" or node.target in (full_weight, any_rows, rows_like)
     if not node.op.startswith("call") or is_opaque or is_attention(node):
         return None
     inputs, values = tensor_inputs(node), map_arg((node.args, node.kwargs), example)
@@ -57,7 +54,8 @@ def record_node(node: Node, mode: Any, known: dict[object, Recording | None]) ->
 
     casts = [torch.is_autocast_enabled(kind) and torch.get_autocast_dtype(kind) for kind in ("cpu", "cuda")]
     if (key := (node.target, repr((map_arg((node.args, node.kwargs), describe), casts)))) not in known:
-        known[key] = record(run, list(map(example, inputs)), mode)
+        watched = _torch.operators.watch(run, list(map(example, inputs)), mode)
+        known[key] = watched and Recording(*watched)
     return known[key]
 
 
@@ -100,8 +98,7 @@ def lead_up_to(
 
 
 def operands_of(node: Node) -> list[Node]:
-    given = attention_arguments(node)
-    operands = [given[name] for name in ("query", "key", "value")] if given else list(arguments(node)[:3])
+    operands = [named_arguments(node)[name] for name in ("query", "key", "value")]
     if any(example(one).ndim != 4 for one in operands):
         raise refusal(node, "its operands do not have four dimensions", "Pass [batch, heads, tokens, width].")
     return operands

@@ -14,38 +14,34 @@ from typing import Any
 
 import torch
 import torch.nn.functional as F
-from torch import Tensor
 from torch.fx import Node
 
 from yafsdp_compile import _torch
 from yafsdp_compile.passes import attention_ops
+from yafsdp_compile.passes.dynamo.editing import Editor
 from yafsdp_compile.passes.graphs import DynamoGraph
-from yafsdp_compile.passes.nodes import called, example, nodes_of
+from yafsdp_compile.passes.nodes import asks_for_size, called, example
 
 _ALL = slice(None)
 
 
 def group_heads(graph: DynamoGraph) -> None:
-    nodes = nodes_of(graph.module)
-    if any(map(_torch.graphs.chooses_attention_kernels, nodes)):
+    editor, spent = Editor(graph.module), list[Node]()
+    if any(map(_torch.graphs.chooses_attention_kernels, editor.nodes)):
         return
-    for node in nodes:
+    for node in editor.nodes:
         is_ours = node.target is attention_ops.attend
         is_torchs = node.target is F.scaled_dot_product_attention and len(node.args) == 3
         if is_ours or (is_torchs and not node.kwargs.get("enable_gqa")):
             key, value = (_unrepeated(arg, node) for arg in node.args[1:3])
-            if (
-                key
-                and value
-                and _are_alike(key[-1], value[-1])
-                and (is_ours or _keeps_kernel(node, key[-1], value[-1]))
-            ):
+            heads = [example(chain[-1]).shape[1] for chain in (key, value) if chain]
+            are_alike = len(heads) == 2 and _torch.graphs.is_surely(heads[0] == heads[1])
+            if are_alike and (is_ours or _keeps_kernel(node, key[-1], value[-1])):
                 node.args = (node.args[0], key[-1], value[-1], *node.args[3:])
                 node.kwargs = {} if is_ours else {**node.kwargs, "enable_gqa": True}
-                for old in dict.fromkeys((*key[:-1], *value[:-1])):
-                    if not old.users:
-                        old.graph.erase_node(old)
-                node.graph.owning_module.recompile()  # type: ignore[union-attr]
+                spent += key[:-1] + value[:-1]
+    if spent:
+        editor.finish(spent)
 
 
 def _unrepeated(node: Any, attention: Node) -> list[Node]:
@@ -66,7 +62,7 @@ def _unrepeated(node: Any, attention: Node) -> list[Node]:
     is_repeat = all(_torch.graphs.is_surely(a == b) for a, b in pairs)
     # A hook on the way to the repeated tensor, or a write to either, would tell them apart.
     users = (user for one in chain[:-1] for user in one.users)
-    is_private = all(user is attention or user in chain or _reads_shape(user) for user in users)
+    is_private = all(user is attention or user in chain or asks_for_size(user) for user in users)
     is_same = values[0].requires_grad == values[-1].requires_grad and not any(map(_torch.graphs.maybe_written, chain))
     return chain if is_repeat and is_private and is_same else []
 
@@ -77,23 +73,14 @@ def _adds_group(node: Any) -> bool:
     return called(node) == "unsqueeze" and node.args[1:] == (2,)
 
 
-def _are_alike(key: Node, value: Node) -> bool:
-    return _torch.graphs.is_surely(example(key).shape[1] == example(value).shape[1])
-
-
 def _keeps_kernel(node: Node, key: Node, value: Node) -> bool:
     values: Any = torch.fx.node.map_arg((node.args, node.kwargs), example)
     operands, options = values
-    tensors = [one for one in (*operands, *options.values()) if isinstance(one, Tensor)]
     is_whole = operands[0].ndim == 4 and _torch.graphs.is_surely(operands[0].shape[1] == operands[1].shape[1])
-    if not is_whole or any(map(_torch.tensors.wraps_others, tensors)):
+    if not is_whole or any(map(_torch.tensors.wraps_others, _torch.operators.tensors_in(values))):
         return False
     # Under autocast, the result alone shows which dtype the kernel computes in.
     dtype = example(node).dtype
     kernel = _torch.graphs.attention_kernel(operands, options, dtype)
     grouped = (operands[0], example(key), example(value)), {**options, "enable_gqa": True}
     return kernel is not None and kernel is _torch.graphs.attention_kernel(*grouped, dtype)
-
-
-def _reads_shape(node: Node) -> bool:
-    return called(node) == "size" or (node.target is getattr and node.args[1:] == ("shape",))

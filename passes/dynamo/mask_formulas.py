@@ -7,6 +7,7 @@ from __future__ import annotations
 
 import functools
 import operator
+from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import Any
 
@@ -17,7 +18,7 @@ from torch.fx import Node
 
 from yafsdp_compile import _torch
 from yafsdp_compile.passes.dynamo.editing import Editor
-from yafsdp_compile.passes.nodes import arguments, called, example, nodes_of
+from yafsdp_compile.passes.nodes import arguments, attention_arguments, called, example, nodes_of
 
 _COMPARISONS = {"eq": sympy.Eq, "ne": sympy.Ne, "le": sympy.Le, "lt": sympy.Lt, "ge": sympy.Ge, "gt": sympy.Gt}
 
@@ -48,7 +49,13 @@ class Formulas:
     def __init__(self, editor: Editor) -> None:
         self.editor, self.known, self._data = editor, dict[Node, Any](), dict[Any, Node]()
 
-    def boundaries(self, mask: Node) -> Boundaries | None:
+    def masked_attentions(self) -> Iterator[tuple[Node, dict[str, Any], Boundaries | None]]:
+        """Each call of torch's attention that has a mask, with its arguments, and with its boundaries if it has any."""
+        for node in self.editor.in_their_modes():
+            if isinstance(mask := (given := attention_arguments(node)).get("attn_mask"), Node):
+                yield node, given, self._boundaries(mask) if given["is_causal"] is False else None
+
+    def _boundaries(self, mask: Node) -> Boundaries | None:
         """Nothing, unless the mask is surely made of these."""
         try:
             if example(mask).dtype != torch.bool:
@@ -105,13 +112,8 @@ class Formulas:
         """Only a running count of flags is sure to keep each document in one piece."""
         key, query = term.args if term.lhs.has(_KEY) else term.args[::-1]
         node = self._along_keys(key, shape)
-        is_square = _torch.graphs.is_surely(shape[-1] == shape[-2])
-        if (
-            node is None
-            or not is_square
-            or key.xreplace({_KEY: _QUERY}) != query
-            or not _runs_along_last(node, "cumsum")
-        ):
+        is_pair = _torch.graphs.is_surely(shape[-1] == shape[-2]) and key.xreplace({_KEY: _QUERY}) == query
+        if node is None or not is_pair or not _runs_along_last(node, "cumsum"):
             return None
         return node if example(node.args[0]).dtype == torch.bool and example(node).dtype == torch.int64 else None
 
@@ -144,9 +146,7 @@ class Formulas:
             raise _Unknown
         if (node := self.editor.outermost(node)) not in self.known:
             is_plain = value.layout == torch.strided and not _torch.tensors.wraps_others(value)
-            if value.dtype not in (torch.int64, torch.bool) or not is_plain:
-                raise _Unknown
-            if self.is_written(node):
+            if value.dtype not in (torch.int64, torch.bool) or not is_plain or self.is_written(node):
                 raise _Unknown
             try:
                 formula = self._compute(node, value)

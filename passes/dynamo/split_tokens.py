@@ -23,7 +23,8 @@ from torch import Tensor
 from torch.fx import Node, map_arg
 
 from yafsdp_compile import _torch
-from yafsdp_compile.passes import context_ops, loss_ops
+from yafsdp_compile._torch.operators import tensors_in
+from yafsdp_compile.passes import attention_ops, context_ops, loss_ops
 from yafsdp_compile.passes.dynamo.editing import Editor
 from yafsdp_compile.passes.dynamo.find_tokens import (
     is_attention,
@@ -35,13 +36,12 @@ from yafsdp_compile.passes.dynamo.find_tokens import (
     refusal,
     tensor_inputs,
 )
-from yafsdp_compile.passes.dynamo.random_draws import agree_on_draws, separate_channel_draws
-from yafsdp_compile.passes.dynamo.token_rules import tensors_in
-from yafsdp_compile.passes.dynamo.unreduced_losses import unreduce_losses
+from yafsdp_compile.passes.dynamo.random_draws import agree_on_draws, separate_channel_draw
+from yafsdp_compile.passes.dynamo.unreduced_losses import unreduce_loss
 from yafsdp_compile.passes.dynamo.whole_gradients import share_before_custom_backwards, share_inputs
 from yafsdp_compile.passes.graphs import DynamoGraph
 from yafsdp_compile.passes.markers import any_rows, rows_like
-from yafsdp_compile.passes.nodes import arguments, attention_arguments, called, constant, example
+from yafsdp_compile.passes.nodes import arguments, called, constant, example, named_arguments
 from yafsdp_compile.passes.tokens import Tokens, are_equal
 
 # A tensor with so few numbers for each token is cheap to gather, and any operator may then take it.
@@ -63,8 +63,7 @@ def split_tokens(graph: DynamoGraph) -> None:
             if _torch.dry_runs.size_hint(size) <= graph.context.ranks:
                 constant(size)
         share_inputs(editor, graph.context, graph.parameters)
-        unreduce_losses(editor)
-        separate_channel_draws(Editor(graph.module))
+        editor.replace_each(lambda *at: unreduce_loss(*at) or separate_channel_draw(*at))
     else:
         _report_no_attention(graph, editor)
     if attentions or any(node.target is any_rows for node in editor.nodes):
@@ -203,7 +202,7 @@ class _Splitter:
         except (RuntimeError, IndexError) as error:
             raise refusal(node, "it is given the number of tokens") from error
         self._label(node, labels)
-        self.graph.draws_apart |= bool(proof and proof.is_random)
+        self.graph.draws_apart |= bool(proof and proof.draws)
         return None
 
     def _on_all_tokens(self, node: Node, parts: Sequence[Node], written: Sequence[Node]) -> None:
@@ -274,25 +273,24 @@ class _Splitter:
         return node if own else self._part(node, tokens, user)
 
     def _attention(self, node: Node) -> None:
-        operands, given = operands_of(node), attention_arguments(node)
+        operands, given = operands_of(node), named_arguments(node)
         lengths = [Tokens.whole(2, self._whole(one).shape[2]) for one in operands]
         parts = [self._as_part(one, tokens, node) for one, tokens in zip(operands, lengths)]
-        masks: list[Any] = [None, None, given["attn_mask"]] if given else [*node.args[3:5], None]
+        masks: list[Any] = [given.get(name) for name in ("ranges", "keep", "attn_mask")]
         if any(one and self._tokens_of(one) and example(one).is_floating_point() for one in masks):
             raise refusal(node, "its bias is computed from the tokens")
         query, key, value = map(self._whole, operands)
         is_grouped = are_equal(key.shape[1], value.shape[1]) and all(
             are_equal(query.shape[0], x.shape[0]) for x in (key, value)
         )
-        scale, dropout = (given["scale"], given["dropout_p"]) if given else (node.args[5], 0.0)
+        scale, dropout = given["scale"], given.get("dropout_p", 0.0)
         if not is_grouped or constant(dropout) is None or (scale is not None and constant(scale) is None):
             raise refusal(node, "its operands are broadcast, or its scale is computed")
         settings = float(constant(dropout)), bool(example(given.get("is_causal"))), scale and float(constant(scale))
         sizes = (self.editor.size(one.total) for one in lengths[:2])
         masks = [one and self._gathered(one, node) for one in masks]
-        extras = [
-            self._gathered(one, node) if isinstance(one, Node) else one for one in (() if given else node.args[7:])
-        ]
+        extras = [given[name] for name in attention_ops.EXTRA_NAMES if name in given]
+        extras = [self._gathered(one, node) if isinstance(one, Node) else one for one in extras]
         rest = *settings, example(node).dtype, *sizes, *self.group, *extras
         new = self.editor.add(node, context_ops.attend_across, *parts, *masks, *rest)
         self.graph.draws_apart |= settings[0] > 0

@@ -14,7 +14,7 @@ import torch
 from torch import Tensor
 
 from yafsdp_compile import _torch
-from yafsdp_compile._torch.operators import Operation
+from yafsdp_compile._torch.operators import Operation, tensors_in
 from yafsdp_compile.passes.tokens import Tokens
 
 Cut = Sequence[int | None]
@@ -50,25 +50,24 @@ _PRODUCTS: dict[str, list[Cut]] = {
 
 @dataclass(frozen=True, eq=False)
 class Recording:
-    """What a node did with new tensors like its `inputs`, of which it has `written` some. `results` are its tensors."""
+    """What a node did with new tensors like its `inputs`."""
 
     inputs: Sequence[Tensor]
     operations: Sequence[Operation]
-    results: Sequence[Tensor]
-    written: frozenset[int]
+    result: Any
+
+    @property
+    def written(self) -> frozenset[int]:
+        return frozenset(place for place, one in enumerate(self.inputs) if _torch.tensors.was_written(one))
 
     @property
     def draws(self) -> list[Operation]:
         seeded = (one for one in self.operations if torch.Tag.nondeterministic_seeded in one.operator.tags)
         return [one for one in seeded if one.arguments.get("dropout_p") != 0]
 
-    @property
-    def is_random(self) -> bool:
-        return bool(self.draws)
-
     def follow(self, given: Mapping[int, Tokens]) -> list[Tokens | None] | None:
         """From the tokens of some inputs or results, by their places among both, finds those of all. Or nothing."""
-        ends = [*self.inputs, *self.results]
+        ends = [*self.inputs, *tensors_in(self.result)]
         found: dict[int, Tokens | None] = {}
         pending: list[tuple[Tensor, Tokens | None]] = [(ends[place], tokens) for place, tokens in given.items()]
         for tensor, tokens in pending:
@@ -157,16 +156,3 @@ def _cuts(operation: Operation, operands: Sequence[Tensor]) -> Iterator[Cut]:
 def _broadcast(operand: Tensor, result: Tensor, dim: int) -> int | None:
     own = dim - result.ndim + operand.ndim
     return None if own < 0 or _torch.graphs.is_surely(operand.shape[own] == 1) else own
-
-
-def record(function: Any, inputs: Sequence[Tensor], mode: Any) -> Recording | None:
-    """`function` takes the inputs. Nothing, if it cannot run by itself."""
-    if (found := _torch.operators.watch(function, inputs, mode)) is None:
-        return None
-    fresh, operations, result = found
-    written = frozenset(place for place, one in enumerate(fresh) if _torch.tensors.was_written(one))
-    return Recording(fresh, operations, tensors_in(result), written)
-
-
-def tensors_in(value: Any) -> list[Tensor]:
-    return [one for one in _torch.tensors.tree_leaves(value) if isinstance(one, Tensor)]

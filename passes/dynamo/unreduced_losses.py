@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import inspect
 from typing import Any
 
 import torch
@@ -11,21 +10,16 @@ from torch.fx import Node
 
 from yafsdp_compile.passes import loss_ops
 from yafsdp_compile.passes.dynamo.editing import Editor
-from yafsdp_compile.passes.nodes import arguments, example
+from yafsdp_compile.passes.nodes import arguments, example, named_arguments
 
 _OF_CLASSES = (F.cross_entropy, F.nll_loss)
 _OF_ELEMENTS = (F.binary_cross_entropy_with_logits, F.huber_loss, F.l1_loss, F.mse_loss, F.smooth_l1_loss)
 
 
-def unreduce_losses(editor: Editor) -> None:
+def unreduce_loss(editor: Editor, node: Node) -> Node | None:
     """cross_entropy(z, t)    ->    cross_entropy(z, t, reduction="none").sum() / (t != ignored).sum()"""
-    spent = []
-    for node in editor.in_their_modes():
-        is_torchs = node.target in (*_OF_CLASSES, *_OF_ELEMENTS)
-        if new := _torchs(editor, node) if is_torchs else _head(editor, node):
-            node.replace_all_uses_with(editor.add(node, "to", new, example(node).dtype))
-            spent.append(node)
-    editor.finish(spent)
+    new = _torchs(editor, node) if node.target in (*_OF_CLASSES, *_OF_ELEMENTS) else _head(editor, node)
+    return new and editor.add(node, "to", new, example(node).dtype)
 
 
 def _head(editor: Editor, node: Node) -> Node | None:
@@ -37,9 +31,7 @@ def _head(editor: Editor, node: Node) -> Node | None:
 
 
 def _torchs(editor: Editor, node: Node) -> Node | None:
-    bound = inspect.signature(node.target).bind(*node.args, **node.kwargs)  # type: ignore[arg-type]
-    bound.apply_defaults()
-    given, add = bound.arguments, editor.add
+    given, add = named_arguments(node), editor.add
     is_usual = given.get("size_average") is None and given.get("reduce") is None
     has_weights = node.target in (F.l1_loss, F.mse_loss) and given.get("weight") is not None
     if not is_usual or has_weights or given["reduction"] not in ("mean", "sum"):

@@ -6,15 +6,22 @@ import itertools
 import operator
 from collections.abc import Sequence
 
-import torch
 from torch.fx import Node
 from torch.utils.checkpoint import CheckpointPolicy
 
 from yafsdp_compile import _torch
 from yafsdp_compile.passes import attention_ops, context_ops, expert_ops, loss_ops, ops
 from yafsdp_compile.passes.graphs import JointGraph
-from yafsdp_compile.passes.joint.recompute_weights import READS, RECOMPUTED, forward_nodes, is_number
-from yafsdp_compile.passes.nodes import arguments, calls_of, reads_data, view_chain
+from yafsdp_compile.passes.joint.save_or_recompute import READS, RECOMPUTED, forward_nodes
+from yafsdp_compile.passes.nodes import (
+    arguments,
+    calls_of,
+    is_number,
+    is_random,
+    named_arguments,
+    reads_data,
+    view_chain,
+)
 
 # Notes on nodes: the weights that backward holds whenever it reads this one, and a reader that it may run again.
 HELD, OPTIONAL = "yafsdp_held", "yafsdp_optional"
@@ -119,11 +126,7 @@ def _can_repeat(node: Node) -> bool:
     target = node.target
     if (namespace := getattr(target, "namespace", None)) is None or target in _REPEATABLE:
         return True
-    if torch.Tag.nondeterministic_seeded not in getattr(target, "tags", ()):
-        return namespace in ("aten", "prims")
-    given = {argument.name: argument.default_value for argument in _torch.tensors.schema(target).arguments}
-    given |= dict(zip(given, node.args)) | node.kwargs
-    return given.get("dropout_p") == 0
+    return named_arguments(node).get("dropout_p") == 0 if is_random(node) else namespace in ("aten", "prims")
 
 
 def _save(node: Node) -> None:

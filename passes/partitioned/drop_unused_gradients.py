@@ -16,7 +16,7 @@ import functools
 import operator
 from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, cast
 
 import torch
 from torch import Tensor
@@ -24,7 +24,7 @@ from torch.fx import Graph, Node
 
 from yafsdp_compile import _torch
 from yafsdp_compile.passes import expert_ops, ops
-from yafsdp_compile.passes.nodes import arguments, call, calls_of, view_chain
+from yafsdp_compile.passes.nodes import arguments, call, calls_of, is_number, is_zeros
 
 aten = torch.ops.aten
 
@@ -32,7 +32,6 @@ aten = torch.ops.aten
 _ALWAYS = 1
 _JOINS = (aten.add.Tensor, aten.sub.Tensor, aten.cat.default, aten.stack.default)
 _FILLS = (aten.ones_like, aten.new_ones, aten.full_like, aten.new_full, aten.rand_like, aten.randn_like)
-_ZEROS = (aten.zeros, aten.zeros_like, aten.new_zeros)
 _COLLECTIVES = ("c10d", "_c10d_functional", "_dtensor")
 
 
@@ -102,7 +101,7 @@ def drop_unused_gradients(graph: Graph, reach: Reach, missing: int) -> None:
 
 def _simplify(node: Node, idle: set[Node], masks: dict[Node, int], sizes: Any, idle_outputs: list[int]) -> Any:
     """Gives a node zeros for its idle inputs, or returns what takes its place."""
-    graph, value = node.graph, node.meta.get("val")
+    graph, value = node.graph, cast(Any, node.meta.get("val"))
 
     def zeros(like: Tensor, shape: Sequence[Any]) -> Node:
         return call(graph, aten.full.default, [*map(sizes.get, shape)], 0, dtype=like.dtype, device=like.device)
@@ -122,7 +121,7 @@ def _simplify(node: Node, idle: set[Node], masks: dict[Node, int], sizes: Any, i
         return sizes.get(value)
     if node.target is aten.add.Tensor and not node.kwargs:
         other = next((arg for arg in node.all_input_nodes if arg not in idle and masks.get(arg)), None)
-        if other is not None and _torch.graphs.is_surely_alike(other.meta["val"], value):
+        if other and other.meta["val"].dtype == value.dtype and _torch.graphs.lie_alike(other.meta["val"], value):
             return other
     if node.target is ops.write_matmul:
         *places, a, b, transposed = arguments(node)
@@ -142,8 +141,7 @@ def _masks(graph: Graph, tangents: list[list[int]], communicates: bool = False) 
     masks = {inputs[place]: 1 << bit for bit, places in enumerate(tangents, 1) for place in places}
     for node in graph.nodes:
         mask = functools.reduce(operator.or_, (masks[arg] for arg in node.all_input_nodes), masks.get(node, 0))
-        is_number = isinstance(node.meta.get("val"), (int, float, torch.SymInt, torch.SymFloat, torch.SymBool))
-        if is_number or getattr(node.target, "overloadpacket", None) in _FILLS:
+        if is_number(node) or getattr(node.target, "overloadpacket", None) in _FILLS:
             mask = 0
         elif mask and (_adds_its_own(node, masks) or (communicates and _is_collective(node))):
             mask |= _ALWAYS
@@ -154,11 +152,11 @@ def _masks(graph: Graph, tangents: list[list[int]], communicates: bool = False) 
 def _adds_its_own(node: Node, masks: dict[Node, int]) -> bool:
     """Autograd's formulas are linear. But a custom function may add a gradient of its own, as for an auxiliary loss."""
     sources = node.all_input_nodes
-    if node.target in _JOINS and not all(masks[arg] or _is_zeros(arg) for arg in sources):
+    if node.target in _JOINS and not all(masks[arg] or is_zeros(arg) for arg in sources):
         return True
     if torch.Tag.pointwise not in getattr(node.target, "tags", ()) or not all(masks[arg] for arg in sources):
         return False
-    with _torch.graphs.real_tensors():
+    with _torch.dynamo.real_tensors():
         args, kwargs = torch.fx.node.map_arg(
             (node.args, {key: one for key, one in node.kwargs.items() if key not in ("memory_format", "device")}),
             lambda arg: torch.zeros((), dtype=_probed_as(arg.meta["val"].dtype), device="cpu"),
@@ -171,13 +169,6 @@ def _adds_its_own(node: Node, masks: dict[Node, int]) -> bool:
 
 def _probed_as(dtype: torch.dtype) -> torch.dtype:
     return torch.float32 if dtype.is_floating_point else dtype
-
-
-def _is_zeros(node: Node) -> bool:
-    source = view_chain(node)[0]
-    if source.target is aten.full.default:
-        return bool(arguments(source)[1] == 0)
-    return getattr(source.target, "overloadpacket", None) in _ZEROS
 
 
 def _is_collective(node: Node) -> bool:

@@ -5,12 +5,15 @@ from __future__ import annotations
 import torch
 from torch.fx import Graph, Node, map_arg
 
+from yafsdp_compile._torch.graphs import lie_alike
 from yafsdp_compile.passes import ops
 from yafsdp_compile.passes.graphs import Graphs
 from yafsdp_compile.passes.nodes import CASTS, arguments, call, calls_of, reads_data, view_chain, viewed
 from yafsdp_compile.passes.partitioned.localize_reads import UNSAFE_VIEWS
+from yafsdp_compile.passes.pieces import noting_names
 
 
+@noting_names()
 def gather_casts(graphs: Graphs) -> None:
     """Moves the cast down ahead of the gather, and the gradient's cast up behind the reduce. No number changes.
 
@@ -60,7 +63,7 @@ def _cast_dtype(source: Node, cast: Node) -> torch.dtype | None:
     if cast.target not in CASTS or any(view.target in UNSAFE_VIEWS for view in (*view_chain(source), *_views(cast))):
         return None
     old, new = source.meta["val"], cast.meta["val"]
-    return new.dtype if _is_alike(old, new) else None
+    return new.dtype if lie_alike(old, new) else None
 
 
 def _drop_widening(marker: Node, gradient: Node, dtype: torch.dtype) -> list[Node]:
@@ -69,18 +72,12 @@ def _drop_widening(marker: Node, gradient: Node, dtype: torch.dtype) -> list[Nod
     if cast.target not in CASTS or any(view.target in UNSAFE_VIEWS for view in views):
         return []
     narrow = cast.all_input_nodes[0]
-    if narrow.meta["val"].dtype != dtype or not _is_alike(narrow.meta["val"], cast.meta["val"]):
+    if narrow.meta["val"].dtype != dtype or not lie_alike(narrow.meta["val"], cast.meta["val"]):
         return []
     # At the gradient's place, which is what the plan goes by.
     with marker.graph.inserting_before(gradient):
         marker.update_arg(1, _repeat(marker.graph, views, cast, narrow))
     return [cast, *views]
-
-
-def _is_alike(old: torch.Tensor, new: torch.Tensor) -> bool:
-    """Strides count as text, since comparing symbols would add guards. That of a size of 1 means nothing."""
-    strides = ([str(step) for size, step in zip(one.shape, one.stride()) if str(size) != "1"] for one in (old, new))
-    return old.device == new.device and next(strides) == next(strides)
 
 
 def _repeat(graph: Graph, views: list[Node], old: Node, new: Node) -> Node:

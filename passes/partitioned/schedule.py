@@ -14,6 +14,7 @@ from yafsdp_compile.passes import context_ops, expert_ops, loss_ops, ops
 from yafsdp_compile.passes.graphs import Graphs
 from yafsdp_compile.passes.joint.allow_recomputing import HELD, OPTIONAL
 from yafsdp_compile.passes.nodes import CASTS, arguments, calls_of, reads_data, view_chain
+from yafsdp_compile.passes.pieces import noting_names
 from yafsdp_compile.passes.programs import instruction_of
 from yafsdp_compile.schedule.costs import Costs
 from yafsdp_compile.schedule.planning.search import best_plan
@@ -26,6 +27,7 @@ _LOOKUPS = (aten.embedding.default, aten.index.Tensor, aten.index_select.default
 _LOOKUP_WORK = 0.05
 
 
+@noting_names()
 def schedule(
     graphs: Graphs,
     *,

@@ -21,7 +21,7 @@ from torch.fx import Graph, Node, map_arg
 from yafsdp_compile import _torch
 from yafsdp_compile.passes import loss_ops, ops
 from yafsdp_compile.passes.graphs import Graphs
-from yafsdp_compile.passes.nodes import CASTS, arguments, call, view_chain, viewed
+from yafsdp_compile.passes.nodes import CASTS, arguments, call, calls_of, is_random, view_chain, viewed
 
 aten = torch.ops.aten
 
@@ -86,7 +86,7 @@ def _keeps_rows(node: Node, rows: Any) -> bool:
         return False
     if node.target in _RESHAPES:
         return _is_like(node.all_input_nodes[0], rows)
-    return torch.Tag.nondeterministic_seeded not in getattr(node.target, "tags", ())
+    return not is_random(node)
 
 
 def _is_known_product(product: Node, wide: Node) -> bool:
@@ -139,8 +139,6 @@ def _tile(graph: Graph, members: Sequence[Node]) -> None:
     if any(viewed(view) is None for view in moved) or any(_waits_between(place, view) for view in moved):
         return
     sizes = _torch.graphs.SizeNodes(graph)
-    for node in graph.find_nodes(op="placeholder"):
-        sizes.note(node)
     if not sizes.knows(rows) or not rows >= 2 * TILES:
         return
     while place in moved:
@@ -175,11 +173,7 @@ def _views(node: Node) -> list[Node]:
 def _waits_between(first: Node, last: Node, starts: bool = False) -> bool:
     """Whether a weight arrives between these nodes, or with `starts` whether anything is put into the arena."""
     kinds = (ops.gather_start, *ops.GRADIENT_WRITES) if starts else (ops.gather_wait,)
-    return any(
-        first < node < last or node is first
-        for kind in kinds
-        for node in first.graph.find_nodes(op="call_function", target=kind)
-    )
+    return any(first < node < last or node is first for kind in kinds for node in calls_of(first.graph, kind))
 
 
 def _sums_tokens(node: Node) -> bool:
@@ -210,13 +204,7 @@ def _one_tile(graph: Graph, members: Sequence[Node], results: dict[Node, list[No
                 at = 2 if "split" in str(node.target) else 1
                 args = (*args[:at], 1, *args[at + 1 :])
             new = call(graph, node.target, *args, **kwargs)
-        new.meta.update(
-            {
-                key: node.meta[key]
-                for key in ("partitioner_tag", "stack_trace")
-                if key in node.meta and key not in new.meta
-            }
-        )
+        new.meta = {key: node.meta[key] for key in ("partitioner_tag", "stack_trace") if key in node.meta} | new.meta
         copies[node] = new
         if node in results:
             results[node].append(new)

@@ -11,7 +11,7 @@ from torch.fx import Node
 
 from yafsdp_compile.passes import ops
 from yafsdp_compile.passes.graphs import Graphs
-from yafsdp_compile.passes.nodes import CASTS, arguments, call, calls_of, view_chain
+from yafsdp_compile.passes.nodes import CASTS, arguments, call, calls_of, is_zeros, view_chain
 from yafsdp_compile.schedule.layout import Layout
 
 aten = torch.ops.aten
@@ -42,7 +42,7 @@ def write_gradients_in_place(graphs: Graphs) -> None:
             with graph.inserting_before(write):
                 for operator, *operands in writes:
                     call(graph, operator, arena, [index], [offset], *operands)
-            replaced.update(nodes, (arg for node in nodes for arg in node.all_input_nodes if _is_zeros(arg)))
+            replaced.update(nodes, (arg for node in nodes for arg in node.all_input_nodes if is_zeros(arg)))
         if remaining:
             write.args = (arena, *map(list, zip(*remaining)))
         else:
@@ -102,7 +102,7 @@ def _scattered_rows(chain: list[Node]) -> tuple[Node, Node] | None:
         return None
     zeros, indices, rows, *accumulate = arguments(chain[0])
     one_index = len(indices) == 1 and indices[0].meta["val"].dtype in (torch.int32, torch.int64)
-    return (indices[0], rows) if _is_zeros(zeros) and one_index and accumulate == [True] else None
+    return (indices[0], rows) if is_zeros(zeros) and one_index and accumulate == [True] else None
 
 
 def _unmask(node: Node) -> None:
@@ -111,7 +111,7 @@ def _unmask(node: Node) -> None:
         return
     zeros, mask, indices, rows = arguments(node)
     count = zeros.meta["val"].shape[0]
-    if _is_zeros(zeros) and len(indices) == 1 and isinstance(count, int):
+    if is_zeros(zeros) and len(indices) == 1 and isinstance(count, int):
         graph, value = node.graph, rows.meta["val"]
         with graph.inserting_before(node):
             zero = call(graph, aten.full.default, [], 0, dtype=value.dtype, device=value.device)
@@ -133,7 +133,3 @@ def _as_scatter(node: Node) -> None:
             rows = call(graph, aten.masked_fill.Scalar, rows, is_padding, 0)
         zeros = call(graph, aten.full.default, list(value.shape), 0, dtype=value.dtype, device=value.device)
     node.target, node.args = aten.index_put.default, (zeros, [indices], rows, True)
-
-
-def _is_zeros(node: Node) -> bool:
-    return node.target is aten.full.default and arguments(node)[1] == 0

@@ -13,11 +13,14 @@ from dataclasses import dataclass
 from typing import Any, NoReturn
 
 import torch
+from torch._functorch import config
+from torch._inductor import utils
 
 from yafsdp_compile._torch.tensors import has_aliases
 
 # Takes a list of arguments, which it may empty.
 Boxed = Callable[[list[Any]], Any]
+_SWITCHES = "enable_autograd_cache", "enable_remote_autograd_cache", "bundled_autograd_cache"
 _open: list[Cache] = []
 
 
@@ -33,23 +36,17 @@ class Cache:
 
     @contextlib.contextmanager
     def in_use(self) -> Iterator[None]:
-        from torch._functorch import config
-
         # Only a bundled entry can hold more than Inductor's key, and it is written once backward is compiled.
         settings = {"bundled_autograd_cache": True, "force_non_lazy_backward_lowering": True}
+        if self.key is None:
+            # This leaves Inductor's own cache on, which bundling would not.
+            settings |= dict.fromkeys(_SWITCHES, False)
         _open.append(self)
         try:
-            with config.patch(settings), turned_off() if self.key is None else contextlib.nullcontext():
+            with config.patch(settings):
                 yield
         finally:
             _open.pop()
-
-
-def turned_off() -> Any:
-    """Leaves Inductor's own cache on, which bundling would not."""
-    from torch._functorch import config
-
-    return config.patch(enable_autograd_cache=False, enable_remote_autograd_cache=False, bundled_autograd_cache=False)
 
 
 def bypass(reason: str) -> NoReturn:
@@ -60,15 +57,17 @@ def bypass(reason: str) -> NoReturn:
 
 
 def make_own(inputs: list[Any], position: int) -> None:
-    """Copies an input of a backward if anything else can still reach its memory, so that code may write over it."""
-    from torch._inductor.utils import clone_preserve_strides
+    """Copies an input of a backward if anything else can still reach its memory, so that code may write over it.
+
+    Only the counts of references can tell, and always to copy would add the size of the logits to the peak.
+    """
 
     # Whoever holds the tensor itself then counts as another user of its storage.
     alias = inputs[position] = inputs[position].detach()
     storage = alias.untyped_storage()
     is_held = has_aliases(alias) or sys.getrefcount(storage) > _usual_references()
     if is_held or (alias.is_cpu and storage.is_shared()):
-        inputs[position] = clone_preserve_strides(alias)
+        inputs[position] = utils.clone_preserve_strides(alias)
 
 
 @functools.cache
@@ -91,7 +90,6 @@ def _held_type() -> Any:
     from torch._C._autograd import _get_current_graph_task_keep_graph as keeps_graph
     from torch._functorch._aot_autograd.aot_autograd_result import BundledOutputCodeLoadable
     from torch._inductor.output_code import OutputCode
-    from torch._inductor.utils import clone_preserve_strides
 
     class Held(OutputCode):
         """Its code may write over the inputs at the positions `donated`."""
@@ -103,7 +101,7 @@ def _held_type() -> Any:
         def __call__(self, inputs: Any) -> Any:
             if self.donated and keeps_graph():
                 for position in self.donated:
-                    inputs[position] = clone_preserve_strides(inputs[position])
+                    inputs[position] = utils.clone_preserve_strides(inputs[position])
             return self.run(inputs)
 
         def __copy__(self) -> Held:

@@ -11,6 +11,7 @@ import torch._dynamo
 from torch import Tensor
 from torch._dispatch.python import enable_python_dispatcher
 from torch._guards import detect_fake_mode
+from torch._higher_order_ops.triton_kernel_wrap import kernel_side_table
 from torch._subclasses.fake_tensor import FakeTensor
 from torch.fx import Graph, GraphModule, Node, Proxy
 from torch.fx.experimental.symbolic_shapes import (
@@ -22,7 +23,7 @@ from torch.fx.experimental.symbolic_shapes import (
 )
 from torch.fx.node import map_arg
 from torch.fx.proxy import GraphAppendingTracer
-from torch.utils._python_dispatch import TorchDispatchMode, _disable_current_modes
+from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves, tree_map_only
 from torch.utils._sympy.functions import FloorDiv
 from torch.utils._sympy.interp import sympy_interp
@@ -30,14 +31,14 @@ from torch.utils._sympy.reference import PythonReferenceAnalysis
 
 enter_autocast, exit_autocast = torch.amp.autocast_mode._enter_autocast, torch.amp.autocast_mode._exit_autocast
 KNOWN_STATE_CHANGES = enter_autocast, exit_autocast, torch._C._set_grad_enabled, torch._C._log_api_usage_once
+# It adds no guard.
+is_surely = statically_known_true
 
 
 def keywords(node: Node) -> dict[str, Any]:
     """A node's keyword arguments. A Triton kernel's constants are among them as a place in a table."""
     if "constant_args_idx" not in node.kwargs:
         return dict(node.kwargs)
-    from torch._higher_order_ops.triton_kernel_wrap import kernel_side_table
-
     return {**node.kwargs, "constant_args_idx": kernel_side_table.get_constant_args(node.kwargs["constant_args_idx"])}  # type: ignore[arg-type]
 
 
@@ -76,11 +77,6 @@ def attention_kernel(operands: Sequence[Tensor], options: dict[str, Any], dtype:
     return next((func for func in fused if "math" not in func.__name__), None)
 
 
-def is_surely(condition: Any) -> bool:
-    """It adds no guard."""
-    return statically_known_true(condition)
-
-
 def maybe_written(node: Node) -> list[Tensor]:
     """Of a node's tensors, those that the graph may change in place. A Triton kernel leaves no trace of that."""
     is_kernel = "constant_args_idx" in node.kwargs
@@ -99,19 +95,15 @@ def is_surely_contiguous(value: Tensor) -> bool:
         return False
     expected: Any = 1
     for size, stride in zip(value.shape[::-1], value.stride()[::-1]):
-        if not statically_known_true(size == 1) and not statically_known_true(stride == expected):
+        if not is_surely(size == 1) and not is_surely(stride == expected):
             return False
         expected = expected * size
     return True
 
 
-def is_surely_alike(a: Any, b: Any) -> bool:
-    """Whether two values are tensors with the same dtype, sizes and strides. It adds no guard."""
-    if (
-        not isinstance(a, Tensor)
-        or not isinstance(b, Tensor)
-        or (a.dtype, a.device, a.ndim) != (b.dtype, b.device, b.ndim)
-    ):
+def lie_alike(a: Tensor, b: Tensor) -> bool:
+    """Whether two tensors surely have the same device, sizes and strides. It adds no guard."""
+    if (a.device, a.ndim) != (b.device, b.ndim):
         return False
     sizes = zip(a.shape, b.shape, a.stride(), b.stride())
     return all(is_surely(m == n) and (is_surely(m == 1) or is_surely(s == t)) for m, n, s, t in sizes)
@@ -134,10 +126,12 @@ def expression(size: Any) -> Any:
 
 
 class SizeNodes:
-    """Computes sizes at a graph's insertion point, from the nodes that it has been told of and their notes `key`."""
+    """Computes sizes at a graph's insertion point, from its inputs and other nodes that it is told of, by `key`."""
 
     def __init__(self, graph: Graph, key: str = "val") -> None:
         self._tracer, self._key, self._known = GraphAppendingTracer(graph), key, dict[Any, Node]()
+        for node in graph.find_nodes(op="placeholder"):
+            self.note(node)
 
     def note(self, node: Node) -> None:
         if isinstance(value := node.meta.get(self._key), torch.SymInt):
@@ -196,11 +190,6 @@ def run_fake(node: Node, args: Any, kwargs: Any, mode: Any) -> Any:
     if "unbacked_bindings" in node.meta:
         node.meta["unbacked_bindings"] = compute_unbacked_bindings(mode.shape_env, result)
     return result
-
-
-def real_tensors() -> Any:
-    """A context in which operators compute, even while a graph is traced."""
-    return _disable_current_modes()
 
 
 def new_example(value: Any) -> Any:

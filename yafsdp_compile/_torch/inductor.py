@@ -1,4 +1,4 @@
-"""AOTAutograd and Inductor, which are imported on first use because they take seconds to load."""
+"""AOTAutograd and Inductor. The parts that take seconds to load are imported on first use."""
 
 from __future__ import annotations
 
@@ -9,25 +9,17 @@ from typing import Any
 
 import torch
 import torch._dynamo
+from torch._functorch import config as autograd_config
 from torch._guards import TracingContext
-from torch._inductor import custom_graph_pass
+from torch._inductor import config, custom_graph_pass, list_mode_options
+from torch._inductor.virtualized import V
 from torch.fx import GraphModule, Node
 
 from yafsdp_compile._torch.caches import Cache
 
+__all__ = ["autograd_config", "config", "list_mode_options"]
+
 Compiler = Callable[..., Any]
-
-
-def inductor_config() -> Any:
-    from torch._inductor import config
-
-    return config
-
-
-def inductor_modes() -> dict[str, Any]:
-    from torch._inductor import list_mode_options
-
-    return list_mode_options()
 
 
 class _Check:
@@ -68,7 +60,6 @@ class KernelCheck(_Check, getattr(custom_graph_pass, "CustomSchedulerPass", obje
 
     def __call__(self, nodes: list[Any]) -> list[Any]:
         from torch._inductor.dependencies import WeakDep
-        from torch._inductor.virtualized import V
 
         for step in self.earlier:
             nodes = step(nodes)
@@ -93,13 +84,6 @@ def _owners(buffers: Iterable[Any]) -> dict[str, str]:
     return owners
 
 
-def activation_budget() -> float:
-    """The share of the usual activations that the user lets torch save."""
-    from torch._functorch import config
-
-    return config.activation_memory_budget
-
-
 def min_cut_partition(joint: GraphModule, inputs: Any, **kwargs: Any) -> tuple[GraphModule, GraphModule]:
     from torch._functorch.partitioners import min_cut_rematerialization_partition
 
@@ -108,7 +92,6 @@ def min_cut_partition(joint: GraphModule, inputs: Any, **kwargs: Any) -> tuple[G
 
 def saving_at_most(share: float, cost: Callable[[Node], float]) -> Any:
     """A context in which the partitioner saves this share of activations, and recomputes what has the least `cost`."""
-    from torch._functorch import config
 
     class Estimator(custom_graph_pass.CustomRuntimeEstimator):
         def __call__(self, node: Node) -> float:
@@ -119,9 +102,9 @@ def saving_at_most(share: float, cost: Callable[[Node], float]) -> Any:
 
     # At exactly 0 torch ignores all tags, and would draw random numbers anew.
     settings: dict[str, Any] = {"activation_memory_budget": max(share, 1e-6)}
-    if config.activation_memory_budget_runtime_estimator == "flops":
+    if autograd_config.activation_memory_budget_runtime_estimator == "flops":
         settings["activation_memory_budget_runtime_estimator"] = Estimator()
-    return config.patch(settings)
+    return autograd_config.patch(settings)
 
 
 def remove_noops(module: GraphModule) -> None:
@@ -137,7 +120,6 @@ def finish_reads_before(ops: tuple[Any, ...]) -> None:
     It computes elementwise results lazily, and by itself would flush them only after the mutation.
     """
     from torch._inductor.lowering import fallback_handler, lowerings
-    from torch._inductor.virtualized import V
 
     def lowering(op: Any) -> Any:
         call = fallback_handler(op)
@@ -162,7 +144,7 @@ def generate_code(module: GraphModule, inputs: Sequence[Any], patches: dict[str,
         node.meta.pop("mutation_region_id", None)
     # Inductor's key leaves out which inputs its code may write over.
     tag = f"{torch.compiler.config.cache_key_tag}{donated() if kwargs.get('is_backward') else ''}"
-    with inductor_config().patch(patches), torch.compiler.config.patch(cache_key_tag=tag):  # type: ignore[attr-defined]
+    with config.patch(patches), torch.compiler.config.patch(cache_key_tag=tag):  # type: ignore[attr-defined]
         return compile_fx_inner(module, inputs, **kwargs)
 
 
@@ -176,12 +158,6 @@ def donate(position: int) -> bool:
     if (positions := getattr(TracingContext.get().fw_metadata, "bw_donated_idxs", None)) is not None:
         positions.append(position)
     return positions is not None
-
-
-def compile_with_inductor(module: GraphModule, inputs: Sequence[Any], patches: dict[str, Any]) -> Any:
-    from torch._inductor.compile_fx import compile_fx
-
-    return compile_fx(module, inputs, config_patches=patches)
 
 
 def boxed(function: Callable[[list[Any]], Any]) -> Any:
@@ -203,7 +179,6 @@ def trace_autograd(
     `compile_graph(module, inputs, is_backward=..., is_inference=..., ...)` gets each ATen graph.
     """
     from torch._dynamo.backends.common import aot_autograd
-    from torch._functorch import config as functorch_config
     from torch._inductor.compile_fx import compile_fx
 
     class Partitioner(custom_graph_pass.CustomPartitionerFn):
@@ -230,8 +205,8 @@ def trace_autograd(
         return code
 
     # torch's default takes backward to run in the autocast of forward, which no loop does, and so undoes its islands.
-    assumed = functorch_config.backward_pass_autocast
-    autocast = functorch_config.patch(backward_pass_autocast="off" if assumed == "same_as_forward" else assumed)
+    assumed = autograd_config.backward_pass_autocast
+    autocast = autograd_config.patch(backward_pass_autocast="off" if assumed == "same_as_forward" else assumed)
     with autocast, cache.in_use():
         if inductor_patches is None:
             return aot_autograd(
@@ -241,5 +216,5 @@ def trace_autograd(
                 partition_fn=partition,
                 keep_inference_input_mutations=True,
             )(module, inputs)
-        with inductor_config().patch({**inductor_patches, "custom_partitioner_fn": Partitioner()}):
+        with config.patch({**inductor_patches, "custom_partitioner_fn": Partitioner()}):
             return compile_fx(module, inputs, inner_compile=compile_donating)  # type: ignore[return-value]

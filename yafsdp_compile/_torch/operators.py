@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -31,6 +31,16 @@ class Operation:
         return name if name.endswith("__") else name.removesuffix("_")
 
 
+def by_name(operator: Any, args: Sequence[Any], kwargs: Mapping[str, Any]) -> dict[str, Any]:
+    """All of its arguments, in order and with their defaults."""
+    defaults = {one.name: one.default_value for one in operator._schema.arguments}
+    return {**defaults, **dict(zip(defaults, args)), **kwargs}
+
+
+def tensors_in(value: Any) -> list[Tensor]:
+    return [one for one in tree_leaves(value) if isinstance(one, Tensor)]
+
+
 class _Watching(TorchDispatchMode):
     def __init__(self) -> None:
         super().__init__()
@@ -40,12 +50,9 @@ class _Watching(TorchDispatchMode):
         if not torch._C._is_fwd_grad_enabled():
             # This is the forward of an `autograd.Function`, whose backward may do anything.
             raise NotImplementedError
-        result, known = func(*args, **kwargs or {}), func._schema.arguments
-        given = {one.name: one.default_value for one in known} | dict(zip((one.name for one in known), args))
-        given |= kwargs or {}
-        operands, results = ([one for one in tree_leaves(x) if isinstance(one, Tensor)] for x in (given, result))
-        if results:
-            self.operations.append(Operation(func, given, operands, results))
+        result, given = func(*args, **kwargs or {}), by_name(func, args, kwargs or {})
+        if results := tensors_in(result):
+            self.operations.append(Operation(func, given, tensors_in(given), results))
         elif func.namespace not in ("aten", "prim") or func._schema.is_mutable:
             raise NotImplementedError
         return result

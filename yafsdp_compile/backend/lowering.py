@@ -2,8 +2,8 @@
 
 from __future__ import annotations
 
-import contextlib
 import functools
+import threading
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
 from typing import Any, NamedTuple
@@ -21,10 +21,11 @@ from yafsdp_compile.passes import ops, verify
 from yafsdp_compile.passes.dynamo.expect_gradients import unused_outputs
 from yafsdp_compile.passes.graphs import AnyGraph, Graphs, JointGraph, Pass, Unit, copy_module
 from yafsdp_compile.passes.joint.allow_recomputing import OPTIONAL
-from yafsdp_compile.passes.name_reads import watching_names
 from yafsdp_compile.passes.nodes import arguments, fake_mode
 from yafsdp_compile.passes.partitioned.drop_unused_gradients import Reach
 from yafsdp_compile.passes.partitioned.tile_mlps import can_tile
+from yafsdp_compile.passes.pieces import Unshareable, noting_names
+from yafsdp_compile.passes.pipeline import is_built_in
 from yafsdp_compile.passes.running import Observer, run_passes
 from yafsdp_compile.schedule.hardware import Hardware
 from yafsdp_compile.schedule.layout import ALIGNMENT
@@ -71,7 +72,7 @@ class _Rewriter:
             with _torch.inductor.saving_at_most(1.0 if share is None else share, seconds):
                 return _torch.inductor.min_cut_partition(module, inputs, **kwargs)
 
-        if (allowed := _torch.inductor.activation_budget()) == 1:
+        if (allowed := _torch.inductor.autograd_config.activation_memory_budget) == 1:
             return saving(self.share, joint)
         # torch leaves out of its count what we have barred from being recomputed.
         share = allowed if self.share is None else min(allowed, self.share)
@@ -100,7 +101,15 @@ class _Rewriter:
 
     def _run(self, graph: AnyGraph, passes: Sequence[Pass]) -> None:
         self.observe("traced", graph)
-        run_passes(graph, list(map(watching_names, passes)) if self.unit.is_piece else passes)
+        if not self.unit.is_piece or all(map(is_built_in, passes)):
+            return run_passes(graph, passes)
+
+        def check(name: str, _: AnyGraph) -> None:
+            if threading.get_ident() in readers:
+                raise Unshareable(f"the pass {name} reads the names of weights")
+
+        with noting_names() as readers:
+            return run_passes(graph, passes, check)
 
 
 def lower(
@@ -171,26 +180,25 @@ def survey(unit: Unit, target: Target, options: Options, shares: Sequence[float]
     """
     found: list[tuple[float, Graphs]] = []
 
+    def add(share: float, *pair: Any) -> None:
+        found.append((share, graphs := _Rewriter(unit, target, options, share).rewrite(*pair)))
+        if can_tile(graphs):
+            found.append((share, _Rewriter(replace(unit, tiled=True), target, options, share).rewrite(*pair)))
+
     def partition(joint: GraphModule, inputs: Any, **kwargs: Any) -> tuple[GraphModule, GraphModule]:
         seen = set()
         for share in shares:
-            rewriter, copy = _Rewriter(unit, target, options, share), copy_module(joint)
-            pair = rewriter.partition(copy, inputs, **kwargs)
+            pair = _Rewriter(unit, target, options, share).partition(copy := copy_module(joint), inputs, **kwargs)
             if (saved := frozenset(node.name for node in pair[1].graph.find_nodes(op="placeholder"))) not in seen:
                 seen.add(saved)
-                found.append((share, graphs := rewriter.rewrite(*pair)))
-                if can_tile(graphs):
-                    found.append((share, replace(rewriter, unit=replace(unit, tiled=True)).rewrite(*pair)))
+                add(share, *pair)
             if not any(OPTIONAL in node.meta for node in copy.graph.nodes):
                 break
         return pair
 
     def compile_graph(original: GraphModule, inputs: Sequence[Any], **kwargs: Any) -> Boxed:
         if kwargs.get("is_inference", False):
-            found.append((shares[0], graphs := _Rewriter(unit, target, options, shares[0]).rewrite(original, None)))
-            if can_tile(graphs):
-                tiling = _Rewriter(replace(unit, tiled=True), target, options, shares[0])
-                found.append((shares[0], tiling.rewrite(original, None)))
+            add(shares[0], original, None)
         return _torch.inductor.boxed(lambda args: None)
 
     _trace(unit, options, partition, compile_graph, _torch.caches.Cache(None, lambda _, code: code))
@@ -206,9 +214,6 @@ def lower_plain(module: GraphModule, inputs: Sequence[Any], options: Options) ->
     """A graph that reads no sharded parameter."""
     backwards, unused, results = Backwards(), unused_outputs(module), set[int]()
     key, patches = cache_key(module, [], unused), dict(options.inductor_config)
-    if not any(isinstance(value, torch.Tensor) and value.requires_grad for value in inputs):
-        with _torch.caches.turned_off() if key is None else contextlib.nullcontext():
-            return _torch.inductor.compile_with_inductor(module, inputs, patches)
 
     def partition(joint: GraphModule, inputs: Any, **kwargs: Any) -> tuple[GraphModule, GraphModule]:
         forward, backward = _torch.inductor.min_cut_partition(joint, inputs, **kwargs)
@@ -271,7 +276,7 @@ def _generate(program: Program, options: Options, module: GraphModule, inputs: l
         (_torch.inductor.GraphCheck, check_graph),
         (_torch.inductor.KernelCheck, kernel_order.check_kernel_order),
     ):
-        users_pass = patches.get(kind.option, getattr(_torch.inductor.inductor_config(), kind.option))
+        users_pass = patches.get(kind.option, getattr(_torch.inductor.config, kind.option))
         patches[kind.option] = kind(
             check, [verify.__file__, kernel_order.__file__, _torch.inductor.__file__], users_pass
         )

@@ -99,7 +99,7 @@ def parse_options(options: Mapping[str, Any] | None = None, mode: str | None = N
 def _mode_options(mode: str | None) -> dict[str, Any]:
     if mode is None:
         return {}
-    modes = _torch.inductor.inductor_modes()
+    modes = _torch.inductor.list_mode_options()
     if mode not in modes:
         raise ValueError(f"Unknown mode {mode!r}. Did you mean {nearest(mode, modes)!r}?")
     for key, reason in _FORBIDDEN.items():
@@ -110,7 +110,7 @@ def _mode_options(mode: str | None) -> dict[str, Any]:
 
 
 def _check_inductor_options(options: Mapping[str, Any]) -> None:
-    config = _torch.inductor.inductor_config()
+    config: Any = _torch.inductor.config
     known = config.get_config_copy()
     for key, value in options.items():
         if key not in known:

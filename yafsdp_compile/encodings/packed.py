@@ -11,8 +11,7 @@ from itertools import accumulate
 import torch
 from torch import Tensor, nn
 
-from yafsdp_compile.encodings.base import Encoding, Part
-from yafsdp_compile.encodings.recipes import Recipe, leaves_of
+from yafsdp_compile.encodings.base import Encoding, Part, Recipe, leaves_of
 from yafsdp_compile.errors import ShardingError
 from yafsdp_compile.passes.ops import part_of
 from yafsdp_compile.schedule.layout import align

@@ -16,8 +16,7 @@ from torch.distributed.device_mesh import DeviceMesh
 from torch.distributed.fsdp import MixedPrecisionPolicy
 
 from yafsdp_compile import _torch
-from yafsdp_compile.encodings.base import Encoding, Part
-from yafsdp_compile.encodings.recipes import Recipe, leaves_of
+from yafsdp_compile.encodings.base import Encoding, Part, Recipe, leaves_of
 from yafsdp_compile.errors import ShardingError
 from yafsdp_compile.schedule.layout import Layout, own_rows
 

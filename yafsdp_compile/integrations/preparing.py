@@ -20,6 +20,7 @@ from yafsdp_compile import _torch
 from yafsdp_compile.errors import ShardingError
 from yafsdp_compile.integrations.input_hooks import replace_input_hooks
 from yafsdp_compile.integrations.settings import Settings
+from yafsdp_compile.passes.dynamo.find_blocks import find_block_modules
 from yafsdp_compile.sharding import registry
 from yafsdp_compile.sharding.device_mesh import computing_on, has_other_ranks
 from yafsdp_compile.sharding.shard import names_in, shard, unsharded_parameters
@@ -135,7 +136,7 @@ class Preparer:
         if any(_torch.stack.backend_of(module) is not None for module in model.modules()):
             return
         backbones = self._backbones_of(model)
-        for part in (self._regional and _repeated_blocks(model)) or backbones or [model]:
+        for part in (self._regional and find_block_modules(model)) or backbones or [model]:
             self._settings.compile_in_place(part)
         if backbones:
             model.register_forward_pre_hook(functools.partial(_replace_new_hooks, device))
@@ -171,9 +172,3 @@ def _move_plain_tensors(model: nn.Module, device: torch.device) -> None:
     for tensor in (*model.parameters(), *model.buffers()):
         if not isinstance(tensor, DTensor) and not tensor.is_meta and tensor.device.type != device.type:
             tensor.data = tensor.data.to(device)
-
-
-def _repeated_blocks(module: nn.Module) -> list[nn.Module]:
-    if isinstance(module, nn.ModuleList) and len(module) > 1 and len({type(b).__name__ for b in module}) == 1:
-        return list(module)
-    return [block for child in module.children() for block in _repeated_blocks(child)]

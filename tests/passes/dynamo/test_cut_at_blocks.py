@@ -141,6 +141,24 @@ def ways_to_call_blocks():
     assert counts == [1] and "two views" in str(yafsdp.explain(model))
 
 
+class TwoStreams(Block):
+    def forward(self, a, b):
+        x = super().forward(torch.cat([a, b]))
+        return x[:1], x[1:]
+
+
+class Joined(Stack):
+    def forward(self, x):
+        a, b = self.first(x[:1]), self.first(x[1:])
+        for layer in self.layers:
+            a, b = layer(a, b)
+        return self.head(b)
+
+
+def the_ends_of_a_stack_may_differ_in_their_slices():
+    assert calls_of_each_graph(lambda: Joined(4, TwoStreams))[0][-1] == 4
+
+
 def all_states(self, x):
     states = [self.first(x)]
     for layer in self.layers:
@@ -192,7 +210,11 @@ def two_towers():
 
 GROUPS = {
     "kinds": [equal_blocks_share_a_graph, constants_tell_blocks_apart, custom_passes, two_towers],
-    "shapes": [dynamic_shapes, a_constant_that_changes_later_in_one_block],
+    "shapes": [
+        dynamic_shapes,
+        a_constant_that_changes_later_in_one_block,
+        the_ends_of_a_stack_may_differ_in_their_slices,
+    ],
     "calls": [ways_to_call_blocks, blocks_behind_an_unused_output_rest, inside_a_compiled_function],
 }
 

@@ -8,7 +8,7 @@ from hypothesis import strategies as st
 from torch.utils.checkpoint import checkpoint
 
 from tests.passes.models import as_graph
-from yafsdp_compile.passes.dynamo.drop_plain_masks import drop_plain_masks
+from yafsdp_compile.passes.dynamo.simplify_masks import drop_plain_masks
 from yafsdp_compile.passes.nodes import nodes_of
 
 

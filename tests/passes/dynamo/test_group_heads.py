@@ -11,7 +11,7 @@ from tests.passes.models import as_graph
 from yafsdp_compile import _torch
 from yafsdp_compile.passes.dynamo.group_heads import group_heads
 from yafsdp_compile.passes.graphs import JointGraph
-from yafsdp_compile.passes.joint.recompute_expansions import recompute_expansions
+from yafsdp_compile.passes.joint.save_or_recompute import recompute_expansions
 from yafsdp_compile.passes.nodes import nodes_of
 
 

@@ -103,7 +103,7 @@ def test_which_draws_are_shared():
     )
 
 
-@pytest.mark.slow
+@pytest.mark.long
 @pytest.mark.inductor
 def test_through_inductor():
     run_cases(2, functools.partial(is_shared, "beside dropout", True), functools.partial(is_apart, "dropout", True))

@@ -9,39 +9,36 @@ from typing import Any
 from torch import Tensor
 
 from yafsdp_compile.kernels.attention import flex, sequences, tapes, tiles
-from yafsdp_compile.passes import attention_ops
+from yafsdp_compile.passes.attention_ops import AttentionOperands, new_handle
 from yafsdp_compile.passes.ops import library
 
-# Each hears of every forward call: its query, key and value, and then its boundaries.
-listeners: list[Callable[..., None]] = []
+# Each hears of every forward call.
+listeners: list[Callable[[AttentionOperands], None]] = []
 
 
-def _cuda_kernel(ranges: Tensor, keep: Any, cache: Any, edges: Tensor | None, *rest: Any) -> tapes.Kernel:
-    if edges is None:
-        return functools.partial(flex.attend, ranges, keep, cache, rest[-1])
-    return functools.partial(sequences.attend, edges, *rest)
+def _cuda_kernel(given: AttentionOperands) -> tapes.Kernel:
+    if given.edges is None:
+        return functools.partial(flex.attend, given.ranges, given.keep, given.cache, given.scale)
+    return functools.partial(sequences.attend, given.edges, given.extent, given.window, given.kernel, given.scale)
 
 
-def _on_cuda(*args: Any) -> tuple[Tensor, Tensor, Tensor]:
-    return tapes.forward(_cuda_kernel(*args[3:]), args[:3])
-
-
-def _backward_on_cuda(*args: Any) -> tuple[Tensor, ...]:
-    return tapes.backward(_cuda_kernel(*args[3:-4]), args[:3], *args[-4:])
-
-
-def _announced(kernel: Callable[..., Any], *args: Any) -> Any:
+def _forward(*operands: Any) -> tuple[Tensor, Tensor, Tensor]:
+    given = AttentionOperands(*operands)
     for listener in listeners:
-        listener(*args)
-    return kernel(*args)
+        listener(given)
+    return tapes.forward(_cuda_kernel(given), given.trained) if given.query.is_cuda else tiles.forward(given)
 
 
-for _key, _forward, _backward in (
-    ("CPU", tiles.attention, tiles.attention_backward),
-    ("CUDA", _on_cuda, _backward_on_cuda),
-):
-    library.impl("attention", functools.partial(_announced, _forward), _key)
+def _backward(*args: Any) -> tuple[Tensor, ...]:
+    *operands, result, norms, tape, upstream = args
+    if (given := AttentionOperands(*operands)).query.is_cuda:
+        return tapes.backward(_cuda_kernel(given), given.trained, result, norms, tape, upstream)
+    return tiles.backward(given, result, norms, upstream)
+
+
+for _key in ("CPU", "CUDA"):
+    library.impl("attention", _forward, _key)
     library.impl("attention_backward", _backward, _key)
-library.impl("new_cache", lambda *_: attention_ops.new_handle(), "CompositeExplicitAutograd")
+library.impl("new_cache", lambda *_: new_handle(), "CompositeExplicitAutograd")
 for _kernel in (sequences.find_sequences, sequences.find_documents):
     library.impl(_kernel.__name__, _kernel, "CompositeExplicitAutograd")

@@ -4,14 +4,14 @@ from __future__ import annotations
 
 import itertools
 from collections.abc import Iterator
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor
 
 from yafsdp_compile import _torch
-from yafsdp_compile.passes import attention_ops
+from yafsdp_compile.passes.attention_ops import AttentionOperands, new_handle
 from yafsdp_compile.passes.loss_ops import wide
 
 # The queries in a tile that needs a mask. Documents shorter than `_SHORT` share one, which saves calls.
@@ -27,28 +27,26 @@ class _Tile(NamedTuple):
     mask: Tensor | None = None
 
 
-def attention(query: Tensor, key: Tensor, value: Tensor, ranges: Tensor, keep: Tensor | None, *rest: Any) -> Any:
-    width, scale = value.shape[-1], rest[-1]
-    query, key, value = _heads_first(query, key, value)
+def forward(given: AttentionOperands) -> tuple[Tensor, Tensor, Tensor]:
+    (query, key, value), scale = _heads_first(*given.trained), given.scale
     result, norms = torch.zeros_like(query), query.new_zeros(query.shape[:-1], dtype=wide(query.dtype))
-    for tile in _tiles(ranges, keep, key.shape[2], query.dtype):
+    for tile in _tiles(given.ranges, given.keep, key.shape[2], query.dtype):
         result[tile.queries], norms[tile.queries] = _torch.attention.cpu_forward(
             query[tile.queries], key[tile.keys], value[tile.keys], 0.0, tile.is_causal, attn_mask=tile.mask, scale=scale
         )
-    return _tokens_first(result, width), norms, attention_ops.new_handle()
+    return _tokens_first(result, given.value), norms, new_handle()
 
 
-def attention_backward(query: Tensor, key: Tensor, value: Tensor, ranges: Tensor, keep: Any, *rest: Any) -> Any:
-    (*_, scale, result, norms, _, upstream), widths = rest, [one.shape[-1] for one in (query, key, value)]
-    query, key, value, result, upstream = _heads_first(query, key, value, result, upstream)
+def backward(given: AttentionOperands, result: Tensor, norms: Tensor, upstream: Tensor) -> tuple[Tensor, ...]:
+    query, key, value, result, upstream = _heads_first(*given.trained, result, upstream)
     totals = [torch.zeros_like(query), *(torch.zeros_like(one, dtype=wide(one.dtype)) for one in (key, value))]
-    for tile in _tiles(ranges, keep, key.shape[2], query.dtype):
+    for tile in _tiles(given.ranges, given.keep, key.shape[2], query.dtype):
         queries, keys = tile.queries, tile.keys
         operands = upstream[queries], query[queries], key[keys], value[keys], result[queries], norms[queries]
-        parts = _torch.attention.cpu_backward(*operands, 0.0, tile.is_causal, attn_mask=tile.mask, scale=scale)
+        parts = _torch.attention.cpu_backward(*operands, 0.0, tile.is_causal, attn_mask=tile.mask, scale=given.scale)
         for total, place, part in zip(totals, (queries, keys, keys), parts):
             total[place].add_(part)
-    return tuple(_tokens_first(total.to(query.dtype), width) for total, width in zip(totals, widths))
+    return tuple(_tokens_first(total.to(query.dtype), like) for total, like in zip(totals, given.trained))
 
 
 def _heads_first(*tensors: Tensor) -> list[Tensor]:
@@ -58,8 +56,8 @@ def _heads_first(*tensors: Tensor) -> list[Tensor]:
     return [one.transpose(1, 2) for one in padded]
 
 
-def _tokens_first(tensor: Tensor, width: int) -> Tensor:
-    return tensor.transpose(1, 2)[..., :width].contiguous()
+def _tokens_first(tensor: Tensor, like: Tensor) -> Tensor:
+    return tensor.transpose(1, 2)[..., : like.shape[-1]].contiguous()
 
 
 def _tiles(ranges: Tensor, keep: Tensor | None, keys: int, dtype: torch.dtype) -> Iterator[_Tile]:

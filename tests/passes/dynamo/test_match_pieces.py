@@ -2,6 +2,7 @@
 
 import functools
 
+import pytest
 import torch
 from torch.utils.checkpoint import CheckpointPolicy, checkpoint, create_selective_checkpoint_contexts
 
@@ -55,5 +56,6 @@ def sizes_that_turn_out_equal_count_once():
     assert counts == [1, 1, 1, 1, 3, 3]
 
 
+@pytest.mark.long
 def test_checkpointed_blocks():
     run_cases(2, policies_count_by_what_they_are_made_of, sizes_that_turn_out_equal_count_once)

@@ -1,10 +1,7 @@
-"""Gives attention the boundaries of a padded, packed or sliding-window mask, in place of the mask.
+"""The passes that spare attention its mask. All know of a mask only what `Formulas` proves.
 
-    mask = (k <= q) & (documents[q] == documents[k]) & keep[k]      ranges = key_ranges(..., documents)
-    y = attention(q, k, v, attn_mask=mask)                    ->    y = attend(q, k, v, ranges, keep)
-
-The boundaries are tensors of the sequence's length that stay on the device, so new ones compile nothing. If the host
-knows how many sequences there can be, and nothing is padded, `attend` also gets those, for a flash kernel.
+With a mask, attention cannot use the flash kernel, computes the hidden part too, and keeps a square of the length in
+each layer.
 """
 
 from __future__ import annotations
@@ -15,17 +12,81 @@ from typing import Any
 
 import torch
 from torch import Tensor
-from torch.fx import Node
+from torch.fx import Node, map_arg
 
 from yafsdp_compile import _torch
 from yafsdp_compile.passes import attention_ops
 from yafsdp_compile.passes.dynamo.editing import Editor
 from yafsdp_compile.passes.dynamo.mask_formulas import Boundaries, Formulas
 from yafsdp_compile.passes.graphs import DynamoGraph
-from yafsdp_compile.passes.nodes import arguments, attention_arguments, constant, example, users_line
+from yafsdp_compile.passes.nodes import arguments, constant, example, users_line
+
+_POSITIONS = 4
+
+
+def share_sequences(graph: DynamoGraph) -> None:
+    """Finds flash attention's sequences once, ahead of the layers, and without positions that only count up.
+
+                                                          found = find_sequences(positions)
+        y = attend(x, *find_sequences(positions))         y = attend(x, *found)
+        z = attend(y, *find_sequences(positions))   ->    z = attend(y, *found)
+
+    To read documents from positions, the host waits for the device.
+    """
+    formulas = Formulas(editor := Editor(graph.module))
+    made, spent = dict[str, list[Node]](), list[Node]()
+
+    def outermost(node: Node) -> Any:
+        return editor.outermost(node) if isinstance(example(node), Tensor) else example(node)
+
+    for node in (one for one in editor.nodes if one.target is attention_ops.find_sequences):
+        if (positions := arguments(node)[_POSITIONS]) is not None and formulas.counts_up(positions):
+            node.update_arg(_POSITIONS, None)
+        tensors = [outermost(one) for one in node.all_input_nodes if isinstance(example(one), Tensor)]
+        if not tensors or any(map(formulas.is_written, tensors)):
+            continue
+        if (key := repr([*map(id, tensors), map_arg(node.args, outermost)])) not in made:
+            device, rows, length, *described, longest = map_arg(node.args, outermost)  # type: ignore[misc]
+            rows, length, longest = map(editor.size, (rows, length, longest))
+            last = max(tensors, key=editor.nodes.index)
+            both = editor.add_after(last, attention_ops.find_sequences, device, rows, length, *described, longest)
+            made[key] = [editor.add_after(both, operator.getitem, both, place) for place in (0, 1)]
+        spent += [node, *node.users, *(one for one in node.all_input_nodes if not isinstance(example(one), Tensor))]
+        for item in node.users:
+            item.replace_all_uses_with(editor.within(item.graph, made[key][arguments(item)[1]]))
+    if spent or formulas.known:
+        editor.finish(spent)
+
+
+def drop_plain_masks(graph: DynamoGraph) -> None:
+    """Takes away a mask that is causal or hides nothing. transformers builds those only while it is traced.
+
+    y = attention(q, k, v, attn_mask=columns <= rows)    ->    y = attention(q, k, v, is_causal=True)
+    """
+    formulas = Formulas(editor := Editor(graph.module))
+    for node, given, found in formulas.masked_attentions():
+        if found in (Boundaries(), Boundaries(after=0)):
+            passed = [*list(given)[: len(node.args)], *node.kwargs]
+            node.args = tuple(given.pop(name) for name in ("query", "key", "value"))
+            kept = {name: value for name, value in given.items() if name in passed}
+            node.kwargs = {**kept, "attn_mask": None, "is_causal": found != Boundaries()}
+            # Another kernel may run now.
+            old = example(node)
+            editor.evaluate(node)
+            editor.keep_order(node, old).meta["example_value"] = old
+    if formulas.known:
+        editor.finish(formulas.known)
 
 
 def replace_masks(graph: DynamoGraph) -> None:
+    """Gives attention the boundaries of a padded, packed or sliding-window mask, in place of the mask.
+
+        mask = (k <= q) & (documents[q] == documents[k]) & keep[k]      ranges = key_ranges(..., documents)
+        y = attention(q, k, v, attn_mask=mask)                    ->    y = attend(q, k, v, ranges, keep)
+
+    The boundaries are tensors of the sequence's length that stay on the device, so new ones compile nothing. If the
+    host knows how many sequences there can be, and nothing is padded, `attend` also gets those, for a flash kernel.
+    """
     formulas = Formulas(editor := Editor(graph.module))
     is_chosen = any(map(_torch.graphs.chooses_attention_kernels, editor.nodes))
     spent = [node for node in editor.nodes if node.target is attention_ops.bound_documents]
@@ -37,13 +98,12 @@ def replace_masks(graph: DynamoGraph) -> None:
             made[key] = describe(editor, mask, *facts)
         return made[key]
 
-    for node in editor.nodes:
-        given = attention_arguments(node)
+    for node, given, found in formulas.masked_attentions():
         # The mask of a single query is no square.
-        if not isinstance(given.get("attn_mask"), Node) or _torch.graphs.is_surely(example(node).shape[-2] == 1):
+        if _torch.graphs.is_surely(example(node).shape[-2] == 1):
             continue
         mask, operands = editor.outermost(given["attn_mask"]), [given[name] for name in ("query", "key", "value")]
-        found, (query, key, value), dtype = formulas.boundaries(mask), map(example, operands), example(node).dtype
+        (query, key, value), dtype = map(example, operands), example(node).dtype
         reason = "the model chooses its attention kernels" if is_chosen else _why_not(node, given, found)
         if reason or found is None:
             note = f"The attention at {users_line(node)} keeps its mask of tokens x tokens, because {reason}."
@@ -66,7 +126,7 @@ def replace_masks(graph: DynamoGraph) -> None:
 
 
 def _why_not(node: Node, given: dict[str, Any], found: Boundaries | None) -> str:
-    if found is None or given["is_causal"] is not False:
+    if found is None:
         return "that cannot be proved to be causal, padded, packed or a sliding window"
     if constant(given["dropout_p"]) != 0:
         return "it has dropout"
@@ -92,13 +152,10 @@ def _ranges(editor: Editor, mask: Node, found: Boundaries, sizes: list[Any]) -> 
     def in_rows(node: Node | None) -> Node | None:
         return node and editor.add(mask, "reshape", node, -1, keys)
 
-    value: Tensor = example(mask)
-    like = editor.add(mask, torch.empty, 0, device=value.device)
+    like = editor.add(mask, torch.empty, 0, device=example(mask).device)
     reach = found.before, found.after, in_rows(found.documents)
-    keep = in_rows(found.keep)
-    return editor.add(mask, attention_ops.key_ranges, like, queries, keys, *reach), keep and editor.add(
-        mask, "bool", keep
-    )
+    keep = found.keep and editor.add(mask, "bool", in_rows(found.keep))
+    return editor.add(mask, attention_ops.key_ranges, like, queries, keys, *reach), keep
 
 
 def _sequences(editor: Editor, mask: Node, found: Boundaries, sizes: list[Any], bounds: list[Any] | None) -> list[Any]:
@@ -114,8 +171,4 @@ def _sequences(editor: Editor, mask: Node, found: Boundaries, sizes: list[Any], 
         both = add(attention_ops.find_documents, documents, *map(editor.size, bounds))
     else:
         return []
-    return [
-        add(operator.getitem, both, 0),
-        add(operator.getitem, both, 1),
-        [-1 if one is None else one for one in reach],
-    ]
+    return [*(add(operator.getitem, both, place) for place in (0, 1)), [-1 if one is None else one for one in reach]]
