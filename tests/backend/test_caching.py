@@ -159,7 +159,7 @@ def test_no_rank_takes_code_for_the_part_of_another(empty_cache):
     run_cases(2, an_update_of_unequal_shards, graphs_without_weights, weights_under_tensor_parallelism, timeout=300)
 
 
-@pytest.mark.slow
+@pytest.mark.long
 def test_other_settings_and_ranks(empty_cache):
     run_ranks(other_settings, 2, timeout=500)
     assert run_ranks(is_cold, 3, timeout=200) == [1] * 3

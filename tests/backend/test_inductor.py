@@ -153,7 +153,6 @@ def backward_reuses_saved_memory_unless_the_graph_is_retained():
     for _ in range(2):
         torch.compiler.reset()
         with mock.patch("torch._inductor.utils.clone_preserve_strides", side_effect=clone_preserve_strides) as copies:
-            _torch.caches._held_type.cache_clear()
             assert_matches(build, step, prepare)
         assert copies.called
 
@@ -183,23 +182,19 @@ def from_meta_to_unsharded_to_export(folder):
         awkward_parameters_and_dynamic_shapes,
         backward_reuses_saved_memory_unless_the_graph_is_retained,
         checkpointed_blocks_with_no_sync_and_evaluation,
-        *(
-            pytest.param(case, marks=pytest.mark.slow)
-            for case in (
-                a_weight_crosses_a_graph_break,
-                checkpointing_inside_the_graph,
-                mixed_precision,
-                autocast,
-                disagreement,
-            )
-        ),
+        pytest.param(disagreement, marks=pytest.mark.slow),
     ],
 )
 def test_capability(case):
     run_cases(2, case, timeout=400)
 
 
-@pytest.mark.slow
+@pytest.mark.long
+def test_graph_breaks_checkpoints_and_precision():
+    run_cases(2, a_weight_crosses_a_graph_break, checkpointing_inside_the_graph, mixed_precision, autocast, timeout=500)
+
+
+@pytest.mark.long
 def test_weights_in_and_out(tmp_path):
     run_ranks(from_meta_to_unsharded_to_export, 2, tmp_path / "model", timeout=400)
 

@@ -209,12 +209,12 @@ def test_ranks_and_batches_differ():
     run_cases(2, ranks_with_other_batches_keep_to_one_contract, all_ranks_hear_of_a_batch_that_cannot_fit, timeout=500)
 
 
-@pytest.mark.slow
+@pytest.mark.long
 @pytest.mark.parametrize(
     "case",
     [
         a_whole_graph,
-        whole_graphs_with_other_batches,
+        pytest.param(whole_graphs_with_other_batches, marks=pytest.mark.slow),
         a_longer_batch_is_planned_again,
         the_users_checkpoints_stand,
         with_offloaded_shards,
@@ -228,7 +228,7 @@ def test_weights_get_what_is_left():
     run_cases(2, spare_memory_keeps_weights_and_defers_gradients, the_budget_caps_the_arena, by_blocks, timeout=500)
 
 
-@pytest.mark.parametrize("inductor", [False, pytest.param(True, marks=[pytest.mark.inductor, pytest.mark.slow])])
+@pytest.mark.parametrize("inductor", [False, pytest.param(True, marks=[pytest.mark.inductor, pytest.mark.long])])
 def test_random_numbers_replay(inductor):
     run_cases(2, functools.partial(random_numbers_replay, inductor), timeout=400)
 
