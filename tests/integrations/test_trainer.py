@@ -97,7 +97,7 @@ class Tagger(nn.Module):
         torch.manual_seed(seed)
         self.embedding = nn.Embedding(256, 7)
         self.unused = nn.Linear(7, 7)
-        self.layers = nn.ModuleList(nn.Linear(7, 7) for _ in range(2))
+        self.layers = nn.ModuleList(nn.Sequential(nn.Linear(7, 7), nn.Linear(7, 7)) for _ in range(2))
         self.head = nn.Linear(7, 1)
 
     def forward(self, input_ids, labels):

@@ -61,14 +61,14 @@ class Tally:
         )
         self.calls[_torch.autograd.backward_id() is not None][unit, records[0], values] += 1
 
-    def note_attention(self, query: Tensor, key: Tensor, value: Tensor, *described: Any) -> None:
-        ranges, keep, _, edges, _, window, *_ = described
-        (rows, queries, heads, width), keys = query.shape, key.shape[1]
+    def note_attention(self, call: attention_ops.AttentionOperands) -> None:
+        ranges, keep, edges, window = call.ranges, call.keep, call.edges, call.window
+        (rows, queries, heads, width), keys = call.query.shape, call.key.shape[1]
         given = ranges if edges is None else edges
         if (which := (given.data_ptr(), rows, queries, *window)) not in self._pairs:
             ranges = ranges if edges is None else attention_ops.sequence_ranges(edges, rows, queries, None, window)
             self._pairs[which] = [given, _seen_pairs(ranges, keep, rows, keys), 0]
-        self._pairs[which][2] += (each := heads * (width + value.shape[-1]))
+        self._pairs[which][2] += (each := heads * (width + call.value.shape[-1]))
         self._assumed += each * rows * queries * keys / 2
 
     def take(self) -> Work:
