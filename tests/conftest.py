@@ -1,13 +1,9 @@
-"""Marks the tests that long.txt lists.
-
-`--slow-share K/N` keeps one of N fixed parts of the slow tests. Any N successive values of K cover them all.
-"""
+"""Makes the tests quick, and marks those that long.txt lists."""
 
 import gc
 import importlib
 import logging
 import os
-import zlib
 from pathlib import Path
 
 import pytest
@@ -21,22 +17,12 @@ os.environ["HF_HUB_DISABLE_TELEMETRY"] = "1"
 os.environ["PYTHONPATH"] = os.pathsep.join(filter(None, [str(Path(__file__).parents[1]), os.getenv("PYTHONPATH")]))
 
 
-def pytest_addoption(parser):
-    parser.addoption("--slow-share", metavar="K/N", help="run only part K of N of the slow tests")
-
-
 @pytest.hookimpl(tryfirst=True)
-def pytest_collection_modifyitems(config, items):
+def pytest_collection_modifyitems(items):
     long = {line for line in Path(__file__).with_name("long.txt").read_text().splitlines() if not line.startswith("#")}
     for item in items:
         if item.nodeid in long:
             item.add_marker("long")
-    if share := config.getoption("--slow-share"):
-        part, parts = map(int, share.split("/"))
-        slow = (item for item in items if item.get_closest_marker("slow"))
-        left_out = [item for item in slow if zlib.crc32(item.nodeid.encode()) % parts != part % parts]
-        config.hook.pytest_deselected(items=left_out)
-        items[:] = [item for item in items if item not in left_out]
 
 
 @pytest.hookimpl(wrapper=True, trylast=True)

@@ -5,10 +5,12 @@ import functools
 import itertools
 import os
 import random
+import sys
 import tempfile
+import traceback
 from dataclasses import replace
 from pathlib import Path
-from types import SimpleNamespace
+from types import FunctionType, SimpleNamespace
 
 import pytest
 import torch
@@ -95,6 +97,11 @@ def compiled(model, inductor=False, options=(), **kwargs):
     return torch.compile(model, backend="yafsdp", options=options, **kwargs)
 
 
+def by_default(model, **options):
+    """As users compile: with the default passes, and through Inductor."""
+    return torch.compile(model, backend="yafsdp", options=options or None)
+
+
 def compile_blocks(blocks, inductor=False, **options):
     for block in blocks:
         block.compile(backend="yafsdp", options={"inductor": inductor, "passes": TIGHT, **options})
@@ -121,28 +128,54 @@ def run_on(device, function, ranks, *args, timeout=200, backend="nccl"):
 
 def run_cases(ranks, *cases, setup=None, timeout=200, device="cpu"):
     """Runs several cases in one set of ranks, which costs less than a set for each. A failure takes a new set."""
-    failures = []
-    with tempfile.TemporaryDirectory() as folder:
-        progress = Path(folder)
-        while cases:
+    failures, start = [], 0
+    while start < len(cases):
+        with tempfile.TemporaryDirectory() as folder:
             try:
-                run_on(device, _in_turn, ranks, cases, setup, progress, timeout=timeout)
+                run_on(device, _in_turn, ranks, cases[start:], setup, Path(folder), timeout=timeout)
                 break
             except RankFailure as failure:
-                reached = min((int(file.read_text() or 0) for file in progress.iterdir()), default=0)
-                failures.append(f"{getattr(cases[reached], '__name__', cases[reached])}: {failure}")
-                cases = cases[reached + 1 :]
+                start = min(start + _failed_case(Path(folder), ranks) + 1, len(cases))
+                failures.append(f"Case {start} of {len(cases)}, {_name(cases[start - 1])}: {failure}")
+                # If pytest's own time-out ends the test, it still shows this.
+                print(failures[-1].partition("\n")[0], file=sys.stderr)
     if failures:
         raise RankFailure("\n\n".join(failures))
 
 
 def _in_turn(cases, setup, progress):
+    rank = dist.get_rank()
     if setup is not None:
         setup()
     for number, case in enumerate(cases):
-        (progress / str(dist.get_rank())).write_text(str(number))
         torch.compiler.reset()
-        case()
+        try:
+            case()
+        except Exception as error:
+            error.__notes__ = [*getattr(error, "__notes__", ()), *_choices(error)]
+            raise
+        (progress / f"{number}-passed-{rank}").touch()
+
+
+def _choices(error):
+    """The plain variables of the tests' own frames, which say how far a loop over variants had come."""
+    plain = str, int, type, torch.dtype, FunctionType, functools.partial
+    for frame, _ in traceback.walk_tb(error.__traceback__):
+        if Path(frame.f_code.co_filename).name.startswith("test_"):
+            values = (f"{key}={_name(one)[:100]}" for key, one in frame.f_locals.items() if isinstance(one, plain))
+            yield f"In {frame.f_code.co_name}: {', '.join(values)}"
+
+
+def _failed_case(progress, ranks):
+    """The first that not all ranks have passed: it raised on one of them, or one died or hangs in it."""
+    return next(number for number in itertools.count() if len([*progress.glob(f"{number}-passed-*")]) < ranks)
+
+
+def _name(case):
+    if not isinstance(case, functools.partial):
+        return getattr(case, "__name__", None) or repr(case)
+    arguments = [*map(_name, case.args), *(f"{key}={_name(value)}" for key, value in case.keywords.items())]
+    return f"{_name(case.func)}({', '.join(arguments)})"
 
 
 def whole(tensor):

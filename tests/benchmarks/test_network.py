@@ -1,5 +1,6 @@
 import contextlib
 import os
+import shutil
 import subprocess
 import sys
 
@@ -14,6 +15,12 @@ print(flush=True)
 print(len(server.accept()[0].makefile("rb").read()))
 """
 SEND = "import socket, sys; socket.create_connection((sys.argv[1], 5000)).sendall(bytes(2_000_000))"
+
+# Where the kernel allows namespaces, any other reason for a skip is one that `--strict-skips` fails.
+needs_namespaces = pytest.mark.skipif(
+    not shutil.which("unshare") or subprocess.run(["unshare", "-rn" if os.geteuid() else "-n", "true"]).returncode != 0,
+    reason="this machine or user may not make network namespaces",
+)
 
 
 @pytest.fixture
@@ -30,6 +37,7 @@ def hosts(stack):
         pytest.skip(str(error))
 
 
+@needs_namespaces
 @pytest.mark.parametrize(("sender", "crossing"), [(0, 0), (1, 2_000_000)])
 def test_only_traffic_between_hosts_counts(hosts, sender, crossing):
     receiver = hosts[0].popen([sys.executable, "-c", RECEIVE], stdout=subprocess.PIPE)
@@ -39,12 +47,14 @@ def test_only_traffic_between_hosts_counts(hosts, sender, crossing):
     assert hosts[0].traffic()[0] == pytest.approx(crossing, abs=100_000)
 
 
+@needs_namespaces
 def test_both_directions_are_limited(hosts):
     for host in hosts:
         shown = host.popen(["tc", "qdisc", "show", "dev", network.VETH], stdout=subprocess.PIPE)
         assert b"rate 1Gbit" in shown.communicate(timeout=20)[0]
 
 
+@needs_namespaces
 def test_leaving_kills_even_detached_processes(hosts, stack):
     hosts[1].popen(["sh", "-c", "setsid sleep 60 &"]).wait(20)
     pids = [*hosts[1].processes(), hosts[0].pid, hosts[1].pid]

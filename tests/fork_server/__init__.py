@@ -13,6 +13,7 @@ LIBRARIES = (
     "accelerate",
     "bitsandbytes",
     "datasets",
+    "diffusers",
     "hypothesis",
     "lightning",
     "peft",

@@ -1,5 +1,8 @@
 import pytest
 
+# Each needs an environment of its own. The Makefile names the file, and then pytest does collect it.
+collect_ignore = ["test_torchtitan.py", "test_vllm.py"]
+
 
 @pytest.fixture(autouse=True, scope="package")
 def _offline():

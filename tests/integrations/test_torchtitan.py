@@ -5,7 +5,6 @@ torchtitan needs a GPU. So these tests tell it that the CPU is one, and give it 
 
 import contextlib
 import functools
-import importlib.util
 import os
 import shutil
 from dataclasses import dataclass
@@ -18,9 +17,7 @@ from torch.distributed.fsdp import FSDPModule
 
 from yafsdp_compile.testing import run_ranks
 
-pytestmark = [pytest.mark.extras, pytest.mark.slow, pytest.mark.timeout(1200)]
-if importlib.util.find_spec("torchtitan") is None:
-    pytest.skip("torchtitan is not installed", allow_module_level=True)
+pytestmark = [pytest.mark.extras, pytest.mark.timeout(1200)]
 
 STEPS = 6
 

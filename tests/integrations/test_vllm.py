@@ -1,7 +1,5 @@
 """A running vLLM engine takes the weights of a sharded model. Run it with `make test-vllm`."""
 
-import importlib.util
-
 import pytest
 import torch
 import torch.distributed as dist
@@ -10,9 +8,7 @@ import yafsdp_compile
 from tests.harness import compiled
 from yafsdp_compile.testing import run_ranks
 
-pytestmark = [pytest.mark.extras, pytest.mark.slow]
-if importlib.util.find_spec("vllm") is None:
-    pytest.skip("vLLM is not installed", allow_module_level=True)
+pytestmark = pytest.mark.extras
 
 PROMPT, TOKENS = [5, 17, 99, 3], 8
 ENVIRONMENT = {
