@@ -49,6 +49,8 @@ from yafsdp_compile.llama import Llama, LlamaShape
 from yafsdp_compile.passes import default_passes
 
 pytestmark = pytest.mark.long
+# `make gpu-check` leaves out slow tests, and only emulation makes these slow.
+TWO_OR_FOUR = [2, pytest.param(4, marks=[] if torch.cuda.is_available() else pytest.mark.slow)]
 
 
 def on_gpus(*cases, ranks=2):
@@ -333,7 +335,7 @@ def other_cuts_and_divided_experts():
 
 
 @pytest.mark.inductor
-@pytest.mark.parametrize("ranks", [2, 4])
+@pytest.mark.parametrize("ranks", TWO_OR_FOUR)
 def test_layouts(ranks):
     on_gpus(other_cuts_and_divided_experts, ranks=ranks)
 
@@ -357,7 +359,7 @@ def a_divided_sequence():
         torch.optim.SGD(model.parameters()).step()
 
 
-@pytest.mark.parametrize("ranks", [2, 4])
+@pytest.mark.parametrize("ranks", TWO_OR_FOUR)
 def test_context_ranks(ranks):
     on_gpus(a_divided_sequence, ranks=ranks)
 

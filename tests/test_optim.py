@@ -107,6 +107,7 @@ def bitsandbytes_names_the_remedy():
     assert_same_weights(*(run(one, bitsandbytes.optim.AdamW8bit(one.parameters())) for one in (model, plain)))
 
 
+@pytest.mark.long
 @pytest.mark.extras
 @pytest.mark.inductor
 def test_eight_bit_optimizers_on_three_ranks():

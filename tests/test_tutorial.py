@@ -22,6 +22,7 @@ def steps(output):
     return [int(step) for step in re.findall(r"step (\d+): loss \d", output)]
 
 
+@pytest.mark.long
 @pytest.mark.filterwarnings("ignore:torch.distributed is disabled")
 def test_the_tutorial_trains_resumes_and_exports(tmp_path, monkeypatch):
     text = page("tutorial.md")

@@ -15,6 +15,7 @@ from benchmarks.model_zoo import ARCHITECTURES
 from tests.harness import WIDTH, Block, Stack, assert_matches, batch, compiled, plain_step, run_cases, whole
 from tests.scenarios import test_long_context
 from tests.scenarios.test_loops import by_blocks, is_sharded
+from tests.tiers import tiered
 from yafsdp_compile.kernels.attention import tapes
 from yafsdp_compile.passes import default_passes
 from yafsdp_compile.verification import verify_step
@@ -78,7 +79,7 @@ def test_on_two_ranks():
     run_cases(2, leaves_no_trace, names_the_weights_of_a_wrong_pass, refuses_what_it_cannot_check)
 
 
-def no_false_alarm(name, inductor):
+def no_false_alarm(name):
     """With dropout, in float32 and under autocast."""
     torch.manual_seed(0)
     model = ARCHITECTURES[name].build()
@@ -86,7 +87,7 @@ def no_false_alarm(name, inductor):
         for key, value in vars(module).items():
             if isinstance(value, float) and ("dropout" in key or (key == "p" and isinstance(module, nn.Dropout))):
                 setattr(module, key, 0.1)
-    model = torch.compile(model, backend="yafsdp", options={"inductor": inductor})
+    model = torch.compile(model, backend="yafsdp")
     torch.manual_seed(dist.get_rank())
     # Many CPUs have no kernel for an LSTM in bfloat16.
     for is_narrow in {"demo": (True, False), "lstm": (False,)}.get(name, (True,)):
@@ -96,16 +97,10 @@ def no_false_alarm(name, inductor):
 
 @pytest.mark.extras
 @pytest.mark.inductor
-@pytest.mark.parametrize(
-    "name",
-    [
-        pytest.param(name, marks=pytest.mark.long if name in ("bert", "mixtral") else pytest.mark.slow)
-        for name in ARCHITECTURES
-    ],
-)
+@pytest.mark.parametrize("name", tiered(ARCHITECTURES, long=["bert"], slow=["mixtral", "resnet", "lstm", "bag"]))
 def test_no_false_alarm(name):
     pytest.importorskip("transformers")
-    run_cases(2, functools.partial(no_false_alarm, name, True), timeout=590)
+    run_cases(2, functools.partial(no_false_alarm, name), timeout=590)
 
 
 def misread_logarithms(play, tape, owners, upstream):

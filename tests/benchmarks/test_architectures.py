@@ -6,16 +6,17 @@ from torch import nn
 
 from benchmarks import architectures
 from benchmarks.model_zoo import ARCHITECTURES, Architecture, Recipe
+from tests.tiers import tiered
 from yafsdp_compile import shard
 from yafsdp_compile.testing import run_ranks
 
-DEAR = [pytest.mark.slow, pytest.mark.extras]
+VARIED = ["gemma2", "t5", "clip", "resnet", "mamba", "mixtral-loop"]
 
 
-@pytest.mark.parametrize("name", [pytest.param(name, marks=[] if name == "gru" else DEAR) for name in ARCHITECTURES])
+@pytest.mark.extras
+@pytest.mark.parametrize("name", tiered(ARCHITECTURES, quick=["gru"], slow=VARIED))
 def test_matches_or_stops_and_has_a_recipe(name):
-    if name != "gru":
-        pytest.importorskip("transformers")
+    pytest.importorskip("transformers")
     verdict = architectures.judge(name)
     assert verdict.passed, verdict.details
     assert verdict.outcome.startswith("stops") == (ARCHITECTURES[name].recipe is not None)

@@ -5,6 +5,7 @@ import pytest
 from benchmarks.one_gpu import predictions
 
 
+@pytest.mark.long
 def test_the_simulated_compute_is_the_h100s():
     ((simulated, measured),) = predictions.against_measured("compute_only")
     assert simulated == pytest.approx(measured, rel=0.05)

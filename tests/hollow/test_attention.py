@@ -5,6 +5,7 @@ import torch
 from torch.nn.attention.flex_attention import flex_attention
 
 from benchmarks import hollow
+from tests.tiers import tiered
 from yafsdp_compile.kernels.attention import flex
 from yafsdp_compile.passes import attention_ops
 
@@ -23,6 +24,7 @@ def compilations(shapes, heads, widths):
     return counts
 
 
+@pytest.mark.long
 @pytest.mark.inductor
 def test_lengths_that_change_stop_compiling():
     shapes = [(4, length) for length in (300, 520, 1024, 777, 2051, 384)]
@@ -49,15 +51,11 @@ def fits(dtype, width):
 CARDS = [(86, torch.bfloat16, 256), (89, torch.float32, 128), (80, torch.float32, 160), (90, torch.float32, 160)]
 CARDS += [(100, torch.bfloat16, 256)]
 HEADS = [(dtype, width) for dtype in (torch.bfloat16, torch.float32) for width in (64, 96, 128, 160, 256)]
-ALL_CARDS = [(card, *head) for card in (80, 86, 89, 90, 100) for head in HEADS if (card, *head) not in CARDS]
+ALL_CARDS = [(card, *head) for card in (80, 86, 89, 90, 100) for head in HEADS]
 
 
 @pytest.mark.inductor
-@pytest.mark.parametrize(
-    ("capability", "dtype", "width"),
-    [pytest.param(*case, marks=pytest.mark.long if case in CARDS else pytest.mark.slow) for case in CARDS + ALL_CARDS],
-    ids=str,
-)
+@pytest.mark.parametrize(("capability", "dtype", "width"), tiered(ALL_CARDS, long=CARDS[::3], slow=CARDS), ids=str)
 def test_tiles_fit_in_shared_memory(capability, dtype, width):
     assert hollow.run(fits, dtype, width, ranks=None, env={"HOLLOW_CAPABILITY": str(capability)}) == 2
 
@@ -99,7 +97,7 @@ def calls_flex_itself():
     return any("flex" in name for name in log.kernels), all(one.grad is not None for one in model.parameters())
 
 
+@pytest.mark.long
 @pytest.mark.inductor
-@pytest.mark.slow
 def test_a_model_may_call_flex_attention_itself():
     assert hollow.run(calls_flex_itself) == (True, True)

@@ -12,6 +12,7 @@ from tests.hollow.common import SHAPE, run, small, warmed_up
 from yafsdp_compile.distributed import meetings
 
 
+@pytest.mark.long
 @pytest.mark.inductor
 @pytest.mark.extras
 def test_the_users_job_costs_less_than_under_fsdp2():
@@ -35,6 +36,7 @@ def steady_step(job):
     return {"waits": log.host_waits, "meetings": meeting.call_count, "kernels": len(beside_compute), "!=": comparisons}
 
 
+@pytest.mark.long
 def test_the_host_waits_for_nothing_and_ranks_meet_as_often_at_any_depth():
     shallow, deep = (run(steady_step, small(shape=replace(SHAPE, layers=layers, vocabulary=512))) for layers in (3, 7))
     assert (shallow["waits"], shallow["meetings"]) == (deep["waits"], deep["meetings"]) == (0, 4)
@@ -63,6 +65,7 @@ def attention(job):
     }
 
 
+@pytest.mark.long
 @pytest.mark.extras
 def test_a_plain_batch_reaches_the_flash_kernel_with_grouped_heads():
     pytest.importorskip("transformers")
@@ -70,6 +73,7 @@ def test_a_plain_batch_reaches_the_flash_kernel_with_grouped_heads():
     assert run(attention, small(model="hf", autocast=True)) == {("aten::_scaled_dot_product_flash_attention", *heads)}
 
 
+@pytest.mark.long
 @pytest.mark.extras
 @pytest.mark.parametrize("changes", [{"inputs": "padded"}, {"inputs": "packed", "shard": {"context_ranks": 4}}])
 def test_a_masked_batch_runs_no_masked_kernel_and_the_host_never_waits(changes):

@@ -56,6 +56,7 @@ def test_a_job_has_no_race(name):
     assert run(races_from_the_start, JOBS[name]) == []
 
 
+@pytest.mark.long
 @pytest.mark.inductor
 @pytest.mark.extras
 def test_inductors_code_for_the_users_job_has_no_race():
@@ -63,6 +64,7 @@ def test_inductors_code_for_the_users_job_has_no_race():
     assert run(races_from_the_start, small(True, model="hf", inputs="packed", autocast=True)) == []
 
 
+@pytest.mark.long
 @pytest.mark.extras
 @pytest.mark.parametrize("changes", [{}, {"mesh": (2, 8), "tokens": 250}], ids=["flat", "hybrid"])
 def test_a_divided_sequence_has_no_race(changes):
@@ -124,6 +126,7 @@ def races_without_each_wait(job):
     return found
 
 
+@pytest.mark.long
 @pytest.mark.parametrize("inductor", [False, pytest.param(True, marks=pytest.mark.inductor)])
 def test_the_check_fails_when_a_wait_is_taken_out(inductor):
     found = run(races_without_each_wait, small(inductor))

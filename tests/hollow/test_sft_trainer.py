@@ -41,6 +41,7 @@ def _least_target_and_its_peak(shape):
     return least, hollow.run(sft.count, shape, {"peak_memory": least})[0]["peak_gib"] * 2**30
 
 
+@pytest.mark.long
 @pytest.mark.inductor
 def test_peak_memory_counts_a_tile_of_the_logits():
     least, peak = _least_target_and_its_peak(replace(LLAMA_3_8B, layers=3))

@@ -7,6 +7,7 @@ import yafsdp_compile
 from benchmarks import hollow
 from benchmarks.hollow.jobs import LLAMA_3_8B
 from tests.hollow.common import ORDERED, run, small, warmed_up
+from tests.tiers import tiered
 
 JOBS = {
     "8": {},
@@ -31,10 +32,9 @@ def both(job):
     return counted, {"bytes": step.bytes_sent, "launches": launches, "peak": step.peak_bytes}
 
 
-@pytest.mark.slow
 @pytest.mark.inductor
 @pytest.mark.extras
-@pytest.mark.parametrize("name", JOBS)
+@pytest.mark.parametrize("name", tiered(JOBS, long=["peak"], slow=["64", "hugging face"]))
 def test_the_simulator_is_within_five_percent(name):
     counted, simulated = run(both, small(True, **{"shape": LLAMA_3_8B, "tokens": 2048} | JOBS[name]))
     print(name, counted, simulated, {key: round(simulated[key] / counted[key], 3) for key in counted})
@@ -53,6 +53,7 @@ def monitored(job):
     return [(one.host_waits, len(one.kernels), len(one.launches), len(one.of_kind("record"))) for one in (without, log)]
 
 
+@pytest.mark.long
 def test_the_monitor_adds_only_events():
     without, monitoring = run(monitored, small())
     assert monitoring[:3] == without[:3] and monitoring[0] == 0 and monitoring[3] > without[3]

@@ -83,6 +83,7 @@ def test_every_group_has_the_jobs_time_out():
     assert hollow.run(time_outs, timedelta(hours=2), ranks=None) == {timedelta(hours=2)}
 
 
+@pytest.mark.long
 @pytest.mark.extras
 def test_autocast_sends_what_param_dtype_does_but_for_the_norms():
     pytest.importorskip("transformers")

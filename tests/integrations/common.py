@@ -1,7 +1,5 @@
 """Tiny models and data, and comparisons with the stock classes under DDP."""
 
-import gc
-
 import pytest
 import torch
 import torch.distributed as dist
@@ -103,11 +101,5 @@ def assert_follows(ours, theirs, tolerance=1e-4):
     torch.testing.assert_close(ours[1], theirs[1], rtol=0, atol=tolerance / 10)
 
 
-def _frozen(function, *args):
-    # Spares `shard` its search for optimizers among all the objects that imports have made.
-    gc.freeze()
-    return function(*args)
-
-
 def on_ranks(function, count, *args, timeout=280):
-    return run_ranks(_frozen, count, function, *args, timeout=timeout)
+    return run_ranks(function, count, *args, timeout=timeout)

@@ -1,11 +1,14 @@
 """Short runs that between them set every argument which changes the loss, the batches or the schedule."""
 
+import functools
 import random
 from dataclasses import dataclass
 
 import pytest
 import torch
+import torch.distributed as dist
 
+from tests.harness import run_cases
 from tests.integrations.common import NO_INDUCTOR, SETTINGS, llama, rows, tokenizer, transformers, whole
 from yafsdp_compile import integrations
 from yafsdp_compile.backend.compiled_unit import compiled_units
@@ -295,13 +298,25 @@ def follow(recipe, folder, shard_kwargs=None, **more):
     return logs | {"batch": trainer.get_total_train_batch_size(args)}, whole(trainer.model)
 
 
-def follow_all(recipes, names, root, shard_kwargs=None):
-    """`recipes` is the name of one of the tables above."""
-    return {name: follow(globals()[recipes][name], root / name, shard_kwargs) for name in names}
+def run_stock(recipes, name, root):
+    result = follow(globals()[recipes][name], root / name)
+    if dist.get_rank() == dist.get_world_size() - 1:
+        torch.save(result, root / f"{name}.pt")
+
+
+def follows_the_saved(recipes, name, root, shard_kwargs):
+    ours = follow(globals()[recipes][name], root / name / "ours", shard_kwargs)
+    if dist.get_rank() == dist.get_world_size() - 1:
+        assert_same(ours, torch.load(root / f"{name}.pt", weights_only=False))
+
+
+def all_follow(recipes, names, root, ranks, stock_ranks, shard_kwargs):
+    """Runs the stock trainer on each recipe, and then ours. `recipes` is the name of one of the tables above."""
+    run_cases(stock_ranks, *(functools.partial(run_stock, recipes, name, root) for name in names))
+    cases = (functools.partial(follows_the_saved, recipes, name, root, shard_kwargs) for name in names)
+    run_cases(ranks, *cases, timeout=500)
 
 
 def assert_same(ours, theirs):
-    assert ours.keys() == theirs.keys()
-    for name, (logs, weights) in theirs.items():
-        assert ours[name][0] == pytest.approx(logs, rel=2e-4, abs=1e-6), name
-        torch.testing.assert_close(ours[name][1], weights, rtol=0, atol=2e-5, msg=lambda text: f"{name}: {text}")  # noqa: B023
+    assert ours[0] == pytest.approx(theirs[0], rel=2e-4, abs=1e-6)
+    torch.testing.assert_close(ours[1], theirs[1], rtol=0, atol=2e-5)

@@ -127,11 +127,14 @@ def _refusals(root):
 
 
 def _everything(root):
-    runs = _loops(root, Net, {})
+    with mock.patch.dict(NO_INDUCTOR, clear=True):
+        runs = _loops(root, Net, {})
     _refusals(root)
     return runs
 
 
+@pytest.mark.long
+@pytest.mark.inductor
 def test_a_loop_follows_ddp_saves_and_resumes(tmp_path):
     for runs in on_ranks(_everything, 2, tmp_path):
         for name in ("ours", "resumed", "moved"):

@@ -1,6 +1,7 @@
 """DPO, GRPO and other adapted trainers against TRL's own under DDP."""
 
 import copy
+import functools
 from pathlib import Path
 from types import SimpleNamespace
 from unittest import mock
@@ -9,6 +10,7 @@ import pytest
 import torch
 import torch.distributed as dist
 
+from tests.harness import run_cases
 from tests.integrations.common import (
     NO_INDUCTOR,
     SETTINGS,
@@ -23,6 +25,7 @@ from tests.integrations.common import (
     train_and_save,
     transformers,
 )
+from yafsdp_compile.backend.compiled_unit import compiled_units
 from yafsdp_compile.sharding import registry
 
 pytestmark = pytest.mark.extras
@@ -89,6 +92,7 @@ def _dpo(root, base, name):
     return runs
 
 
+@pytest.mark.long
 @pytest.mark.parametrize(
     "name", [*list(DPO)[:2], *(pytest.param(name, marks=pytest.mark.slow) for name in list(DPO)[2:])]
 )
@@ -113,6 +117,7 @@ def _count_graphs(root, base):
     return counts
 
 
+@pytest.mark.long
 def test_ragged_batches_compile_nothing_after_the_fifth_step(tmp_path):
     for counts in on_ranks(_count_graphs, 2, tmp_path, save_llama(tmp_path / "base")):
         # The policy and the reference, each for the first length and then for any.
@@ -153,6 +158,7 @@ def _grpo(root, base, name):
     return runs
 
 
+@pytest.mark.long
 @pytest.mark.parametrize("name", GRPO)
 def test_grpo_follows_ddp(tmp_path, name):
     ddp, *others = on_ranks(_grpo, 2, tmp_path, save_llama(tmp_path / "base"), name)[1]
@@ -160,6 +166,25 @@ def test_grpo_follows_ddp(tmp_path, name):
         # Advantages add up to zero, so a loss can be tiny.
         assert other[0] == pytest.approx({key: ddp[0][key] for key in other[0]}, rel=1e-3, abs=1e-6)
         torch.testing.assert_close(other[1], ddp[1], rtol=0, atol=1e-5)
+
+
+def follows_ddp_by_default(root, base, build, kinds, **settings):
+    settings |= {"eval_strategy": "no", "gradient_accumulation_steps": 1, "adapter": lora}
+    with mock.patch.dict(NO_INDUCTOR, clear=True):
+        ddp, found = (finish(build(kind, root / kind.__module__, base, **settings)) for kind in kinds)
+    assert any(unit.bindings and unit.options.inductor for unit in compiled_units)
+    assert ddp[0]["grad_norm", 1] > 0
+    assert found[0] == pytest.approx(ddp[0], rel=1e-4, abs=1e-6)
+    torch.testing.assert_close(found[1], ddp[1], rtol=0, atol=1e-5)
+
+
+@pytest.mark.long
+@pytest.mark.inductor
+def test_with_the_default_options(tmp_path):
+    case = functools.partial(follows_ddp_by_default, tmp_path, save_llama(tmp_path / "base"))
+    # Each sees one length, and so compiles once.
+    dpo = functools.partial(case, dpo_trainer, (trl.DPOTrainer, DPOTrainer), max_steps=2, pad_to_multiple_of=32)
+    run_cases(2, dpo, functools.partial(case, grpo_trainer, (trl.GRPOTrainer, GRPOTrainer), max_steps=1), timeout=550)
 
 
 def _others(root, base, name):
@@ -189,6 +214,7 @@ def _others(root, base, name):
     return [finish(make(kind, root / str(n))) for n, kind in enumerate((adapt(stock), stock))]
 
 
+@pytest.mark.long
 @pytest.mark.parametrize("name", ["own", *(pytest.param(name, marks=pytest.mark.slow) for name in ("KTO", "Reward"))])
 def test_any_trainer_can_be_adapted(tmp_path, name):
     assert_follows(*on_ranks(_others, 2, tmp_path, save_llama(tmp_path / "base"), name)[1])

@@ -39,10 +39,6 @@ def test_every_argument_is_in_a_list():
     assert arguments - listed - tried - SETTINGS.keys() == set()
 
 
-def _both(table, names, root):
-    return recipes.follow_all(table, names, root / "ours", {}), recipes.follow_all(table, names, root / "ddp")
-
-
 FIRST, *REST = recipes.TRAINER
 CASES = [
     pytest.param("TRAINER", [FIRST], marks=pytest.mark.long, id=FIRST),
@@ -53,7 +49,7 @@ CASES = [
 
 @pytest.mark.parametrize(("table", "names"), CASES)
 def test_logs_and_weights_follow_ddp(tmp_path, table, names):
-    recipes.assert_same(*on_ranks(_both, 2, table, names, tmp_path, timeout=550)[1])
+    recipes.all_follow(table, names, tmp_path, 2, 2, {})
 
 
 class Looking(integrations.Trainer):

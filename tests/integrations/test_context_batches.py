@@ -56,6 +56,7 @@ def train(name, folder, ranks):
     return result, counts | {"batch": trainer.get_total_train_batch_size(args)}
 
 
+@pytest.mark.long
 @pytest.mark.parametrize(
     ("name", "groups"), [("sft", 1), ("trainer", 2), pytest.param("sft", 2, marks=pytest.mark.slow)]
 )

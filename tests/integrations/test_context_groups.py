@@ -24,25 +24,19 @@ PAIRS = {"context_ranks": 2}
 FIRST = ["streams", "masks in workers"]
 # The backend refuses to divide the tokens at NEFTune's noise.
 REST = [name for name in recipes.TRAINER if name not in (*FIRST, "noise")]
-SLOW = {
-    "Trainer": ("TRAINER", REST, 1),
-    "SFTTrainer": ("SFT", [*recipes.SFT], 1),
-    "other trainers": ("OTHERS", [*recipes.OTHERS], 1),
-    "two groups": ("TRAINER", [*FIRST, "rebalanced"], 2),
-    "two groups, other trainers": ("OTHERS", ["KTO"], 2),
-}
+CASES = [
+    pytest.param("TRAINER", FIRST, 1, marks=pytest.mark.long, id="streams and workers"),
+    pytest.param("TRAINER", REST, 1, marks=pytest.mark.sweep, id="Trainer"),
+    pytest.param("SFT", [*recipes.SFT], 1, marks=pytest.mark.sweep, id="SFTTrainer"),
+    pytest.param("OTHERS", [*recipes.OTHERS], 1, marks=pytest.mark.slow, id="other trainers"),
+    pytest.param("TRAINER", [*FIRST, "rebalanced"], 2, marks=pytest.mark.slow, id="two groups"),
+    pytest.param("OTHERS", ["KTO"], 2, marks=pytest.mark.sweep, id="two groups, other trainers"),
+]
 
 
-@pytest.mark.parametrize(
-    ("table", "names", "groups"),
-    [
-        pytest.param("TRAINER", FIRST, 1, marks=pytest.mark.long, id="streams and workers"),
-        *(pytest.param(*case, marks=pytest.mark.slow, id=name) for name, case in SLOW.items()),
-    ],
-)
+@pytest.mark.parametrize(("table", "names", "groups"), CASES)
 def test_a_trainer_follows_one_with_a_process_for_each_group(tmp_path, table, names, groups):
-    ours = on_ranks(recipes.follow_all, 2 * groups, table, names, tmp_path / "ours", PAIRS, timeout=500)[-1]
-    recipes.assert_same(ours, on_ranks(recipes.follow_all, groups, table, names, tmp_path / "theirs")[-1])
+    recipes.all_follow(table, names, tmp_path, 2 * groups, groups, PAIRS)
 
 
 def each(value):

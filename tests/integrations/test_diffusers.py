@@ -11,12 +11,13 @@ import torch.distributed as dist
 from torch.distributed.tensor import DTensor
 
 import yafsdp_compile
-from tests.harness import assert_same_weights, compiled, reference_step, run_cases, sgd
+from tests.harness import assert_same_weights, by_default, compiled, reference_step, run_cases, sgd
 from tests.passes.dynamo.test_cut_at_blocks import calls_of_each_graph
 from tests.scripts import forked_torchrun
+from tests.tiers import tiered
 from yafsdp_compile.weights import exporting
 
-pytestmark = [pytest.mark.extras, pytest.mark.slow]
+pytestmark = [pytest.mark.extras, pytest.mark.long]
 diffusers = pytest.importorskip("diffusers")
 
 from diffusers.training_utils import EMAModel  # noqa: E402
@@ -40,15 +41,18 @@ def step(model, rank, number):
     return loss
 
 
-def compiles_one_of_each(checkpointed):
-    counts, _ = calls_of_each_graph(functools.partial(flux, checkpointed), step, compiled, rtol=1e-3, atol=1e-4)
+def compiles_one_of_each(checkpointed, prepare):
+    counts, _ = calls_of_each_graph(functools.partial(flux, checkpointed), step, prepare, rtol=1e-3, atol=1e-4)
     # The last block's checkpoint returns less than the others'.
     assert sorted(counts) == ([1, 1, 1, 3, 3] if checkpointed else [1, 1, 3, 4]), counts
 
 
-@pytest.mark.parametrize("checkpointed", [False, True])
-def test_flux_compiles_one_block_of_each_kind(checkpointed):
-    run_cases(2, functools.partial(compiles_one_of_each, checkpointed), timeout=400)
+@pytest.mark.parametrize(
+    ("checkpointed", "prepare"),
+    [pytest.param(False, by_default, marks=pytest.mark.inductor), pytest.param(True, compiled, marks=pytest.mark.slow)],
+)
+def test_flux_compiles_one_block_of_each_kind(checkpointed, prepare):
+    run_cases(2, functools.partial(compiles_one_of_each, checkpointed, prepare), timeout=550)
 
 
 def passes_both_ways(build, folder, file_bytes):
@@ -119,14 +123,20 @@ def averages(folder, foreach, is_sharded):
     assert_same_weights(model, reference, rtol=1e-3, atol=1e-4)
 
 
-def test_the_average_follows_and_is_saved(tmp_path):
-    cases = (False, False), (True, False), (True, True)
+@pytest.mark.parametrize(
+    "cases",
+    [
+        pytest.param([(True, False), (True, True)], id="eager"),
+        pytest.param([(False, False)], id="compiled", marks=pytest.mark.slow),
+    ],
+)
+def test_the_average_follows_and_is_saved(tmp_path, cases):
     run_cases(2, *(functools.partial(averages, tmp_path / str(case), *case) for case in cases), timeout=400)
 
 
 @pytest.mark.inductor
 @pytest.mark.timeout(700)
-@pytest.mark.parametrize("lora", [False, True])
+@pytest.mark.parametrize("lora", tiered([False, True], slow=[True]))
 def test_the_example(tmp_path, lora):
     from peft import PeftModel
 

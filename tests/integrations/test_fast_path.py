@@ -4,6 +4,7 @@ import pytest
 from torch._dynamo.utils import counters
 
 from tests.integrations.common import NO_INDUCTOR, llama, on_ranks, tokenizer, transformers
+from tests.tiers import tiered
 from yafsdp_compile.backend.compiled_unit import compiled_units
 
 pytestmark = pytest.mark.extras
@@ -54,7 +55,7 @@ def _observe(folder, name):
     return counters["stats"]["unique_graphs"], breaks, sorted(len(region.bindings) for region in compiled_units)
 
 
-@pytest.mark.parametrize("name", CASES)
+@pytest.mark.parametrize("name", tiered(CASES, slow=["SFTTrainer", "SFTTrainer, LoRA"], rest="long"))
 def test_one_graph_whose_blocks_share_their_code(tmp_path, name):
     traces = CASES[name][2]
     for graphs, breaks, calls in on_ranks(_observe, 2, str(tmp_path), name):

@@ -1,12 +1,14 @@
 """The strategies against Lightning's own DDP."""
 
+import functools
+
 import pytest
 import torch
 import torch.distributed as dist
 from torch import nn
 from torch.utils.data import DataLoader
 
-from tests.harness import WIDTH, Stack, Traffic, whole
+from tests.harness import WIDTH, Stack, Traffic, run_cases, whole
 from yafsdp_compile import explain
 from yafsdp_compile.testing import run_ranks
 
@@ -83,21 +85,27 @@ def fit(strategy, folder, task=Task, epochs=2, resume=None, **settings):
     return trainer, ({name: whole(one).detach() for name, one in model.named_parameters()}, model.validated[-1])
 
 
+def follows_ddp(folder, options=NO_INDUCTOR, **settings):
+    trainer, ours = fit(LightningStrategy(**options), folder / "ours", **settings)
+    _, ddp = fit("ddp", folder / "ddp", **settings)
+    torch.testing.assert_close(ours, ddp, rtol=0, atol=0.03 if "precision" in settings else 1e-5)
+    return trainer, ddp
+
+
+@pytest.mark.long
+def test_manual_optimization_and_precisions(tmp_path):
+    cases = {"task": Manual}, {"precision": "bf16-mixed"}, {"precision": "bf16-true"}
+    run_cases(2, *(functools.partial(follows_ddp, tmp_path / str(n), **case) for n, case in enumerate(cases)))
+
+
 def _train(folder):
-    for number, settings in enumerate(({}, {"task": Manual}, {"precision": "bf16-mixed"}, {"precision": "bf16-true"})):
-        trainer, ours = fit(LightningStrategy(**NO_INDUCTOR), folder / str(number), **settings)
-        _, ddp = fit("ddp", folder / f"ddp{number}", **settings)
-        torch.testing.assert_close(ours, ddp, rtol=0, atol=0.03 if "precision" in settings else 1e-5)
-        if not settings:
-            expected, read = (
-                ddp,
-                {one.name for region in explain(trainer.model).regions for one in region.graphs.weights},
-            )
-            assert {"body.layers.2.up.weight", "tail.2.weight"} <= read
-            (found,) = trainer.validate(trainer.model, DataLoader(DATA, 3), ckpt_path="best", verbose=False)
-            assert found["validation"] == pytest.approx(ddp[1], rel=1e-4)
-    fit(LightningStrategy(**NO_INDUCTOR), folder / "half", epochs=1)
-    return expected
+    trainer, ddp = follows_ddp(folder, options={})
+    read = {one.name for region in explain(trainer.model).regions for one in region.graphs.weights}
+    assert {"body.layers.2.up.weight", "tail.2.weight"} <= read
+    (found,) = trainer.validate(trainer.model, DataLoader(DATA, 3), ckpt_path="best", verbose=False)
+    assert found["validation"] == pytest.approx(ddp[1], rel=1e-4)
+    fit(LightningStrategy(), folder / "half", epochs=1)
+    return ddp
 
 
 def _resume(folder):
@@ -107,13 +115,16 @@ def _resume(folder):
     return fit(strategy, folder / "resumed", resume=path)[1]
 
 
+@pytest.mark.long
+@pytest.mark.inductor
 def test_the_trainer_follows_ddp_and_resumes_on_other_ranks(tmp_path):
     expected, _ = run_ranks(_train, 2, tmp_path, timeout=280)
     torch.testing.assert_close(run_ranks(_resume, 3, tmp_path)[0], expected, rtol=0, atol=1e-5)
 
 
 def _fabric(is_ours, steps, folder, resume):
-    fabric = lightning.Fabric(strategy=FabricStrategy(**NO_INDUCTOR) if is_ours else "ddp", **machine())
+    options = NO_INDUCTOR if resume else {}
+    fabric = lightning.Fabric(strategy=FabricStrategy(**options) if is_ours else "ddp", **machine())
     fabric.launch()
     torch.manual_seed(0)
     model, traffic = Stack(3), Traffic()
@@ -140,6 +151,8 @@ def _fabric_on_two(folder):
     return _fabric(False, range(4), folder, False)
 
 
+@pytest.mark.long
+@pytest.mark.inductor
 def test_fabric_follows_ddp_and_resumes_on_other_ranks(tmp_path):
     expected, _ = run_ranks(_fabric_on_two, 2, tmp_path / "state")
     torch.testing.assert_close(run_ranks(_fabric, 3, True, range(2, 4), tmp_path / "state", True)[0], expected)

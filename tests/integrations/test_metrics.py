@@ -24,6 +24,7 @@ def with_trainer(folder):
     return [log for log in trainer.state.log_history if "loss" in log][-1]
 
 
+@pytest.mark.long
 def test_the_trainer_takes_it_from_the_settings_file(tmp_path, monkeypatch):
     (file := tmp_path / "settings.yaml").write_text("monitor: true")
     monkeypatch.setenv("YAFSDP_CONFIG", str(file))
@@ -43,7 +44,7 @@ def with_accelerator():
     return logged
 
 
-@pytest.mark.slow
+@pytest.mark.long
 def test_accelerate():
     logged = on_ranks(with_accelerator, 2)[0]
     assert logged[0] == {"own": 1}
@@ -61,7 +62,7 @@ def with_lightning(folder):
     trainer.fit(Task(), torch.utils.data.DataLoader(DATA, batch_size=2))
 
 
-@pytest.mark.slow
+@pytest.mark.long
 def test_lightning(tmp_path, monkeypatch):
     pytest.importorskip("lightning")
     monkeypatch.setenv("GROUP_RANK", "0")

@@ -167,7 +167,7 @@ def _run_trl(folder, output):
     return torch._dynamo.utils.counters["stats"]["unique_graphs"] > 0
 
 
-@pytest.mark.slow
+@pytest.mark.long
 def test_trls_own_script_follows_ddp(tmp_path, monkeypatch):
     pytest.importorskip("trl")
     monkeypatch.setenv("HF_DATASETS_CACHE", str(tmp_path / "cache"))

@@ -55,6 +55,7 @@ def prompts():
     return peft.PromptTuningConfig(num_virtual_tokens=3, task_type="CAUSAL_LM")
 
 
+@pytest.mark.long
 @pytest.mark.parametrize("adapter", [lora, pytest.param(prompts, marks=pytest.mark.slow)])
 def test_an_adapter_follows_ddp_resumes_and_opens_in_peft(tmp_path, adapter):
     ddp, ours, resumed = on_ranks(_adapters, 2, tmp_path, save_llama(tmp_path / "base"), adapter)[1]

@@ -74,11 +74,6 @@ def _trainer(root):
     assert os.listdir(run) == ["checkpoint-2"]
 
 
-def _both(root):
-    for case in (_accelerator, _trainer):
-        (root / case.__name__).mkdir()
-        case(root / case.__name__)
-
-
-def test_a_save_that_stops_anywhere(tmp_path):
-    on_ranks(_both, 1, tmp_path)
+@pytest.mark.parametrize("case", [_accelerator, _trainer])
+def test_a_save_that_stops_anywhere(tmp_path, case):
+    on_ranks(case, 1, tmp_path)

@@ -1,6 +1,7 @@
 """`Trainer` against transformers' own under DDP."""
 
 import copy
+import functools
 import os
 from unittest import mock
 
@@ -10,6 +11,7 @@ import torch.distributed as dist
 from torch import nn
 from torch.distributed.device_mesh import init_device_mesh
 
+from tests.harness import run_cases
 from tests.integrations.common import (
     NO_INDUCTOR,
     SETTINGS,
@@ -142,8 +144,7 @@ def _refusals(folder):
 
 
 def test_refusals_name_the_remedy(recipe):
-    for words, message in recipe[2].items():
-        assert words in message
+    assert {words: message for words, message in recipe[2].items() if words not in message} == {}
 
 
 class LenientTagger(Tagger):
@@ -187,7 +188,6 @@ def _resume(root):
     )
 
 
-@pytest.mark.slow
 def test_resuming_on_another_number_of_ranks(tmp_path):
     on_ranks(_start, 3, tmp_path)
     assert_follows(*on_ranks(_resume, 2, tmp_path)[0])
@@ -209,50 +209,65 @@ class Factored(torch.optim.Optimizer):
                 p.sub_(p.grad.div_((state["energy"].sum() + 1e-4).sqrt()), alpha=group["lr"])
 
 
-def _variants(root):
-    factored = {"optimizer_cls_and_kwargs": (Factored, {"lr": 0.02})}
-    variants = {
-        "best": {"load_best_model_at_end": True, "greater_is_better": True, "save_total_limit": 1},
-        "unclipped": {"max_grad_norm": 0.0, "eval_on_start": True, "torch_compile": True},
-        "sgd": {"optim": "sgd"},
-        "factored": {"more": factored},
-    }
-    pairs = {}
-    for name, settings in variants.items():
-        pairs[name] = [
-            run(kind, root / name / str(n), Tagger(), **_for(kind, settings)) for n, kind in enumerate(KINDS)
-        ]
-    for n in range(2):
-        again = run(Trainer, root / f"again{n}", Tagger(1), root / f"factored/{n}/checkpoint-2", more=factored)
-        pairs[f"factored, resumed {n}"] = [again, pairs["factored"][1]]
-
-    def own_optimizer():
-        model = Tagger()
-        return {"model": model, "more": {"optimizers": (torch.optim.Adagrad(model.parameters(), eps=0.01), None)}}
-
-    pairs["own optimizer"] = [run(kind, root / f"own{n}", **own_optimizer()) for n, kind in enumerate(KINDS)]
-    pairs["model_init"] = [run(k, root / f"init{n}", None, more={"model_init": _tagger}) for n, k in enumerate(KINDS)]
-    plain, earlier = run(STOCK, root / "plain", Tagger()), set(compiled_units)
-    compiled = torch.compile(Tagger(), backend="yafsdp", options={"inductor": False})
-    pairs["compiled"] = [run(Trainer, root / "compiled", compiled, ours={}), plain]
-    assert not any(region.options.inductor for region in compiled_units if region.bindings and region not in earlier)
-    with mock.patch.dict(os.environ, ACCELERATE_DYNAMO_USE_REGIONAL_COMPILATION="true"):
-        model = Tagger()
-        pairs["regional"] = [run(Trainer, root / "regional", model), plain]
-        assert all(layer._compiled_call_impl for layer in model.layers)
-    pairs["predict"] = [_train_twice_and_predict(kind, root / f"twice{n}") for n, kind in enumerate(KINDS)]
-    return pairs
-
-
 KINDS = (Trainer, STOCK)
 
 
-def _tagger():
-    return Tagger()
+def follows(root, only_ours=(), **settings):
+    pair = (
+        run(Trainer, root / "ours", Tagger(), **settings, **dict(only_ours)),
+        run(STOCK, root / "ddp", Tagger(), **settings),
+    )
+    assert_follows(*pair)
+    return pair
 
 
-def _for(kind, settings):
-    return {key: value for key, value in settings.items() if kind is Trainer or key != "torch_compile"}
+def the_best_model_is_loaded(root):
+    ours, _ = follows(root, load_best_model_at_end=True, greater_is_better=True, save_total_limit=1)
+    torch.testing.assert_close(stored(root / "ours/checkpoint-2"), ours[1])
+
+
+def unclipped(root):
+    follows(root, {"torch_compile": True}, max_grad_norm=0.0, eval_on_start=True)
+
+
+def sgd(root):
+    follows(root, optim="sgd")
+
+
+def a_factored_optimizer_resumes(root):
+    factored = {"optimizer_cls_and_kwargs": (Factored, {"lr": 0.02})}
+    _, ddp = follows(root, more=factored)
+    for name in ("ours", "ddp"):
+        assert_follows(
+            run(Trainer, root / f"{name}-again", Tagger(1), root / name / "checkpoint-2", more=factored), ddp
+        )
+
+
+def own_optimizer(root):
+    def own():
+        model = Tagger()
+        return {"model": model, "more": {"optimizers": (torch.optim.Adagrad(model.parameters(), eps=0.01), None)}}
+
+    assert_follows(*(run(kind, root / str(n), **own()) for n, kind in enumerate(KINDS)))
+
+
+def model_init(root):
+    more = {"model_init": lambda: Tagger()}
+    assert_follows(*(run(kind, root / str(n), None, more=more) for n, kind in enumerate(KINDS)))
+
+
+def compiled_by_the_user(root):
+    plain, earlier = run(STOCK, root / "plain", Tagger()), set(compiled_units)
+    compiled = torch.compile(Tagger(), backend="yafsdp", options={"inductor": False})
+    assert_follows(run(Trainer, root / "compiled", compiled, ours={}), plain)
+    assert not any(region.options.inductor for region in compiled_units if region.bindings and region not in earlier)
+    with mock.patch.dict(os.environ, ACCELERATE_DYNAMO_USE_REGIONAL_COMPILATION="true"):
+        assert_follows(run(Trainer, root / "regional", model := Tagger()), plain)
+        assert all(layer._compiled_call_impl for layer in model.layers)
+
+
+def trains_twice_and_predicts(root):
+    assert_follows(*(_train_twice_and_predict(kind, root / str(n)) for n, kind in enumerate(KINDS)))
 
 
 def _train_twice_and_predict(kind, folder):
@@ -266,16 +281,19 @@ def _train_twice_and_predict(kind, folder):
     return {**curve(trainer.state.log_history), ("before", 9): before}, {**whole(trainer.model), "scores": scores}
 
 
-@pytest.mark.slow
+@pytest.mark.long
 def test_other_settings_follow_ddp(tmp_path):
-    pairs = on_ranks(_variants, 2, tmp_path)[1]
-    for name, (ours, theirs) in pairs.items():
-        try:
-            assert_follows(ours, theirs)
-        except AssertionError as error:
-            raise AssertionError(f"{name}: {ours[0]} against {theirs[0]}") from error
-    best = pairs["best"][0][1]
-    torch.testing.assert_close(stored(tmp_path / "best/0/checkpoint-2"), best)
+    cases = [
+        the_best_model_is_loaded,
+        unclipped,
+        sgd,
+        a_factored_optimizer_resumes,
+        own_optimizer,
+        model_init,
+        compiled_by_the_user,
+        trains_twice_and_predicts,
+    ]
+    run_cases(2, *(functools.partial(case, tmp_path / case.__name__) for case in cases), timeout=400)
 
 
 def _precisions(root):
@@ -305,7 +323,7 @@ def _from_meta(root):
     return run(Trainer, root / "ours", model), run(STOCK, root / "ddp", llama())
 
 
-@pytest.mark.slow
+@pytest.mark.long
 def test_a_model_from_the_meta_device(tmp_path):
     llama().save_pretrained(tmp_path / "start")
     assert_follows(*on_ranks(_from_meta, 2, tmp_path)[0])
@@ -345,7 +363,7 @@ def _through_inductor(root):
     return runs
 
 
-@pytest.mark.slow
+@pytest.mark.long
 @pytest.mark.inductor
 def test_through_inductor(tmp_path):
     assert_follows(*on_ranks(_through_inductor, 2, tmp_path, timeout=550)[0])
@@ -363,7 +381,6 @@ def _alone(root):
     return results
 
 
-@pytest.mark.slow
 def test_a_single_process(tmp_path):
     stock, ours, resumed = on_ranks(_alone, 1, tmp_path)[0]
     assert_follows(ours, stock)

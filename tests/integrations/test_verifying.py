@@ -43,7 +43,7 @@ def _sft(root):
     with counted() as check:
         ours = recipes.follow(recipe, root / "ours", {}, verify=True)
     assert check.call_count == 1
-    recipes.assert_same({"SFT": ours}, {"SFT": recipes.follow(recipe, root / "ddp")})
+    recipes.assert_same(ours, recipes.follow(recipe, root / "ddp"))
 
     (file := root / f"{torch.distributed.get_rank()}.yaml").write_text("verify: true")
     with mock.patch.dict(os.environ, YAFSDP_CONFIG=str(file)), pytest.raises(**CAUGHT):
@@ -56,6 +56,10 @@ def test_a_trainer_logs_the_same_and_finds_a_fault(tmp_path):
     on_ranks(_sft, 2, tmp_path)
 
 
+def _stock_dpo(root):
+    return recipes.follow(recipes.OTHERS["DPO"], root)
+
+
 def _dpo_in_a_context_group(root):
     return recipes.follow(recipes.OTHERS["DPO"], root, {"context_ranks": 2}, verify=True)
 
@@ -63,7 +67,7 @@ def _dpo_in_a_context_group(root):
 @pytest.mark.slow
 def test_with_a_reference_model_and_context_ranks(tmp_path):
     ours = on_ranks(_dpo_in_a_context_group, 2, tmp_path / "ours")[1]
-    recipes.assert_same({"DPO": ours}, on_ranks(recipes.follow_all, 1, "OTHERS", ["DPO"], tmp_path)[0])
+    recipes.assert_same(ours, on_ranks(_stock_dpo, 1, tmp_path / "ddp")[0])
 
 
 def _grpo(root, base):

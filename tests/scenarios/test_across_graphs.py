@@ -91,6 +91,7 @@ def one_shard_changes_after_its_prefetch_by_surprise():
         model(batch(0, 0))
 
 
+@pytest.mark.long
 @pytest.mark.parametrize("ranks", [2, pytest.param(3, marks=pytest.mark.slow)])
 def test_other_paths(ranks):
     run_cases(ranks, one_rank_skips_a_block, all_ranks_change_their_path_alike)

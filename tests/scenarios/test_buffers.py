@@ -3,6 +3,7 @@
 import copy
 import functools
 
+import pytest
 import torch
 import torch.distributed as dist
 from torch import nn
@@ -109,5 +110,6 @@ def constants_cost_nothing():
     assert not sent
 
 
+@pytest.mark.long
 def test_buffers():
     run_cases(2, written_buffers, counts_stay_each_ranks_own, constants_cost_nothing)

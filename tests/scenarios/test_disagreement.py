@@ -13,6 +13,7 @@ from torch import nn
 
 import yafsdp_compile as yafsdp
 from tests.harness import Stack, assert_matches, batch, compiled, plain_step, run_cases
+from yafsdp_compile.collectives import transport
 from yafsdp_compile.distributed import watchdog
 from yafsdp_compile.testing import RankFailure, run_ranks
 
@@ -135,7 +136,7 @@ def dies(where):
     if dist.get_rank() == 1:
         if where == "between steps":
             os._exit(1)
-        yafsdp.runtime.transport.Direct.start = lambda self: os._exit(1)
+        transport.Direct.start = lambda self: os._exit(1)
     plain_step(model, dist.get_rank(), 1)
 
 

@@ -5,6 +5,7 @@ Hypothesis draws the cases from fixed seeds. A failure prints its case, which ca
 
 import contextlib
 import copy
+import functools
 from dataclasses import dataclass, replace
 
 import pytest
@@ -16,9 +17,17 @@ from torch import nn
 from torch.utils.checkpoint import checkpoint
 
 import yafsdp_compile as yafsdp
-from tests.harness import TIGHT, assert_same_gradients, assert_same_weights, least_budget, make_hostile, whole
+from tests.harness import (
+    TIGHT,
+    assert_same_gradients,
+    assert_same_weights,
+    least_budget,
+    make_hostile,
+    run_cases,
+    whole,
+)
+from tests.tiers import tiered
 from yafsdp_compile.passes import default_passes, schedule
-from yafsdp_compile.testing import run_ranks
 
 VOCABULARY = 11
 TOLERANCE = {"rtol": 1e-4, "atol": 1e-5}
@@ -322,13 +331,8 @@ def matches_one_process(case):
     assert_same_weights(model, reference, **TOLERANCE)
 
 
-def all_match_one_process(cases):
-    for case in cases:
-        torch.compiler.reset()
-        try:
-            matches_one_process(case)
-        except Exception as error:
-            raise AssertionError(f"This case failed: {case}") from error
+def all_match_one_process(ranks, cases):
+    run_cases(ranks, *(functools.partial(matches_one_process, case) for case in cases), timeout=550)
 
 
 def generate(number, count):
@@ -359,19 +363,18 @@ DIVIDED = Case(
 )
 
 
+@pytest.mark.long
 def test_a_few_cases():
-    run_ranks(all_match_one_process, 2, [UNEQUAL_BLOCKS, DIVIDED, *generate(0, 3)], timeout=300)
+    all_match_one_process(2, [UNEQUAL_BLOCKS, DIVIDED, *generate(0, 3)])
 
 
-@pytest.mark.slow
-@pytest.mark.parametrize(("number", "ranks"), [(1, 2), (2, 3), (3, 2), (4, 3)])
+@pytest.mark.parametrize(("number", "ranks"), tiered([(1, 2), (2, 3), (3, 2), (4, 3)], slow=[(2, 3)]))
 def test_many_cases(number, ranks):
-    run_ranks(all_match_one_process, ranks, generate(number, 10), timeout=550)
+    all_match_one_process(ranks, generate(number, 10))
 
 
-@pytest.mark.slow
 @pytest.mark.inductor
-@pytest.mark.parametrize("number", range(8))
+@pytest.mark.parametrize("number", tiered(range(8), slow=[2]))
 def test_cases_through_inductor(number):
     """One graph in little memory, since Inductor can move a read only within a graph, and only reuse makes it wrong."""
     case = generate(5, 8)[number]
@@ -388,4 +391,4 @@ def test_cases_through_inductor(number):
         inductor=True,
         context=number % 4 > 1,
     )
-    run_ranks(all_match_one_process, 2, [case], timeout=550)
+    all_match_one_process(2, [case])

@@ -288,6 +288,7 @@ GROUPS = {
 }
 
 
+@pytest.mark.long
 @pytest.mark.parametrize("group", GROUPS)
 def test_habit(group):
     run_cases(2, *GROUPS[group])

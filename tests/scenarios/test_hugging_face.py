@@ -139,6 +139,7 @@ def test_llava():
     run_cases(2, images_come_and_go, setup=start_collectives_on_time, timeout=400)
 
 
+@pytest.mark.long
 def test_changing_the_model(tmp_path):
     run_cases(
         2, resizing_the_vocabulary, functools.partial(loading_an_adapter_by_assignment, tmp_path), trainable_tokens

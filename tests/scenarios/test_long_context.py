@@ -10,6 +10,7 @@ from torch.distributed.device_mesh import init_device_mesh
 
 import yafsdp_compile
 from tests.harness import assert_matches, assert_same_weights, compiled, new_mesh, run_cases
+from tests.tiers import tiered
 from yafsdp_compile.llama import Llama, LlamaShape
 
 pytestmark = pytest.mark.extras
@@ -106,22 +107,22 @@ def with_lora(model):
     return peft.get_peft_model(model, config)
 
 
-@pytest.mark.parametrize("form", ["plain", "packed", "left", "right"])
-def test_each_kind_of_batch(form):
-    run_cases(2, case("llama", form))
+# The tests after these have Llama with packed rows.
+ON_TWO = [("llama", "plain"), ("mistral", "left"), ("gemma3_text", "packed"), ("gpt2", "right"), ("mixtral", "right")]
+MORE = [("phi3", "right"), *((kind, "packed") for kind in ("qwen3", "gpt_neox", "deepseek_v3", "qwen3_moe"))]
 
 
-@pytest.mark.parametrize("kind", [kind for kind in KINDS if kind != "llama"])
-def test_architectures_on_two_ranks(kind):
-    run_cases(2, case(kind, "right" if kind in ("mixtral", "phi3") else "packed"))
+@pytest.mark.parametrize(("kind", "form"), tiered(ON_TWO + MORE, long=ON_TWO, rest="slow"))
+def test_architectures_and_kinds_of_batch(kind, form):
+    run_cases(2, case(kind, form))
 
 
-@pytest.mark.parametrize(
-    ("kind", "form"),
-    [("llama", "packed"), ("mistral", "left"), ("qwen3", "plain"), ("gemma3_text", "packed"), ("gpt2", "right")],
-)
+ON_FOUR = [("qwen3", "plain"), ("mistral", "left"), ("gemma3_text", "packed")]
+
+
+@pytest.mark.parametrize(("kind", "form"), tiered(ON_FOUR, long=ON_FOUR[:1], rest="slow"))
 def test_architectures_on_four_ranks(kind, form):
-    """They have fewer key heads than ranks, query heads that do not divide, and fewer of those than ranks."""
+    """They have query heads that do not divide, fewer key heads than ranks, and fewer query heads than ranks."""
     run_cases(4, case(kind, form, 4))
 
 
@@ -137,19 +138,23 @@ def any_length_compiles_once(layers, **settings):
     assert graphs["unique_graphs"] - before == 2
 
 
+@pytest.mark.long
 def test_lengths_that_change():
+    run_cases(2, functools.partial(any_length_compiles_once, 3))
+
+
+@pytest.mark.slow
+def test_lengths_that_change_with_one_head():
     one_head = {"num_attention_heads": 1, "num_key_value_heads": 1}
-    run_cases(
-        2,
-        functools.partial(any_length_compiles_once, 3),
-        functools.partial(any_length_compiles_once, 1, config=one_head),
-    )
+    run_cases(2, functools.partial(any_length_compiles_once, 1, config=one_head))
 
 
+@pytest.mark.long
 def test_a_cache_of_keys():
     run_cases(2, case("mistral", "right", config={"use_cache": True}))
 
 
+@pytest.mark.long
 @pytest.mark.parametrize(
     "settings",
     [
@@ -187,6 +192,7 @@ def at_the_least_memory():
     assert (graphs.backward.code.count("all_to_all.default") > 4) == (dist.get_rank() < 2)
 
 
+@pytest.mark.long
 def test_groups_that_plan_apart():
     run_cases(4, at_the_least_memory)
 
@@ -210,14 +216,17 @@ def under_autocast_with_evaluation_and_an_export(folder):
     assert_same_weights(model, type(build("llama")).from_pretrained(folder), rtol=0, atol=0)
 
 
+@pytest.mark.long
 def test_autocast_evaluation_and_an_export(tmp_path):
     run_cases(2, functools.partial(under_autocast_with_evaluation_and_an_export, tmp_path))
 
 
+@pytest.mark.long
 def test_two_groups_on_a_hybrid_mesh():
     run_cases(4, case("llama", mesh=(2, 2), micro=2), case("llama", ranks=4, mesh=(2, 2)))
 
 
+@pytest.mark.long
 def test_explain_divides_a_mixture_of_experts():
     model, given = build("mixtral", output_router_logits=False), batch(0, 12, "plain")
     alone, shared = (
@@ -230,11 +239,12 @@ def test_explain_divides_a_mixture_of_experts():
     assert rows == [[48, 48], [12, 12]]
 
 
+@pytest.mark.long
 def test_with_experts_on_their_own_ranks():
     run_cases(2, case("qwen3_moe", shard={"expert_ranks": 2}))
 
 
-@pytest.mark.slow
+@pytest.mark.sweep
 @pytest.mark.inductor
 def test_through_inductor():
     run_cases(2, functools.partial(any_length_compiles_once, 3, inductor=True), timeout=400)

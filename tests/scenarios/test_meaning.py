@@ -123,7 +123,8 @@ recipes = st.builds(
 )
 
 
-@pytest.mark.parametrize("examples", [4, pytest.param(60, marks=pytest.mark.slow)])
+@pytest.mark.long
+@pytest.mark.parametrize("examples", [4, pytest.param(60, marks=pytest.mark.sweep)])
 def test_generated_models(examples):
     """Each example has its own ranks, so hypothesis can shrink a failure."""
 

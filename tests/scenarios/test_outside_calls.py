@@ -143,6 +143,7 @@ def indices_of_each_rank():
         gradient[rows] = 0
 
 
+@pytest.mark.long
 def test_shards_outside_a_call():
     run_cases(
         2,

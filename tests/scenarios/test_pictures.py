@@ -61,7 +61,12 @@ def test_after_a_model_with_context_ranks():
     run_cases(2, after_a_model_with_context_ranks, timeout=400)
 
 
-@pytest.mark.slow
-@pytest.mark.parametrize(("kind", "setting"), [("qwen3_vl", "context_ranks"), ("qwen3_vl_moe", "expert_ranks")])
+@pytest.mark.parametrize(
+    ("kind", "setting"),
+    [
+        pytest.param("qwen3_vl", "context_ranks", marks=pytest.mark.slow),
+        pytest.param("qwen3_vl_moe", "expert_ranks", marks=pytest.mark.sweep),
+    ],
+)
 def test_with_divided_tokens_or_experts(kind, setting):
     run_cases(2, functools.partial(matches, kind, **{setting: 2}), setup=start_collectives_on_time, timeout=400)

@@ -12,6 +12,7 @@ import yafsdp_compile as yafsdp
 from benchmarks.architectures import deviations
 from tests.harness import assert_same_weights, make_hostile, reference_step, sgd, start_collectives_on_time, whole
 from tests.scripts import DISTILGPT2, require_distilgpt2, torchrun
+from tests.tiers import tiered
 from yafsdp_compile.llama import Llama, LlamaShape
 from yafsdp_compile.testing import run_ranks
 
@@ -88,13 +89,13 @@ def assert_same_training(file, expected):
         assert not {key: off for key, off in deviations(actual[kind], expected[kind]).items() if off > tolerance}
 
 
-# The tests below run both of Hugging Face's models on two ranks.
+@pytest.mark.long
 @pytest.mark.parametrize(
     ("name", "ranks"),
     [
         pytest.param("tied-llama", 3, marks=pytest.mark.extras),
         pytest.param("demo", 4, marks=pytest.mark.slow),
-        pytest.param("distilgpt2", 3, marks=[pytest.mark.extras, pytest.mark.slow]),
+        pytest.param("distilgpt2", 3, marks=[pytest.mark.extras, pytest.mark.sweep]),
     ],
 )
 def test_matches_one_process(name, ranks, tmp_path):
@@ -111,7 +112,7 @@ import torch.distributed as dist
 from transformers import AutoModelForCausalLM
 
 dist.init_process_group("gloo")
-model = torch.compile(AutoModelForCausalLM.from_pretrained("{DISTILGPT2}"), backend="yafsdp")
+model = torch.compile(AutoModelForCausalLM.from_pretrained(sys.argv[3]), backend="yafsdp")
 optimizer = torch.optim.SGD(model.parameters(), lr={LEARNING_RATE}, momentum=0.5)
 losses = []
 for x in torch.load(sys.argv[1])[:, dist.get_rank() :: 2].contiguous():
@@ -132,15 +133,16 @@ dist.destroy_process_group()
 """
 
 
-@pytest.mark.slow
 @pytest.mark.extras
 @pytest.mark.inductor
-def test_the_one_liner_needs_no_import(tmp_path):
-    expected = one_process("distilgpt2")
-    script, batches, result = (tmp_path / name for name in ("train.py", "batches", "result"))
+@pytest.mark.parametrize("name", tiered(["tied-llama", "distilgpt2"], long=["tied-llama"]))
+def test_the_one_liner_needs_no_import(name, tmp_path):
+    expected = one_process(name)
+    script, batches, result, model = (tmp_path / file for file in ("train.py", "batches", "result", "model"))
+    build(name).save_pretrained(model)
     script.write_text(ONE_LINER)
     torch.save(BATCHES, batches)
-    torchrun(script, batches, result)
+    torchrun(script, batches, result, model)
     assert_same_training(result, expected)
 
 
@@ -183,6 +185,7 @@ def generation_ends_unevenly(in_place):
     torch.testing.assert_close(language_step(model, rank, 0), reference_step(reference, language_step, 0))
 
 
+@pytest.mark.long
 @pytest.mark.extras
 @pytest.mark.parametrize("in_place", [False, pytest.param(True, marks=pytest.mark.slow)])
 def test_generation_ends_unevenly(in_place):

@@ -273,6 +273,7 @@ def follow(number, advice):
     REMEDIES[number]()
 
 
+@pytest.mark.long
 def test_remedies():
     cases = (functools.partial(follow, number, remedy.advice) for number, remedy in enumerate(REMEDIES))
     run_cases(2, *cases, setup=start_collectives_on_time, timeout=300)

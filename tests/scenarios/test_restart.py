@@ -11,12 +11,13 @@ import torch
 from torch.distributed.checkpoint.format_utils import dcp_to_torch_save
 
 from benchmarks import network
+from tests.benchmarks.test_network import needs_namespaces
 
-pytestmark = pytest.mark.slow
+pytestmark = [pytest.mark.long, needs_namespaces]
 
 ROOT = Path(__file__).parents[2]
 
-# Runs the example. Rank 3 is killed once, in the backward of step 6, with a reduce in flight.
+# Runs the example. The last rank is killed once, in the backward of step 6, with a reduce in flight.
 DYING = """
 import os, runpy, signal, sys
 from torch.optim.optimizer import register_optimizer_step_post_hook
@@ -33,7 +34,7 @@ def start_and_die(*args):
         os.kill(os.getpid(), signal.SIGKILL)
     return started
 
-if os.environ["RANK"] == "3" and not os.path.exists(marker):
+if int(os.environ["RANK"]) == int(os.environ["WORLD_SIZE"]) - 1 and not os.path.exists(marker):
     BoundReduce.start = start_and_die
 runpy.run_path(sys.argv[0], run_name="__main__")
 """
@@ -57,7 +58,7 @@ def hosts():
         pytest.skip(str(error))
 
 
-def run_job(hosts, log, program, ranks_per_host=2, restarts=0, port=29400):
+def run_job(hosts, log, program, ranks_per_host, restarts=0, port=29400):
     """Returns each host's exit code, and the output of all."""
     env = {**os.environ, "OMP_NUM_THREADS": "1", "CUDA_VISIBLE_DEVICES": "", "TORCH_DISABLE_SHARE_RDZV_TCP_STORE": "1"}
     with open(log, "a") as file:
@@ -87,9 +88,10 @@ def final_state(folder):
     return state["model"], state["optimizer"]["state"]
 
 
-def test_a_killed_rank_is_restarted_and_ends_with_the_same_weights(hosts, tmp_path):
+@pytest.mark.parametrize("ranks_per_host", [1, pytest.param(2, marks=pytest.mark.sweep)])
+def test_a_killed_rank_is_restarted_and_ends_with_the_same_weights(hosts, tmp_path, ranks_per_host):
     example = [ROOT / "examples" / "resumable.py", "--steps=8", "--save-every=4", "--no-inductor"]
-    codes, unbroken = run_job(hosts, tmp_path / "unbroken.log", [*example, tmp_path / "unbroken"])
+    codes, unbroken = run_job(hosts, tmp_path / "unbroken.log", [*example, tmp_path / "unbroken"], ranks_per_host)
     assert codes == [0, 0], unbroken
 
     (tmp_path / "dying.py").write_text(DYING)
@@ -97,7 +99,7 @@ def test_a_killed_rank_is_restarted_and_ends_with_the_same_weights(hosts, tmp_pa
     (tmp_path / "broken" / "step-8").mkdir(parents=True)
     (tmp_path / "broken" / "step-8" / "__0_0.distcp").write_bytes(b"cut short")
     program = [tmp_path / "dying.py", tmp_path / "died", *example, tmp_path / "broken"]
-    codes, broken = run_job(hosts, tmp_path / "broken.log", program, restarts=2, port=29401)
+    codes, broken = run_job(hosts, tmp_path / "broken.log", program, ranks_per_host, restarts=2, port=29401)
     assert codes == [0, 0], broken
 
     assert "resumed after step 4" in broken

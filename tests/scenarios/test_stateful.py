@@ -191,6 +191,7 @@ class User(RuleBasedStateMachine):
         self.order("freeze", layer, trains)
 
 
+@pytest.mark.long
 @pytest.mark.timeout(120 + 30 * EXAMPLES)
 def test_any_sequence_of_actions_matches_one_process():
     ours, theirs = zip(*(multiprocessing.Pipe() for _ in range(RANKS)))

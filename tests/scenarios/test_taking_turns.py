@@ -247,6 +247,7 @@ GROUPS = {
 }
 
 
+@pytest.mark.long
 @pytest.mark.parametrize("group", GROUPS)
 def test_matches_one_process(group):
     run_cases(2, *GROUPS[group], setup=start_collectives_on_time)

@@ -187,44 +187,62 @@ def sequence_parallel_matches(folder):
     check(sequence_parallel, wide_head, paired_step, folder=folder)
 
 
-@pytest.mark.parametrize(
-    "case",
-    [
-        hybrid_matches,
-        pytest.param(secondary_matches, marks=pytest.mark.slow),
-        sequence_parallel_matches,
-        pytest.param(tensor_parallel_matches, marks=pytest.mark.slow),
+@pytest.mark.long
+def test_matches_clips_saves_and_resumes(tmp_path):
+    cases = hybrid_matches, secondary_matches, sequence_parallel_matches, tensor_parallel_matches
+    run_cases(4, *(functools.partial(case, tmp_path / case.__name__) for case in cases), timeout=400)
+
+
+def on_other_ranks(model):
+    return shard(model, mesh=DeviceMesh("cpu", [[0, 2], [1, 3]]))
+
+
+def only_replicas(model):
+    return shard(model, mesh=mesh_of(replicate=4, shard=1))
+
+
+def only_split(model):
+    """The one-liner finds the mesh by itself."""
+    return split_blocks(model, mesh_of(dp=2, tp=2)["tp"])
+
+
+def split_with_whole_secondary_shards(model):
+    return shard(only_split(model), secondary_ranks=1)
+
+
+by_collectives = functools.partial(compiled, options={"transport": "collective"})
+accumulating_in_pairs = functools.partial(accumulating_step, pairs=True)
+# The arguments of `check`.
+VARIANTS = {
+    "hybrid": [
+        (hybrid, odd_stack, accumulating_step),
+        (hybrid, odd_stack, accumulating_step, blockwise),
+        (hybrid, odd_stack, plain_step, by_collectives),
+        (only_replicas,),
+        (on_other_ranks, odd_stack, plain_step, eager),
     ],
-)
-def test_matches_clips_saves_and_resumes(case, tmp_path):
-    run_ranks(case, 4, tmp_path)
+    "secondary": [
+        (secondary, odd_stack, accumulating_step),
+        (secondary, Stack, accumulating_step, blockwise),
+        (secondary, odd_stack, plain_step, by_collectives),
+        (functools.partial(shard, secondary_ranks=1),),
+        (functools.partial(hybrid, secondary_ranks=1), odd_stack, plain_step, blockwise),
+    ],
+    "tensor parallel": [
+        (sequence_parallel, wide_head, accumulating_in_pairs),
+        (tensor_parallel, functools.partial(Stack, block=EvenBlock), accumulating_in_pairs, blockwise),
+        (functools.partial(tensor_parallel, replicate=2, dp=1, pair=2), even_stack, paired_step, eager),
+        (functools.partial(tensor_parallel, replicate=1, dp=2, couple=2), even_stack, paired_step, eager),
+        (split_with_whole_secondary_shards, even_stack, paired_step),
+        (only_split, even_stack, paired_step),
+    ],
+}
 
 
-def more_hybrid():
-    check(hybrid, step=accumulating_step)
-    check(hybrid, step=accumulating_step, prepare=blockwise)
-    check(hybrid, prepare=functools.partial(compiled, options={"transport": "collective"}))
-    check(lambda model: shard(model, mesh=mesh_of(replicate=4, shard=1)))
-    check(lambda model: shard(model, mesh=DeviceMesh("cpu", [[0, 2], [1, 3]])), prepare=eager)
-
-
-def more_secondary():
-    check(secondary, step=accumulating_step)
-    check(secondary, Stack, accumulating_step, blockwise)
-    check(secondary, prepare=functools.partial(compiled, options={"transport": "collective"}))
-    check(lambda model: shard(model, secondary_ranks=1))
-    check(lambda model: hybrid(model, secondary_ranks=1), prepare=blockwise)
-
-
-def more_tensor_parallel():
-    accumulating = functools.partial(accumulating_step, pairs=True)
-    check(sequence_parallel, wide_head, accumulating)
-    check(tensor_parallel, lambda: Stack(block=EvenBlock), accumulating, blockwise)
-    check(functools.partial(tensor_parallel, replicate=2, dp=1, pair=2), even_stack, paired_step, eager)
-    check(functools.partial(tensor_parallel, replicate=1, dp=2, couple=2), even_stack, paired_step, eager)
-    check(lambda m: shard(split_blocks(m, mesh_of(dp=2, tp=2)["tp"]), secondary_ranks=1), even_stack, paired_step)
-    # The one-liner finds the mesh by itself.
-    check(lambda model: split_blocks(model, mesh_of(dp=2, tp=2)["tp"]), even_stack, paired_step)
+@pytest.mark.slow
+@pytest.mark.parametrize("name", VARIANTS)
+def test_variants_match(name):
+    run_cases(4, *(functools.partial(check, *arguments) for arguments in VARIANTS[name]), timeout=300)
 
 
 def another_forward_in_between():
@@ -257,22 +275,8 @@ def evaluates_unsharded():
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize(
-    "case", [more_hybrid, more_secondary, more_tensor_parallel, another_forward_in_between, evaluates_unsharded]
-)
-def test_variants_match(case):
-    run_ranks(case, 4, timeout=300)
-
-
-def through_inductor(split, build, step):
-    check(split, build, step, functools.partial(compiled, inductor=True))
-
-
-@pytest.mark.slow
-@pytest.mark.inductor
-@pytest.mark.parametrize("case", [(hybrid, Stack, plain_step), (sequence_parallel, wide_head, paired_step)])
-def test_inductor_matches(case):
-    run_ranks(through_inductor, 4, *case, timeout=500)
+def test_other_calls_between_steps():
+    run_cases(4, another_forward_in_between, evaluates_unsharded, timeout=300)
 
 
 def all_reduce_overlaps(prepare, depth):
@@ -326,10 +330,9 @@ def backward_stays_in_the_secondary_group():
                 optimizer.step()
 
 
-@pytest.mark.slow
-@pytest.mark.parametrize("case", [all_reduces_overlap, backward_stays_in_the_secondary_group])
-def test_traffic(case):
-    run_ranks(case, 4)
+@pytest.mark.long
+def test_traffic():
+    run_cases(4, all_reduces_overlap, backward_stays_in_the_secondary_group)
 
 
 def bad_meshes():
@@ -379,7 +382,6 @@ def buffers_under_tensor_parallelism():
     return tensor_parallel(model).slopes.item()
 
 
-@pytest.mark.slow
 def test_tensor_parallel_ranks_keep_their_own_buffers():
     assert run_ranks(buffers_under_tensor_parallelism, 4) == [0, 1, 0, 1]
 
