@@ -162,8 +162,9 @@ def _choices(error):
     plain = str, int, type, torch.dtype, FunctionType, functools.partial
     for frame, _ in traceback.walk_tb(error.__traceback__):
         if Path(frame.f_code.co_filename).name.startswith("test_"):
-            values = (f"{key}={_name(one)[:100]}" for key, one in frame.f_locals.items() if isinstance(one, plain))
-            yield f"In {frame.f_code.co_name}: {', '.join(values)}"
+            values = [f"{key}={_name(one)[:100]}" for key, one in frame.f_locals.items() if isinstance(one, plain)]
+            if values:
+                yield f"In {frame.f_code.co_name}: {', '.join(values)}"
 
 
 def _failed_case(progress, ranks):

@@ -50,7 +50,7 @@ from yafsdp_compile.passes import default_passes
 
 pytestmark = pytest.mark.long
 # `make gpu-check` leaves out slow tests, and only emulation makes these slow.
-TWO_OR_FOUR = [2, pytest.param(4, marks=[] if torch.cuda.is_available() else pytest.mark.slow)]
+ONE, FOUR = (pytest.param(ranks, marks=[] if torch.cuda.is_available() else pytest.mark.slow) for ranks in (1, 4))
 
 
 def on_gpus(*cases, ranks=2):
@@ -188,7 +188,7 @@ def a_model_on_the_cpu_moves_to_the_ranks_device():
         torch.testing.assert_close(model(x), reference(x))
 
 
-@pytest.mark.parametrize("ranks", [1, 2])
+@pytest.mark.parametrize("ranks", [ONE, 2])
 def test_runtime(ranks):
     cases = [
         a_model_on_the_cpu_moves_to_the_ranks_device,
@@ -335,7 +335,7 @@ def other_cuts_and_divided_experts():
 
 
 @pytest.mark.inductor
-@pytest.mark.parametrize("ranks", TWO_OR_FOUR)
+@pytest.mark.parametrize("ranks", [2, FOUR])
 def test_layouts(ranks):
     on_gpus(other_cuts_and_divided_experts, ranks=ranks)
 
@@ -359,7 +359,7 @@ def a_divided_sequence():
         torch.optim.SGD(model.parameters()).step()
 
 
-@pytest.mark.parametrize("ranks", TWO_OR_FOUR)
+@pytest.mark.parametrize("ranks", [2, FOUR])
 def test_context_ranks(ranks):
     on_gpus(a_divided_sequence, ranks=ranks)
 

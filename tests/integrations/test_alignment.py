@@ -170,7 +170,7 @@ def test_grpo_follows_ddp(tmp_path, name):
 
 def follows_ddp_by_default(root, base, build, kinds, **settings):
     settings |= {"eval_strategy": "no", "gradient_accumulation_steps": 1, "adapter": lora}
-    with mock.patch.dict(NO_INDUCTOR, clear=True):
+    with mock.patch.dict(NO_INDUCTOR, compile_kwargs={}):
         ddp, found = (finish(build(kind, root / kind.__module__, base, **settings)) for kind in kinds)
     assert any(unit.bindings and unit.options.inductor for unit in compiled_units)
     assert ddp[0]["grad_norm", 1] > 0

@@ -101,7 +101,10 @@ def is_known(func: Any, args: Sequence[Any], kwargs: dict[str, Any], leaves: Seq
         return False
     if kind is Kind.NORM:
         return 0 < given.get("ord", 2) < math.inf or (given["ord"] == math.inf and all(map(_is_even, tensors)))
-    return kind is Kind.SUM or _is_even(tensors[0])
+    if kind is Kind.SUM:
+        # torch 2.13 adds up the ranks' terms of norms as if they were terms of sums.
+        return all(type(one) is Partial for one in getattr(tensors[0], "placements", ()) if one.is_partial())
+    return _is_even(tensors[0])
 
 
 def is_linear_in(func: Any, operands: Sequence[Tensor]) -> bool:
