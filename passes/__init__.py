@@ -2,9 +2,11 @@
 
 from yafsdp_compile.passes import ops
 from yafsdp_compile.passes.dynamo.capture_weights import capture_weights
+from yafsdp_compile.passes.dynamo.cast_grouped_products import cast_grouped_products
 from yafsdp_compile.passes.dynamo.chunk_loss import chunk_loss
 from yafsdp_compile.passes.dynamo.cut_at_blocks import cut_at_blocks
 from yafsdp_compile.passes.dynamo.expect_gradients import expect_gradients
+from yafsdp_compile.passes.dynamo.fuse_attention import fuse_attention
 from yafsdp_compile.passes.dynamo.group_heads import group_heads
 from yafsdp_compile.passes.dynamo.simplify_masks import drop_plain_masks, replace_masks, share_sequences
 from yafsdp_compile.passes.dynamo.split_tokens import split_tokens
@@ -30,11 +32,13 @@ __all__ = [
     "allow_recomputing",
     "apply_plan",
     "capture_weights",
+    "cast_grouped_products",
     "chunk_loss",
     "cut_at_blocks",
     "default_passes",
     "drop_plain_masks",
     "expect_gradients",
+    "fuse_attention",
     "gather_casts",
     "group_heads",
     "localize_reads",

@@ -7,6 +7,9 @@ The same may also be said in sequences, as variable-length flash attention takes
 each with the tokens that it keeps first. Sequence i has the queries from `edges[0, i]` to `edges[0, i + 1]`, and its
 keys are likewise in `edges[1]`. The `extent` is on the host: the number of sequences, and a bound on their length. The
 `window` is how many keys a query sees before and after its own place, or -1 for all. `kernel` names the user's own.
+
+With ranges, a score may become `cap * tanh(score / cap)`, and each head's softmax may have one more term, the
+exponential of its entry in `sinks`. If the call `is_flat`, all scores count as zero, but keep their derivatives.
 """
 
 from __future__ import annotations
@@ -15,27 +18,29 @@ from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 import torch
+import torch.nn.functional as F
 from torch import Tensor
 
 from yafsdp_compile.passes.loss_ops import wide
 from yafsdp_compile.passes.ops import composite, define, library
 
 # What `attend` may be told besides.
-EXTRAS = "Tensor? cache=None, Tensor? edges=None, Tensor? extent=None, int[] window=[], str kernel=''"
-EXTRA_NAMES = "cache", "edges", "extent", "window", "kernel"
+_SCORES = "Tensor? sinks=None, float cap=0., bool is_flat=False"
+EXTRAS = f"Tensor? cache=None, Tensor? edges=None, Tensor? extent=None, int[] window=[], str kernel='', {_SCORES}"
+EXTRA_NAMES = "cache", "edges", "extent", "window", "kernel", "sinks", "cap", "is_flat"
 _OPERANDS = (
     "Tensor query, Tensor key, Tensor value, Tensor? ranges, Tensor? keep, Tensor? cache, Tensor? edges, "
     "Tensor? extent, int[] window, str kernel, float scale"
 )
-# The widths of a head for which flex attention has kernels.
-_NARROWEST, _WIDEST = 16, 256
+# Flex attention takes no narrower heads.
+_NARROWEST = 16
 
 # These two take heads after tokens. The other results are for backward alone: the logarithm of each softmax's
 # denominator, and a tensor on the host that stands for whatever else the kernel has kept.
-attention = define(f"attention({_OPERANDS}) -> (Tensor, Tensor, Tensor)")
+attention = define(f"attention({_OPERANDS}, {_SCORES}) -> (Tensor, Tensor, Tensor)")
 attention_backward = define(
-    f"attention_backward({_OPERANDS}, Tensor result, Tensor norms, Tensor tape, Tensor upstream) -> "
-    f"(Tensor, Tensor, Tensor)"
+    f"attention_backward({_OPERANDS}, Tensor result, Tensor norms, Tensor tape, Tensor upstream, {_SCORES}) -> "
+    f"(Tensor, Tensor, Tensor, Tensor)"
 )
 # A handle on the host, under which a kernel keeps what it derives from these for all the layers that share them.
 new_cache = define("new_cache(Tensor ranges, Tensor? keep) -> Tensor")
@@ -63,6 +68,9 @@ class AttentionOperands(NamedTuple):
     window: Sequence[int] = ()
     kernel: str = ""
     scale: float = 1.0
+    sinks: Tensor | None = None
+    cap: float = 0.0
+    is_flat: bool = False
 
     @property
     def trained(self) -> tuple[Tensor, Tensor, Tensor]:
@@ -75,9 +83,8 @@ def why_unsupported(query: Tensor, value: Tensor, dtype: torch.dtype) -> str:
         return f"there is no such kernel for {query.device.type}"
     if any(size == 0 for size in (*query.shape, *value.shape)):
         return "it is empty"
-    fits = all(_NARROWEST <= one.shape[-1] <= _WIDEST for one in (query, value)) if query.is_cuda else True
-    if query.is_cuda and (dtype == torch.float64 or not fits):
-        return f"flex attention takes heads of {_NARROWEST} to {_WIDEST} numbers, in float32 or less"
+    if query.is_cuda and dtype == torch.float64:
+        return "flex attention takes float32 or less"
     if query.is_cuda and torch.cuda.get_device_capability(query.device)[0] < 8:
         return "flex attention is used only from the Ampere GPUs on"
     return ""
@@ -118,6 +125,16 @@ def key_ranges(
     return torch.stack([first, last]).int()
 
 
+@composite("(Tensor ranges, Tensor? keep, SymInt keys) -> Tensor")
+def blind_ranges(ranges: Tensor, keep: Tensor | None, keys: int) -> Tensor:
+    """All keys for each query that sees none, and none for the others."""
+    kept = torch.ones(1, keys, dtype=torch.bool, device=ranges.device) if keep is None else keep
+    rows = torch.sym_max(ranges.shape[1], kept.shape[0])
+    before, (first, last) = F.pad(kept.cumsum(1), (1, 0)).expand(rows, -1), ranges.long().expand(-1, rows, -1)
+    sees = before.gather(1, (last + 1).clamp(0, keys)) > before.gather(1, first.clamp(0, keys))
+    return torch.stack([torch.where(sees, keys, 0), torch.where(sees, -1, keys - 1)]).int()
+
+
 @composite("(Tensor edges, SymInt rows, SymInt length, Tensor? keep, int[] window) -> Tensor")
 def sequence_ranges(edges: Tensor, rows: int, length: int, keep: Tensor | None, window: Sequence[int]) -> Tensor:
     """The ranges of sequences that each lie within a row."""
@@ -152,6 +169,7 @@ def attend(
     extent: Tensor | None = None,
     window: Sequence[int] = (),
     kernel: str = "",
+    *scores: Any,
 ) -> Tensor:
     """It takes heads before tokens, as `scaled_dot_product_attention` does, and grouped ones too."""
     operands = [one.to(dtype).transpose(1, 2) for one in (query, key, value)]
@@ -159,10 +177,13 @@ def attend(
 
     def run(**boundaries: Any) -> Tensor:
         query, key, value = map(Tensor.contiguous, operands)
-        return attention(*AttentionOperands(query, key, value, scale=scale, **boundaries))[0]
+        return attention(*AttentionOperands(query, key, value, scale=scale, **boundaries)[:-3], *scores)[0]
 
     if edges is None or not query.is_cuda:
-        return run(ranges=ranges, keep=keep, cache=cache).transpose(1, 2)
+        if is_narrow := query.is_cuda and any(one.shape[-1] < _NARROWEST for one in operands):
+            operands = [F.pad(one, (0, max(_NARROWEST - int(one.shape[-1]), 0))) for one in operands]
+        result = run(ranges=ranges, keep=keep, cache=cache)
+        return (result[..., : value.shape[-1]].contiguous() if is_narrow else result).transpose(1, 2)
     if keep is not None:
         order = _kept_first(keep)
         operands = [_Reordered.apply(one, order) for one in operands]
@@ -228,21 +249,24 @@ torch.library.register_fake(new_cache, lambda *_: new_handle(), lib=library)
 
 @torch.library.register_fake(attention_backward, lib=library)
 def _(query: Tensor, key: Tensor, value: Tensor, *rest: Any) -> tuple[Tensor, ...]:
-    return tuple(one.new_empty(one.shape) for one in (query, key, value))
+    sinks = [*rest[12:], None][0]
+    return tuple(query.new_empty(0) if one is None else one.new_empty(one.shape) for one in (query, key, value, sinks))
 
 
 def _remember(ctx: Any, inputs: tuple[Any, ...], output: tuple[Tensor, ...]) -> None:
-    *tensors, ctx.window, ctx.kernel, ctx.scale = inputs
-    ctx.save_for_backward(*tensors, *output)
+    *tensors, ctx.window, ctx.kernel, ctx.scale, sinks, ctx.cap, ctx.is_flat = inputs
+    ctx.save_for_backward(*tensors, sinks, *output)
     ctx.mark_non_differentiable(*output[1:])
     ctx.set_materialize_grads(False)
 
 
 def _differentiate(ctx: Any, upstream: Tensor | None, *_: None) -> tuple[Tensor | None, ...]:
-    *tensors, result, norms, tape = ctx.saved_tensors
-    operands = *tensors, ctx.window, ctx.kernel, ctx.scale
-    gradients = () if upstream is None else attention_backward(*operands, result, norms, tape, upstream.contiguous())
-    return *gradients, *[None] * (len(operands) - len(gradients))
+    *tensors, sinks, result, norms, tape = ctx.saved_tensors
+    operands, scores = (*tensors, ctx.window, ctx.kernel, ctx.scale), (sinks, ctx.cap, ctx.is_flat)
+    if upstream is None:
+        return (None,) * len((*operands, *scores))
+    *gradients, of_sinks = attention_backward(*operands, result, norms, tape, upstream.contiguous(), *scores)
+    return *gradients, *[None] * (len(operands) - len(gradients)), None if sinks is None else of_sinks, None, None
 
 
 torch.library.register_autograd(attention, _differentiate, setup_context=_remember, lib=library)

@@ -191,6 +191,9 @@ def attend_across(query: Tensor, key: Tensor, value: Tensor, *rest: Any) -> Tens
     mask = None if mask is None else mask[(None,) * (4 - mask.ndim)]
     if mask is not None and mask.shape[1] != 1:
         mask = mask.index_select(1, own_places(torch.arange(each, device=mask.device), group) % heads)
+    extras, scores = extras[:5], extras[5:]
+    if scores and (sinks := scores[0]) is not None:
+        scores[0] = sinks.index_select(0, own_places(torch.arange(each, device=sinks.device), group) % heads)
     if parts > 1:
         part = own_places(torch.arange(1, device=query.device), group) // head_groups
         within = (part * run + torch.arange(run, device=query.device)).clamp(max=own - 1)
@@ -203,10 +206,10 @@ def attend_across(query: Tensor, key: Tensor, value: Tensor, *rest: Any) -> Tens
             ranges = attention_ops.key_ranges(query, queries, keys, None, 0, None)
         ranges, is_causal = None if ranges is None else ranges.index_select(2, places), False
         # These hold for all queries, and not for a part of them.
-        extras = []
+        extras = [None, None, None, [], ""]
 
     if ranges is not None:
-        x = attention_ops.attend(query, key, value, ranges, keep, scale, dtype, *extras)
+        x = attention_ops.attend(query, key, value, ranges, keep, scale, dtype, *extras, *scores)
     else:
         if mask is not None and key.shape[1] != each:
             # The kernels that take a mask take no grouped heads.

@@ -7,9 +7,11 @@ makes a backward for each set of outputs that gradients arrive for.
 from __future__ import annotations
 
 from yafsdp_compile.passes.dynamo.capture_weights import capture_weights
+from yafsdp_compile.passes.dynamo.cast_grouped_products import cast_grouped_products
 from yafsdp_compile.passes.dynamo.chunk_loss import chunk_loss
 from yafsdp_compile.passes.dynamo.cut_at_blocks import cut_at_blocks
 from yafsdp_compile.passes.dynamo.expect_gradients import expect_gradients
+from yafsdp_compile.passes.dynamo.fuse_attention import fuse_attention
 from yafsdp_compile.passes.dynamo.group_heads import group_heads
 from yafsdp_compile.passes.dynamo.simplify_masks import drop_plain_masks, replace_masks, share_sequences
 from yafsdp_compile.passes.dynamo.split_tokens import split_tokens
@@ -27,6 +29,8 @@ from yafsdp_compile.passes.partitioned.write_gradients_in_place import write_gra
 STAGES: dict[str, tuple[Pass, ...]] = {
     # On a `DynamoGraph`, once for each graph that Dynamo traces.
     "dynamo": (
+        cast_grouped_products,
+        fuse_attention,
         share_sequences,
         drop_plain_masks,
         replace_masks,

@@ -1,38 +1,33 @@
-"""Counts a steady step of TRL's `SFTTrainer(bf16=True)`, otherwise at its defaults, on Llama 3 8B and 8 ranks."""
+"""Counts a steady step of TRL's `SFTTrainer(bf16=True)`: ours, or the stock one with FSDP2."""
 
 from __future__ import annotations
 
-import argparse
 import contextlib
-import json
+import os
 import tempfile
 import time
 import warnings
-from dataclasses import replace
 from typing import Any
 
 import datasets
+import peft
 import tokenizers
 import torch
 import transformers
 import trl
 from torch._dynamo.utils import counters
 
-from benchmarks.hollow import Log, recording, run, why_unavailable
+from benchmarks.hollow import Log, recording, world
 from benchmarks.hollow.counting import WARM_UP, figures
-from benchmarks.hollow.jobs import LLAMA_3_8B, hugging_face_llama
+from benchmarks.hollow.fine_tunings import FineTuning
 from yafsdp_compile.backend.compiled_unit import compiled_units
 from yafsdp_compile.integrations import SFTTrainer
-from yafsdp_compile.llama import LlamaShape
-
-# TRL's defaults: sequences for each rank, and their most tokens.
-BATCH, TOKENS = 8, 1024
 
 
 def train(kind: Any, model: Any, lengths: list[int], settings: dict[str, Any], **arguments: Any) -> Any:
     """The user's script, for one epoch over sequences of these lengths. `kind` is the trainer's class."""
-    generator = torch.Generator().manual_seed(0)
-    rows = [torch.randint(1, model.config.vocab_size, (length,), generator=generator).tolist() for length in lengths]
+    generator, vocabulary = torch.Generator().manual_seed(0), min(model.config.get_text_config().vocab_size, 100_000)
+    rows = [torch.randint(1, vocabulary, (length,), generator=generator).tolist() for length in lengths]
     words = tokenizers.Tokenizer(tokenizers.models.WordLevel({"<eos>": 0}))
     with tempfile.TemporaryDirectory() as folder:
         trainer = kind(
@@ -51,8 +46,10 @@ class _Recorder(transformers.TrainerCallback):
 
     def __init__(self) -> None:
         self._stack, self.logs, self.seconds = contextlib.ExitStack(), [], 0.0
+        self.starts = []
 
     def on_step_begin(self, args: Any, state: Any, control: Any, **_: Any) -> None:
+        self.starts.append(time.process_time())
         if state.global_step == WARM_UP:
             torch.cuda.reset_peak_memory_stats()
             self.logs.append(self._stack.enter_context(recording()))
@@ -68,35 +65,30 @@ class _Recorder(transformers.TrainerCallback):
         self._stack.close()
 
 
-def count(shape: LlamaShape, options: dict[str, Any]) -> tuple[dict[str, Any], Log]:
+def count(job: FineTuning, contender: str = "yafsdp") -> tuple[dict[str, Any], Log]:
     warnings.simplefilter("ignore")
-    with torch.device("meta"):
-        model = hugging_face_llama(shape)
-    # Memory that nothing has written to takes no room.
-    model.to_empty(device="cpu")
-    recorder, sequences = _Recorder(), BATCH * torch.distributed.get_world_size() * (WARM_UP + 1)
-    train(
-        SFTTrainer, model, [TOKENS] * sequences, {}, callbacks=[recorder], compile_kwargs={"options": options or None}
-    )
+    job, recorder = job.as_run_by(contender), _Recorder()
+    model, arguments = job.build(), {"callbacks": [recorder]}
+    settings = {"per_device_train_batch_size": job.rows, "max_length": job.tokens, "use_liger_kernel": job.liger}
+    if contender == "yafsdp":
+        arguments |= {"compile_kwargs": {"options": job.options or None}, "shard_kwargs": job.shard}
+    else:
+        settings |= {"fsdp": True, "torch_compile": contender == "fsdp2-blocks"}
+        os.environ["ACCELERATE_DYNAMO_USE_REGIONAL_COMPILATION"] = "1"
+    if job.lora:
+        # The usual targets, which leave stacks of experts alone.
+        names = [name for name, one in model.get_decoder().named_modules() if isinstance(one, torch.nn.Linear)]
+        targets = sorted({name.rpartition(".")[2] for name in names})
+        arguments["peft_config"] = peft.LoraConfig(r=16, target_modules=targets)
+    if job.has_pictures:
+        world.compute_indices()
+        collate = trl.trainer.sft_trainer.DataCollatorForLanguageModeling(0)
+        arguments["data_collator"] = lambda rows: job.with_pictures(model.config, collate(rows))
+    lengths = [job.tokens] * job.rows * torch.distributed.get_world_size() * (WARM_UP + 1)
+    train(SFTTrainer if contender == "yafsdp" else trl.SFTTrainer, model, lengths, settings, **arguments)
     return figures(*recorder.logs, [recorder.seconds]) | {
+        "first_step_s": recorder.starts[1] - recorder.starts[0],
         "graphs": counters["stats"]["unique_graphs"],
         "graph_breaks": list(counters["graph_break"]),
         "calls_of_each_piece": sorted(len(region.bindings) for region in compiled_units),
     }, recorder.logs[0]
-
-
-def main() -> None:
-    parser = argparse.ArgumentParser("python -m benchmarks.hollow.sft", description=__doc__)
-    parser.add_argument("--layers", type=int, default=LLAMA_3_8B.layers)
-    parser.add_argument("--options", type=json.loads, default={}, help="options for the backend, as JSON")
-    args = parser.parse_args()
-    if reason := why_unavailable():
-        parser.error(reason)
-    # Under its own name, the other process can import it.
-    from benchmarks.hollow.sft import count
-
-    print(json.dumps(run(count, replace(LLAMA_3_8B, layers=args.layers), args.options, timeout=1800)[0], indent=1))
-
-
-if __name__ == "__main__":
-    main()

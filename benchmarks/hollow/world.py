@@ -38,6 +38,8 @@ def set_up() -> None:
     _announce_splits()
     _take_masks_as_full()
     _take_flags_as_clear()
+    _route_evenly()
+    tune_nothing()
     _compile_no_machine_code()
 
 
@@ -96,6 +98,35 @@ def _take_masks_as_full() -> None:
     with warnings.catch_warnings():
         warnings.simplefilter("ignore")
         _OVERRIDES.impl("nonzero", nonzero, "CUDA")
+
+
+def _route_evenly() -> None:
+    """Nor does one route tokens. So a grouped product counts as if every expert had equally many."""
+
+    def grouped_mm(a: torch.Tensor, b: torch.Tensor, ends: torch.Tensor, *_: Any) -> torch.Tensor:
+        """In bfloat16 the real one reads the groups' `ends` on the device. Otherwise the host waits for them."""
+        if a.dtype != torch.bfloat16:
+            torch.cuda.current_stream().synchronize()
+        stream, (m, k), n = torch.cuda.current_stream().cuda_stream, a.shape[-2:], b.shape[-1]
+        library().hollow_note(f"gemm {stream} {m} {n} {k}".encode())
+        return a.new_empty((m, n) if b.ndim == 3 else (len(ends), m, n))
+
+    with warnings.catch_warnings():
+        warnings.simplefilter("ignore")
+        _OVERRIDES.impl("_grouped_mm", grouped_mm, "CUDA")
+
+
+def tune_nothing() -> None:
+    """A library's Triton kernel takes its first configuration, since no timing here means anything."""
+    from triton.runtime import Autotuner
+
+    real = Autotuner.__init__
+
+    def init(tuner: Any, *args: Any, **kwargs: Any) -> None:
+        real(tuner, *args, **kwargs)
+        tuner.configs = tuner.configs[:1]
+
+    Autotuner.__init__ = init
 
 
 def _take_flags_as_clear() -> None:

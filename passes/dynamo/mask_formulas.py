@@ -53,9 +53,9 @@ class Formulas:
         """Each call of torch's attention that has a mask, with its arguments, and with its boundaries if it has any."""
         for node in self.editor.in_their_modes():
             if isinstance(mask := (given := attention_arguments(node)).get("attn_mask"), Node):
-                yield node, given, self._boundaries(mask) if given["is_causal"] is False else None
+                yield node, given, self.boundaries(mask) if given["is_causal"] is False else None
 
-    def _boundaries(self, mask: Node) -> Boundaries | None:
+    def boundaries(self, mask: Node) -> Boundaries | None:
         """Nothing, unless the mask is surely made of these."""
         try:
             if example(mask).dtype != torch.bool:
@@ -191,6 +191,10 @@ class Formulas:
             return sympy.And(*map(self._of, args))
         if name == "tril" and is_flag and type(diagonal := [*args[1:], kwargs.get("diagonal", 0)][0]) is int:
             return sympy.And(self._of(args[0]), sympy.Le(_KEY, _QUERY + diagonal))
+        if name == "triu" and is_flag and type(diagonal := [*args[1:], kwargs.get("diagonal", 0)][0]) is int:
+            return sympy.And(self._of(args[0]), sympy.Ge(_KEY, _QUERY + diagonal))
+        if name in ("invert", "logical_not") and example(args[0]).dtype == torch.bool:
+            return self._negated(self._of(args[0]))
         if name == "cumsum" and self._of(args[0]) in (sympy.false, sympy.Integer(0)):
             return sympy.Integer(0)
         if _is_difference(node):
@@ -199,6 +203,13 @@ class Formulas:
             if step.is_Integer and row.subs(_KEY, 0) - self._number(kwargs["prepend"]) == step:
                 return step
         raise _Unknown
+
+    @staticmethod
+    def _negated(formula: Any) -> Any:
+        """A tensor of flags stays one by itself, so that its negation can be the keys to keep."""
+        if isinstance(formula, sympy.Ne) and formula.rhs == 0:
+            raise _Unknown
+        return sympy.Not(formula)
 
     def _item(self, source: Any, key: tuple[Any, ...], value: Tensor) -> Any:
         formula, count = self._of(source), example(source).ndim

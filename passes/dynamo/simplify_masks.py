@@ -110,7 +110,7 @@ def replace_masks(graph: DynamoGraph) -> None:
             graph.notes += [note] * (note not in graph.notes)
             continue
         scale = given["scale"] and float(constant(given["scale"]))
-        (ranges, keep), more = once(_ranges, mask, found, [query.shape[-2], key.shape[-2]]), []
+        (ranges, keep), more = once(add_ranges, mask, found, [query.shape[-2], key.shape[-2]]), []
         is_flash = attention_ops.has_flash_kernel(query, value, dtype) and (scale is None or scale > 0)
         if is_flash and _torch.graphs.is_surely(query.shape[-2] == key.shape[-2]):
             more = once(_sequences, mask, found, [query.shape[0], query.shape[-2]], bounds.get(mask))
@@ -145,7 +145,7 @@ def _why_not(node: Node, given: dict[str, Any], found: Boundaries | None) -> str
     return attention_ops.why_unsupported(query, value, example(node).dtype)
 
 
-def _ranges(editor: Editor, mask: Node, found: Boundaries, sizes: list[Any]) -> tuple[Node, Node | None]:
+def add_ranges(editor: Editor, mask: Node, found: Boundaries, sizes: list[Any]) -> tuple[Node, Node | None]:
     """They take the mask's place in the graph, so all layers share them."""
     queries, keys = map(editor.size, sizes)
 

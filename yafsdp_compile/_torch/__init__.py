@@ -16,6 +16,7 @@ from yafsdp_compile._torch import (  # noqa: F401
     pipelines,
     stack,
     tensors,
+    tracing,
 )
 
 SLOW_IMPORTS = ("torch._dynamo", "torch._inductor.compile_fx", "torch.distributed.tensor")

@@ -161,7 +161,8 @@ def blocking_collective() -> tuple[str, list[int]] | None:
     if not (name := frame.f_code.co_name).startswith(("barrier", "all_", "reduce_scatter")):
         return None
     # Our own groups for meetings are not listed.
-    ranks = dist.distributed_c10d._world.pg_group_ranks.get(frame.f_locals.get("group") or dist.group.WORLD)
+    group: Any = frame.f_locals.get("group") or dist.group.WORLD
+    ranks = dist.distributed_c10d._world.pg_group_ranks.get(group)
     return None if ranks is None else (name, [*ranks])
 
 

@@ -10,8 +10,12 @@ from unittest import mock
 
 import torch
 import torch._dynamo
+from torch._dispatch.python import enable_python_dispatcher
 from torch._subclasses.fake_tensor import DataDependentOutputException, DynamicOutputShapeException, FakeTensorMode
 from torch.fx import GraphModule
+from torch.utils._python_dispatch import TorchDispatchMode
+
+from yafsdp_compile._torch.attention import outside_operator
 
 NEEDS_VALUES = DataDependentOutputException, DynamicOutputShapeException
 
@@ -30,6 +34,28 @@ def fake_mode(guesses: list[str] | None = None) -> Any:
                 return 0.0 if args[0].is_floating_point() else False if args[0].dtype == torch.bool else 0
 
     return Guessing(allow_non_fake_inputs=True)
+
+
+@contextlib.contextmanager
+def guessing(like: Any, guess: int) -> Iterator[None]:
+    """Runs autograd's code on tensors of the fake mode of `like`. Any integer or count that it reads is the `guess`."""
+
+    class Guessing(TorchDispatchMode):
+        def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+            if func is torch.ops.aten._local_scalar_dense.default and not args[0].is_floating_point():
+                return guess
+            if func is torch.ops.aten.repeat_interleave.Tensor and not (kwargs or {}).get("output_size"):
+                return args[0].new_empty(guess)
+            if torch.Tag.nondeterministic_seeded in func.tags:
+                raise NotImplementedError("A second run would draw other numbers.")
+            return func(*args, **kwargs or {})
+
+    was_tracing = torch._C._autograd._saved_tensors_hooks_set_tracing(False)
+    try:
+        with outside_operator(), like.fake_mode, enable_python_dispatcher(), Guessing():
+            yield
+    finally:
+        torch._C._autograd._saved_tensors_hooks_set_tracing(was_tracing)
 
 
 def size_hint(size: Any) -> int:

@@ -101,6 +101,16 @@ def is_surely_contiguous(value: Tensor) -> bool:
     return True
 
 
+def is_surely_dense(value: Tensor) -> bool:
+    """Whether it is all of a contiguous tensor, in some order of dimensions. It adds no guard."""
+    expected: Any = 1
+    for dim in outermost_first(value)[::-1]:
+        if not is_surely(value.shape[dim] == 1) and not is_surely(value.stride(dim) == expected):
+            return False
+        expected = expected * value.shape[dim]
+    return is_surely(value.storage_offset() == 0)
+
+
 def lie_alike(a: Tensor, b: Tensor) -> bool:
     """Whether two tensors surely have the same device, sizes and strides. It adds no guard."""
     if (a.device, a.ndim) != (b.device, b.ndim):

@@ -14,6 +14,9 @@ from torch.fx.experimental.symbolic_shapes import free_unbacked_symbols
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves
 
+# The public `grouped_mm` calls the first.
+GROUPED_PRODUCTS = torch._grouped_mm, torch.nn.functional.grouped_mm, torch.ops.aten._grouped_mm.default
+
 
 @dataclass(frozen=True, eq=False)
 class Operation:

@@ -46,6 +46,11 @@ class Bound(Binding):
         return digest((steps, dtypes, program.backward, program.routes, self.summary, self.purpose))
 
     @cached_property
+    def block(self) -> object:
+        blocks = {(record.model, record.block) for record in self.keys}
+        return blocks.pop() if len(blocks) == 1 and self.keys[0].block is not None else None
+
+    @cached_property
     def reduced(self) -> list[tuple[int, Record]]:
         return [(index, self.keys[index]) for index in self.program.members("reduce_start")]
 

@@ -11,6 +11,8 @@ from torch import nn
 
 from yafsdp_compile import _torch
 from yafsdp_compile.backend import flash_attention
+from yafsdp_compile.backend.long_loops import is_too_long
+from yafsdp_compile.backend.opaque_kernels import as_one_node
 from yafsdp_compile.errors import ShardingError
 from yafsdp_compile.names import listing
 from yafsdp_compile.passes.markers import parameter_behind
@@ -44,7 +46,8 @@ def tracing_context(model: object) -> Iterator[None]:
     resets = isinstance(model, nn.Module) and any(vars(one).get("gradient_checkpointing") is True for one in modules)
     as_parameters = _torch.dynamo.weights_as_parameters(parameter_behind)
     with _torch.dynamo.tracing_modules(resets), as_parameters, flash_attention.traceable(modules):
-        yield
+        with _torch.tracing.replacing_disabled(as_one_node), _torch.tracing.ending_loops(is_too_long):
+            yield
 
 
 def check_inputs(inputs: Sequence[Any]) -> None:

@@ -23,6 +23,7 @@ from yafsdp_compile.parameters.records import Record
 from yafsdp_compile.passes.graphs import Logits, Unit
 from yafsdp_compile.passes.markers import parameter_behind
 from yafsdp_compile.progress import Progress
+from yafsdp_compile.runtime import uncompiled
 from yafsdp_compile.runtime.lazy_logits import lazy_logits
 from yafsdp_compile.runtime.runtime import Runtime, runtime_of
 from yafsdp_compile.schedule.memory import Holdings
@@ -150,7 +151,8 @@ def _tracing_frame(mode: str | None = None, options: Mapping[str, Any] | None = 
     with tracing_context(compiled), _torch.dynamo.quick_tracing(), showing as progress:
         _tracing.append(progress)
         try:
-            yield
+            with _torch.tracing.noting_breaks(uncompiled.note_break):
+                yield
         finally:
             _tracing.pop()
 

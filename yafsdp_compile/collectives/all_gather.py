@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import copy
+
 import torch
 import torch.distributed as dist
 from torch import Tensor
@@ -105,6 +107,12 @@ class Gathering:
         self._upload = upload
         self.bound, self.versions, self.user_code_runs = bound, versions(bound.records), user_code_runs
         self._task = labelled("gather_start", bound.records, lambda: bound.groups.streams.run(bound.job(upload)))
+
+    def member(self, bound: BoundGather) -> Gathering:
+        """Some of its weights, which are checked for changes by themselves."""
+        part = copy.copy(self)
+        part.bound, part.versions = bound, versions(bound.records)
+        return part
 
     def wait(self) -> None:
         if self._task.job is not None or self._task.event is not None:

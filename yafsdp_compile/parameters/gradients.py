@@ -30,6 +30,8 @@ class BackwardPass:
         # The models that it has called, and those of them that it has reduced.
         self.models, self.reduced_models = set[int](), set[int]()
         self.pending: dict[Record, Tensor] = {}
+        # Whole gradients from uncompiled code that wait for the rest of their block, each with its weight's cast.
+        self.held: dict[Record, tuple[torch.dtype | None, Tensor]] = {}
         self.anchors = list(filter(_torch.autograd.will_run, anchors))
         # The weights whose gradients this rank got by serving others, and those with hooks on their accumulators.
         self.served: set[Record] = set()

@@ -43,7 +43,7 @@ class Record:
     `model_numel` counts the whole model. `kept` is what forward leaves for backward to gather from, by dtype.
     With `offload`, the parameter and its gradient are on the host, and not on `groups.device`.
     `groups` are the ranks that share the weight: the `mesh_groups`, or for experts some of them. With an `encoding`,
-    the parameter stands for a tensor subclass.
+    the parameter stands for a tensor subclass. `block` is the path of the repeated block that it lies in.
     """
 
     reference: Callable[[], Tensor | None]
@@ -58,6 +58,7 @@ class Record:
     offload: bool = False
     cut: int = 0
     encoding: Encoding | None = None
+    block: str | None = None
     deferring: bool = False
     kept: dict[torch.dtype, Tensor] = field(default_factory=dict)
 

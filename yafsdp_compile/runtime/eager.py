@@ -1,6 +1,7 @@
 """Runs what no graph covers, as programs of one bucket, so that it is checked and prefetched like a graph.
 
-A linear layer or an embedding computes in the arena. Any other read of a weight gets a copy.
+A linear layer or an embedding computes in the arena. Any other read of a weight gets a copy. The gradients
+of a block wait for each other, and share one reduce.
 """
 
 from __future__ import annotations
@@ -32,6 +33,16 @@ def read_weight(record: Record) -> Tensor:
     if record.encoding is None:
         runtime_of(record).changes.watch(record.name, weight)
     return weight
+
+
+def promised_weight(record: Record, promise: Callable[[], Tensor], cast: Callable[[], torch.dtype | None]) -> Tensor:
+    """Differentiable like `read_weight`, but it gathers nothing. In the end `cast` tells how the weight was read."""
+    with torch.enable_grad():
+        return _PromisedRead.apply(_anchor((record,)), (record,), promise, cast)
+
+
+def copy_of(record: Record, dtype: torch.dtype, trains: bool) -> Tensor:
+    return _gather((record,), trains, lambda weight: weight.clone(memory_format=torch.contiguous_format), dtype)
 
 
 def linear(x: Tensor, records: Records) -> Tensor:
@@ -73,8 +84,14 @@ def _forward(
     cast: torch.dtype | None = None,
 ) -> Tensor:
     _remember(ctx, anchor, records)
+    return _gather(records, trains, compute, cast)
+
+
+def _gather(records: Records, trains: bool, compute: Callable[..., T], cast: torch.dtype | None) -> T:
     runtime = runtime_of(records[0])
-    return runtime.run(runtime.bind_layer(records, True, cast=cast), lambda by: compute(*_gathered(by)), trains=trains)
+    runtime.eager_reads.note(records * trains)
+    bound = runtime.bind_layer(records, True, casts=(cast,) * len(records))
+    return runtime.run(bound, lambda player: compute(*_gathered(player)), trains=trains)
 
 
 def _gathered(player: Player) -> list[Tensor]:
@@ -90,10 +107,11 @@ def _backward(
     read: Callable[[Tensor], T] | None = None,
     cast: torch.dtype | None = None,
     rows: int | None = None,
+    make: Callable[[int], Tensor] | None = None,
 ) -> tuple[Tensor | None, T | None]:
     """Calls `read(weight)`, then `write(index, offset)` for each gradient. Returns the anchor's and `read`'s result.
 
-    An embedding's gradient has only so many `rows`.
+    An embedding's gradient has only so many `rows`. One that can wait for its block's is a new tensor from `make(index)`.
     """
     reduced = ctx.trained if ctx.node is not None and _torch.autograd.will_run(ctx.node) else ()
     if reduced and torch.is_grad_enabled() and gradient.requires_grad:
@@ -101,6 +119,15 @@ def _backward(
             f"The gradient of {ctx.records[0].name} cannot be differentiated again, because it is reduced outside "
             f"autograd. Use create_graph=True only for gradients with respect to activations."
         )
+
+    anchor = torch.zeros((), dtype=torch.float32, device=gradient.device) if reduced else None
+    runtime, records = runtime_of(ctx.records[0]), ctx.records
+    if make is not None and reduced and not ctx.deferring and runtime.may_hold(records):
+        result = None if read is None else _gather(records, False, lambda weight, *_: read(weight), cast)
+        with torch.no_grad():
+            for index in reduced:
+                runtime.hold(records[index], cast, make(index))
+        return anchor, result
 
     def body(player: Player) -> T | None:
         result = None if read is None else read(_gathered(player)[0])
@@ -112,10 +139,8 @@ def _backward(
 
     if not reduced and read is None:
         return None, None
-    runtime = runtime_of(ctx.records[0])
-    bound = runtime.bind_layer(ctx.records, read is not None, reduced, cast, rows is not None)
-    result = runtime.run(bound, body, ctx.deferring, rows=rows or 0)
-    return torch.zeros((), dtype=torch.float32, device=gradient.device) if reduced else None, result
+    bound = runtime.bind_layer(records, read is not None, reduced, (cast,) * len(records), rows is not None)
+    return anchor, runtime.run(bound, body, ctx.deferring, rows=rows or 0)
 
 
 class _Read(torch.autograd.Function):
@@ -130,10 +155,28 @@ class _Read(torch.autograd.Function):
     @staticmethod
     @_torch.dynamo.never_traced
     def backward(ctx: Any, gradient: Tensor | None) -> tuple[Tensor | None, ...]:
-        def write(index: int, offset: int) -> None:
-            operators.write_gradients(None, [index], [offset], [gradient.to_dense()])  # type: ignore[union-attr]
+        if gradient is None:
+            return None, None, None
+        cast, dense = getattr(ctx, "cast", lambda: None)(), gradient.to_dense()
 
-        return None if gradient is None else _backward(ctx, gradient, write)[0], None, None
+        def write(index: int, offset: int) -> None:
+            operators.write_gradients(None, [index], [offset], [dense])
+
+        # A later kernel may write over a gradient that autograd has also given to it.
+        return _backward(ctx, gradient, write, None, cast, make=lambda _: dense.to(cast, copy=True))[0], None, None
+
+
+class _PromisedRead(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, anchor: Tensor | None, records: Records, promise: Any, cast: Any) -> Tensor:
+        _remember(ctx, anchor, records)
+        ctx.cast = cast
+        return promise()
+
+    @staticmethod
+    @_torch.dynamo.never_traced
+    def backward(ctx: Any, gradient: Tensor | None) -> tuple[Tensor | None, ...]:
+        return *_Read.backward(ctx, gradient), None
 
 
 class _Embedding(torch.autograd.Function):
@@ -201,12 +244,15 @@ class _Linear(torch.autograd.Function):
             else:
                 operators.write_gradients(None, [1], [offset], [rows.sum(0)])
 
+        def make(index: int) -> Tensor:
+            return rows.sum(0) if index else rows.t() @ x.reshape(count, x.shape[-1]).to(rows.dtype)
+
         wanted = ctx.needs_input_grad[3]
         if wanted:
             refuse_changed(ctx.records, ctx.versions, [0])
         # With `create_graph`, the input's gradient must stay a function of the weight.
         reader = read if wanted and not torch.is_grad_enabled() else None
-        anchor, result = _backward(ctx, gradient, write, reader, gradient.dtype)
+        anchor, result = _backward(ctx, gradient, write, reader, gradient.dtype, make=make)
         return anchor, None, None, read(read_weight(ctx.records[0])) if wanted and result is None else result
 
 

@@ -63,7 +63,42 @@ def _whole(record: Record, piece: Tensor) -> Tensor:
     return layout.in_pieces(whole)
 
 
-class Lazy(Tensor):
+class Unstored(Tensor):
+    """A tensor whose values are computed when something needs them."""
+
+    def compute(self) -> Tensor:
+        raise NotImplementedError
+
+    @staticmethod
+    def on_values(func: Any, args: Any, kwargs: Any) -> Any:
+        real_args, real_kwargs = _torch.tensors.tree_map_only(Unstored, lambda one: one.compute(), (args, kwargs))
+        result = func(*real_args, **real_kwargs)
+        return args[0] if args and isinstance(args[0], Unstored) and result is real_args[0] else result
+
+    # These reach for a tensor's memory without an operator.
+    def numpy(self, *, force: bool = False) -> Any:
+        return self.compute().numpy(force=force)
+
+    def tolist(self) -> Any:
+        return self.compute().tolist()
+
+    def data_ptr(self) -> int:
+        return self.compute().data_ptr()
+
+    def untyped_storage(self) -> Any:
+        return self.compute().untyped_storage()
+
+    def __reduce_ex__(self, protocol: Any) -> Any:
+        return self.compute().__reduce_ex__(protocol)
+
+    def __deepcopy__(self, memo: Any) -> Tensor:
+        return self.compute().clone()
+
+    def __repr__(self) -> str:  # type: ignore[override]
+        return repr(self.compute())
+
+
+class Lazy(Unstored):
     """Stays lazy through casts and elementwise functions of itself alone. Anything else computes it."""
 
     __torch_function__ = _torch.tensors.no_torch_function
@@ -93,31 +128,7 @@ class Lazy(Tensor):
         if isinstance(first, Lazy) and not first._made and _is_elementwise(func, args, kwargs):
             make, rest, dtype = first._make, args[1:], kwargs.get("dtype") or first.dtype
             return Lazy(lambda: func(make(), *rest, **kwargs), first.shape, dtype, first.device, first.stride())
-        real_args, real_kwargs = _torch.tensors.tree_map_only(Lazy, lambda one: one.compute(), (args, kwargs))
-        result = func(*real_args, **real_kwargs)
-        return first if isinstance(first, Lazy) and result is real_args[0] else result
-
-    # These reach for a tensor's memory without an operator.
-    def numpy(self, *, force: bool = False) -> Any:
-        return self.compute().numpy(force=force)
-
-    def tolist(self) -> Any:
-        return self.compute().tolist()
-
-    def data_ptr(self) -> int:
-        return self.compute().data_ptr()
-
-    def untyped_storage(self) -> Any:
-        return self.compute().untyped_storage()
-
-    def __reduce_ex__(self, protocol: Any) -> Any:
-        return self.compute().__reduce_ex__(protocol)
-
-    def __deepcopy__(self, memo: Any) -> Tensor:
-        return self.compute().clone()
-
-    def __repr__(self) -> str:  # type: ignore[override]
-        return repr(self.compute())
+        return cls.on_values(func, args, kwargs)
 
 
 def _is_elementwise(func: Any, args: Any, kwargs: Any) -> bool:

@@ -67,10 +67,12 @@ class Player:
         self._upload = self._bound[key].start()
 
     def gather(self, part: Range, from_kept: bool, keep: bool) -> Gathering:
-        if (key := (part, from_kept, keep)) not in self._bound:
-            self._bind(key, BoundGather, self.encoder, self.transport, self.arena, *key)
         upload, self._upload = self._upload, None
-        return Gathering(self._bound[key], self.changes.user_code_runs, upload)
+        return Gathering(self._bound_gather(part, from_kept, keep), self.changes.user_code_runs, upload)
+
+    def gather_members(self, part: Range) -> list[Gathering]:
+        whole = self.gather(part, False, False)
+        return [whole.member(self._bound_gather(member, False, False)) for member in part.members]
 
     def look_up(self, call: Call, table: int, indices: Tensor | None) -> Tensor:
         return look_up(
@@ -102,6 +104,11 @@ class Player:
         """The full weights or gradients in a range."""
         if (key := (part, part.instruction.gradients)) not in self._bound:
             self._bind(key, _slots, self.arena, *key)
+        return self._bound[key]
+
+    def _bound_gather(self, *key: Any) -> BoundGather:
+        if key not in self._bound:
+            self._bind(key, BoundGather, self.encoder, self.transport, self.arena, *key)
         return self._bound[key]
 
     def _bind(self, key: tuple[object, ...], make: Callable[..., Any], *args: Any) -> None:

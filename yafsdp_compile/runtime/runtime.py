@@ -30,7 +30,9 @@ from yafsdp_compile.parameters.accumulation import deferred, deferred_gradient
 from yafsdp_compile.parameters.changes import ChangeDetector
 from yafsdp_compile.parameters.gradients import BackwardPass
 from yafsdp_compile.parameters.records import Record
+from yafsdp_compile.runtime import operators
 from yafsdp_compile.runtime.player import Player, active
+from yafsdp_compile.runtime.uncompiled import EagerReads
 from yafsdp_compile.schedule.calls import Call
 from yafsdp_compile.schedule.program import one_bucket
 
@@ -73,6 +75,9 @@ class Runtime:
         self.coordinator = self._new_coordinator(self.player, nested=False)
         attendance[groups.side].responders.append(self.player.journal.publish_if_asked)
         self.deferred = deferred[groups]
+        # The copies of lazy weights, which last until another call, and what has been read outside graphs.
+        self.copies: weakref.WeakKeyDictionary[object, dict[torch.dtype, Tensor]] = weakref.WeakKeyDictionary()
+        self.eager_reads = EagerReads(groups.side.rank() == 0)
         self.anchors: list[weakref.ref[Any]] = []
         # The id of the module whose return ends the forward, unless a compiled call's does.
         self.outermost: int | None = None
@@ -94,17 +99,17 @@ class Runtime:
         records: tuple[Record, ...],
         gathers: bool,
         reduced: tuple[int, ...] | None = None,
-        cast: torch.dtype | None = None,
+        casts: tuple[torch.dtype | None, ...] = (None,),
         lookup: bool = False,
     ) -> Bound:
         """The program of code that no graph covers. With the positions of `reduced` weights, it is a backward.
 
-        The code may read the weights only as their `cast` to a dtype, or only by a `lookup` of rows.
+        The code may read the weights only as their `casts` to a dtype, or only by a `lookup` of rows.
         """
         coordinator = self.coordinator
-        key = records, gathers, reduced, cast, lookup, coordinator.settings, records[0].dtype
+        key = records, gathers, reduced, casts, lookup, coordinator.settings, records[0].dtype
         if key not in self.bindings.known:
-            layouts = [record.layout.read_as(cast) for record in records]
+            layouts = [record.layout.read_as(cast) for record, cast in zip(records, casts)]
             layouts = [replace(one, looked_up=lookup and one.suits_lookups) for one in layouts]
             lends = coordinator.settings.memory_budget is None
             program = one_bucket(tuple(map(coordinator.costs.cheapest, layouts)), gathers, reduced, lends)
@@ -125,7 +130,20 @@ class Runtime:
             with torch.no_grad():
                 return self.run(bound, body, deferring, trains, idle, rows)
         with self._lock:
+            self._reduce_held(but=bound.block)
+            self.copies.clear()
             return self._run(Request(Call(bound, trains=trains, idle=idle), deferring, None, rows), body)
+
+    def may_hold(self, records: Sequence[Record]) -> bool:
+        """Whether these gradients may wait for the rest of their block's. A budget may have no room for them all."""
+        is_usual = not active and self.coordinator.settings.memory_budget is None
+        return is_usual and all(record.block is not None and not record.offload for record in records)
+
+    def hold(self, record: Record, cast: torch.dtype | None, gradient: Tensor) -> None:
+        backward = self.backward_pass()
+        assert backward is not None
+        self._reduce_held(but=None if record in backward.held else (record.model, record.block))
+        backward.held[record] = cast, gradient
 
     def exchange(self, tokens: TokenExchange, purpose: str = "an exchange of tokens") -> Tensor:
         """An instruction of the running call. Between calls, it is a call of its own."""
@@ -220,6 +238,7 @@ class Runtime:
         if self._phase is not _Phase.FORWARD:
             return
         self._phase, self.outermost = _Phase.BETWEEN_PASSES, None
+        self.eager_reads.end_forward()
         lost_write = self.changes.after_forward()
         votes = self.meet(Activity.RETURN, votes=[bool(lost_write)]) if self.coordinator.must_check_end else None
         if lost_write or (votes and votes[0]):
@@ -228,6 +247,7 @@ class Runtime:
     def collect_gradients(self) -> BackwardPass:
         backward = self.backward_pass()
         assert backward is not None
+        self._reduce_held()
         if self.coordinator.contracts.diverged and len(self._passes) == 1:
             # Other ranks may have more to add, and hooks must see the whole mean.
             self._end_calls(backward)
@@ -237,6 +257,7 @@ class Runtime:
 
     def finish_gradients(self) -> None:
         """Completes the reduces in flight, so that a hook finds their gradients in `.grad`."""
+        self._reduce_held()
         with self._lock, torch.no_grad():
             if self.player not in active:
                 self.player.executor.finish_reduces()
@@ -248,6 +269,23 @@ class Runtime:
             self._passes[number] = current = Runtime.new_pass([node for anchor in self.anchors if (node := anchor())])
             _torch.autograd.after_backward(lambda: self._end_backward(number, current))
         return current
+
+    def _reduce_held(self, but: object = None) -> None:
+        """It is one call, so ranks that have held other gradients take turns."""
+        backward = self._passes.get(_torch.autograd.backward_id()) if self._passes else None  # type: ignore[arg-type]
+        if backward is None or not backward.held or active:
+            return
+        if but == next((record.model, record.block) for record in backward.held):
+            return
+        records, (casts, gradients) = tuple(backward.held), zip(*backward.held.values())
+        bound, backward.held = self.bind_layer(records, False, tuple(range(len(records))), casts), {}
+
+        def reduce(player: Player) -> None:
+            (start,) = bound.program.starts
+            operators.write_gradients(None, start.weights, start.offsets, list(gradients))
+            player.executor.start()
+
+        self.run(bound, reduce)
 
     def _enter_forward(self, coordinator: Coordinator, request: Request, nested: bool) -> None:
         if nested or not self._follows_piece:

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import weakref
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property
 from typing import Any, NamedTuple
@@ -18,6 +18,11 @@ class Binding:
 
     program: Program
     keys: tuple[Any, ...]
+
+    @cached_property
+    def block(self) -> object:
+        """What tells the repeated block that all its weights lie in, if there is one."""
+        return None
 
 
 class Call(NamedTuple):
@@ -47,13 +52,17 @@ class Call(NamedTuple):
 
 @dataclass(eq=False)
 class Range:
-    """The bytes of the arena that a collective or a write covers. Equal ranges are one object."""
+    """The bytes of the arena that a collective or a write covers. Equal ranges are one object.
+
+    One with `members` is those gathers in one launch.
+    """
 
     instruction: Instruction
     keys: tuple[Any, ...]
     layouts: tuple[Layout, ...]
     start: int
     end: int
+    members: tuple[Range, ...] = ()
 
     @cached_property
     def offloaded(self) -> bool:
@@ -67,6 +76,14 @@ class Range:
 
     def overlaps(self, other: Range) -> bool:
         return self.start < other.end and other.start < self.end
+
+
+def joined(parts: Sequence[Range]) -> Range:
+    keys, layouts = sum((part.keys for part in parts), ()), sum((part.layouts for part in parts), ())
+    offsets = sum((part.instruction.offsets for part in parts), ())
+    instruction = Instruction("gather_start", -1, tuple(range(len(keys))), offsets)
+    new = Range(instruction, keys, layouts, min(x.start for x in parts), max(x.end for x in parts), tuple(parts))
+    return _ranges.setdefault(new.members, new)
 
 
 _ranges: weakref.WeakValueDictionary[object, Range] = weakref.WeakValueDictionary()

@@ -9,7 +9,7 @@ from collections import deque
 from collections.abc import Callable, Collection, Iterable, Sequence
 from typing import Any, Generic, Protocol, TypeVar
 
-from yafsdp_compile.schedule.calls import Call, CallPlan, Range
+from yafsdp_compile.schedule.calls import Call, CallPlan, Range, joined
 from yafsdp_compile.schedule.mesh import MeshPlan
 from yafsdp_compile.schedule.program import Instruction
 
@@ -50,6 +50,9 @@ class Effects(Protocol[G]):
 
     def gather(self, part: Range, from_kept: bool, keep: bool) -> G:
         """A rank may `keep` what it has uploaded, or its secondary shards, and gather `from_kept` in backward."""
+
+    def gather_members(self, part: Range) -> Sequence[G]:
+        """Nothing of them is kept."""
 
     def look_up(self, call: Call, table: int, indices: Any) -> Any:
         """Exchanges rows of a table with the other ranks. Without `indices`, this rank wants none."""
@@ -196,8 +199,10 @@ class Executor(Generic[G]):
         self.collectives += 1
 
     def _gather(self, part: Range) -> None:
+        if part.members:
+            return self._gather_members(part)
         if part in self.weights:
-            return
+            return None
         self._claim(part)
         self._count()
         from_kept = self.call.in_backward and self._kept.issuperset(part.copies)
@@ -210,6 +215,17 @@ class Executor(Generic[G]):
             self._kept.update(part.copies)
         elif not self.call.in_backward:
             self._kept.difference_update(part.copies)
+        return None
+
+    def _gather_members(self, part: Range) -> None:
+        if part.offloaded or self.topology.secondary_ranks is not None:
+            for member in part.members:
+                self._gather(member)
+        elif missing := [member for member in part.members if member not in self.weights]:
+            for member in missing:
+                self._claim(member)
+            self._count()
+            self.weights.update(zip(missing, self.effects.gather_members(joined(missing))))
 
     def _reduce(self, part: Range) -> None:
         self._claim(part)

@@ -1,18 +1,20 @@
 """A `Step`, and its planner, which has the calls share an arena and overlap as the layers of one graph do.
 
 It is the planner's problem once more, one level up. A call is a stage. The part of the arena that its program
-reads is a bucket of weights, and the part that it only writes gradients to is that bucket's gradient.
+reads is a bucket of weights, and the part that it only writes gradients to is that bucket's gradient. The calls of a
+block that no one graph covers share a bucket, a stage and a launch.
 """
 
 from __future__ import annotations
 
 from collections import Counter
-from collections.abc import Collection, Iterator, Sequence
+from collections.abc import Collection, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from functools import cached_property, lru_cache
-from itertools import accumulate
+from itertools import accumulate, groupby
+from typing import NamedTuple
 
-from yafsdp_compile.schedule.calls import Binding, Call, CallPlan, Range, first_gathers
+from yafsdp_compile.schedule.calls import Binding, Call, CallPlan, Range, first_gathers, joined
 from yafsdp_compile.schedule.costs import Costs
 from yafsdp_compile.schedule.layout import ALIGNMENT
 from yafsdp_compile.schedule.planning.placement import minimum_bytes
@@ -63,22 +65,29 @@ def plan_step(
     """Without a `budget`, it has room for about two calls, and if it `keeps_all` also for every weight."""
     bindings = [call.binding for call in calls]
     prices = costs.prices(one for binding in bindings if binding.program.backward for one in binding.program.layouts)
-    bases, pool_bytes = _pool(bindings, budget)
+    blocks = _split_blocks(bindings, budget)
+    bases, pool_bytes = _pool([binding for binding in bindings if binding.keys not in blocks], budget)
     positions = [position for position, binding in enumerate(bindings) if binding.keys not in bases]
-    buckets, stages = _as_stages([calls[position] for position in positions])
+    buckets, stages, places = _as_stages([calls[position] for position in positions], blocks)
     room = _default_room(buckets, stages) if budget is None else (budget - pool_bytes) // ALIGNMENT * ALIGNMENT
     room += sum(bucket.nbytes for bucket in buckets) if keeps_all and budget is None else 0
     plan = _placement(tuple(buckets), tuple(stages), prices, room)
 
-    placed = dict(zip(positions, _read_plan(plan)))
+    found, placed = list(_read_plan(plan)), dict(zip(positions, places))
+    firsts = {place.stage: position for position, place in reversed(placed.items())}
     call_plans, wanted = [], []
     for position, binding in enumerate(bindings):
-        base, gradients, start = placed.get(position) or (plan.arena_bytes + bases[binding.keys], None, 0)
+        if position in placed:
+            base, gradients, start = found[(place := placed[position]).stage]
+            base, gradients = base + place.offset, gradients if place.is_apart else None
+        else:
+            base, gradients, start = plan.arena_bytes + bases[binding.keys], None, 0
         call_plans.append(
             CallPlan(binding, base, base if gradients is None else gradients - binding.program.gradient_extent[0])
         )
-        wanted.append(positions[start] if start > 0 else 0)
-    _start_early(call_plans, wanted, {*barriers, *(position for position, call in enumerate(calls) if call.opens)})
+        wanted.append(firsts[start] if start > 0 else 0)
+    opens = {*barriers, *(position for position, call in enumerate(calls) if call.opens)}
+    _start_early(call_plans, wanted, opens, blocks)
 
     nbytes = max(plan.arena_bytes + pool_bytes, ALIGNMENT)
     gathers = (part for call_plan in call_plans for part in call_plan.starts if not part.instruction.gradients)
@@ -107,7 +116,27 @@ def _pool(bindings: Sequence[Binding], budget: int | None) -> tuple[dict[object,
     return (dict(zip(tiny, bases)), total) if fits else ({}, 0)
 
 
-def _as_stages(calls: Sequence[Call]) -> tuple[list[Bucket], list[Stage]]:
+def _split_blocks(bindings: Sequence[Binding], budget: int | None) -> dict[object, object]:
+    """The block of the keys of each call that is one of several there, unless a budget has no room for it whole."""
+    needs: dict[object, dict[object, int]] = {}
+    for binding in (binding for binding in bindings if binding.block is not None):
+        own = needs.setdefault(binding.block, {})
+        own[binding.keys] = max(own.get(binding.keys, 0), binding.program.arena_bytes)
+    fitting = {block: own for block, own in needs.items() if budget is None or 2 * sum(own.values()) <= budget}
+    return {keys: block for block, own in fitting.items() if len(own) > 1 for keys in own}
+
+
+class _Place(NamedTuple):
+    """A call's weights lie at an `offset` in its stage's bucket. Its gradients lie there too, or `is_apart`."""
+
+    stage: int
+    offset: int
+    is_apart: bool
+
+
+def _as_stages(
+    calls: Sequence[Call], blocks: Mapping[object, object]
+) -> tuple[list[Bucket], list[Stage], list[_Place]]:
     """A forward and its backward get the same bucket, so that what one leaves gathered can serve the other."""
     reads: dict[object, int] = {}
     bindings = [call.binding for call in calls]
@@ -116,22 +145,30 @@ def _as_stages(calls: Sequence[Call]) -> tuple[list[Bucket], list[Stage]]:
     for binding in bindings:
         if binding.program.gradient_extent[0] < reads[binding.keys]:
             reads[binding.keys] = max(reads[binding.keys], binding.program.arena_bytes)
-    numbers = {keys: number for number, keys in enumerate(reads)}
-    buckets, stages = [Bucket((), (), nbytes, 0) for nbytes in reads.values()], []
-    for call in calls:
-        program, number = call.binding.program, numbers[call.binding.keys]
-        start, end = program.gradient_extent
-        apart = end > buckets[number].nbytes
-        if apart:
+    sizes, offsets = Counter[object](), {}
+    for keys, nbytes in reads.items():
+        offsets[keys] = sizes[blocks.get(keys, keys)]
+        sizes[blocks.get(keys, keys)] += nbytes
+    numbers = {owner: number for number, owner in enumerate(sizes)}
+    buckets, stages, places = [Bucket((), (), nbytes, 0) for nbytes in sizes.values()], list[Stage](), []
+    for position, call in enumerate(calls):
+        program, keys = call.binding.program, call.binding.keys
+        (start, end), number = program.gradient_extent, numbers[blocks.get(keys, keys)]
+        if apart := end > reads[keys]:
             buckets.append(Bucket((), (), 0, end - start))
         used = {*program.members("gather_start"), *program.members("reduce_start")}
         work = sum(program.layouts[index].nbytes for index in used) * (1 + program.backward)
-        reading = program.weight_bytes > 0 or 0 < end <= buckets[number].nbytes
+        reading = program.weight_bytes > 0 or 0 < end <= reads[keys]
         exchanged = sum(each.row_bytes for each in program.instructions)
+        goes_on = position and keys in blocks and blocks[keys] == blocks.get(bindings[position - 1].keys)
+        if goes_on and not call.opens and not stages[-1].gradients:
+            last = stages.pop()
+            reading, work, exchanged = reading or bool(last.reads), work + last.work, exchanged + last.exchanged
+        places.append(_Place(len(stages), offsets[keys], apart))
         stages.append(
             Stage(call.in_backward, (number,) * reading, (len(buckets) - 1,) * apart, work, exchanged=exchanged)
         )
-    return buckets, stages
+    return buckets, stages, places
 
 
 def _default_room(buckets: Sequence[Bucket], stages: Sequence[Stage]) -> int:
@@ -165,18 +202,34 @@ def _read_plan(plan: Plan) -> Iterator[tuple[int, int | None, int]]:
         yield sum(bases[number] for number in stage.reads), next(map(reduces.get, stage.gradients), None), start
 
 
-def _start_early(call_plans: Sequence[CallPlan], wanted: Sequence[int], barriers: Collection[int]) -> None:
+def _start_early(
+    call_plans: Sequence[CallPlan], wanted: Sequence[int], barriers: Collection[int], blocks: Mapping[object, object]
+) -> None:
     due: list[list[Range]] = [[] for _ in call_plans]
-    earliest = 0
-    for position, call_plan in enumerate(call_plans):
+    earliest, runs = 0, accumulate(position in barriers for position in range(len(call_plans)))
+    owners = [(run, blocks.get(one.binding.keys, one)) for run, one in zip(runs, call_plans)]
+    for _, group in groupby(range(len(call_plans)), owners.__getitem__):
+        position, *rest = group
+        plans = call_plans[position : position + 1 + len(rest)]
         earliest = position if position in barriers else max(earliest, wanted[position])
-        for part in call_plan.prologue:
-            clashes = (i for i in range(earliest, position) if any(map(part.overlaps, call_plans[i].starts)))
+        parts = plans[0].prologue
+        if rest:
+            # The block's own calls may overwrite the later of these before they are read.
+            free = first_gathers(part for plan in plans for part in plan.starts)
+            members = [part for part in dict.fromkeys(part for one in plans for part in one.prologue) if part in free]
+            parts = [joined(members)] if members else []
+        for part in parts:
+            own = part.members or (part,)
+            clashes = (
+                i for i in range(earliest, position) if any(x.overlaps(y) for x in own for y in call_plans[i].starts)
+            )
             # Gathers start in the order in which they are needed.
             if (earliest := max(clashes, default=earliest - 1) + 1) < position:
                 due[earliest].append(part)
-        if any(not part.instruction.gradients for part in call_plan.starts[len(call_plan.prologue) :]):
-            earliest = position
+            elif rest:
+                plans[0].ahead[0].append(part)
+        if any(not part.instruction.gradients for plan in plans for part in plan.starts[len(plan.prologue) :]):
+            earliest = position + len(rest)
     for call_plan, parts in zip(call_plans, due):
         first = max((i + 1 for i, part in enumerate(call_plan.starts) if not part.instruction.gradients), default=0)
         # They take turns with the reduces. All at once they would hold up the first, whose memory is needed sooner.

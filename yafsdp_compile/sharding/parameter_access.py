@@ -21,7 +21,7 @@ from yafsdp_compile.errors import ShardingError, no_storage_message
 from yafsdp_compile.parameters.records import Record
 from yafsdp_compile.passes.expert_ops import all_experts
 from yafsdp_compile.passes.markers import cast_weight, full_weight, gather_now
-from yafsdp_compile.runtime.eager import read_weight
+from yafsdp_compile.runtime.lazy_weights import LazyWeight, read_weight
 from yafsdp_compile.runtime.runtime import runtime_of
 from yafsdp_compile.sharding import experts, registry
 from yafsdp_compile.sharding.experts import Experts, OwnExperts
@@ -75,7 +75,7 @@ def _(shard: DTensor) -> Tensor:
 @torch.compiler.disable
 def like_parameter(weight: Tensor, parameter: Tensor) -> Tensor:
     """Gives a full weight its parameter's attributes. A gradient that does not fit can only be told from `None`."""
-    if type(weight) not in (Tensor, DTensor):
+    if type(weight) not in (Tensor, DTensor, LazyWeight):
         return weight
     share_attributes(weight, parameter)
     if parameter.is_leaf and (gradient := parameter.grad) is not None:

@@ -50,7 +50,7 @@ def choose_forms(
         raise TypeError(f"placement must be a function from a parameter to a Shard or None, not {placement!r}.")
     encodings = find_encodings(root, parameters, lambda p: precision.layout(tuple(p.shape), p.dtype, ranks, ""), mesh)
     shares = {} if expert_ranks is None else find_layers(root, expert_ranks, ranks, {*map(id, parameters.values())})
-    forms, tables = {}, set() if offload else _untied_tables(root)
+    forms, tables = {}, set() if offload else _tables(root)
     for name, parameter in parameters.items():
         key, shape, holders, split = id(parameter), tuple(parameter.shape), 1, None
         if key in encodings:
@@ -69,11 +69,10 @@ def choose_forms(
     return forms
 
 
-def _untied_tables(root: nn.Module) -> set[int]:
-    """A table that is a head too must be gathered in any case."""
-    owned = [(module, id(one)) for module in root.modules() for one in module.parameters(recurse=False)]
-    is_table = [isinstance(module, nn.Embedding) and module.max_norm is None for module, _ in owned]
-    return {key for _, key in owned} - {key for (_, key), fits in zip(owned, is_table) if not fits}
+def _tables(root: nn.Module) -> set[int]:
+    """One that is a head too is gathered for that alone, and narrow."""
+    tables = (module for module in root.modules() if isinstance(module, nn.Embedding) and module.max_norm is None)
+    return {id(one) for module in tables for one in module.parameters(recurse=False)}
 
 
 def _cut(

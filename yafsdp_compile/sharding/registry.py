@@ -57,13 +57,14 @@ class Mark:
 
     Those of them that are `replicated` have their gradients averaged. A backbone with a `tiled_loss` is followed,
     outside the compiled code, by a head that computes its logits tile by tile. Inside `unsharded`, a module that
-    had shards `is_gathered`.
+    had shards `is_gathered`. `block` is the path of the repeated block that the module lies in.
     """
 
     sharding: Sharding
     path: str
     model: int
     model_numel: int
+    block: str | None = None
     whole: frozenset[str] = frozenset()
     replicated: frozenset[str] = frozenset()
     tiled_loss: bool = False
@@ -185,7 +186,7 @@ def _add_record(parameter: DTensor, mark: Mark, attribute: str, read: object) ->
     groups = expert_groups[read.group].groups if isinstance(read, Experts) else runtime.groups
     facts = mark.sharding.precision, runtime.groups, mark.model_numel, parameter.dtype, groups, mark.sharding.offload
     shape = _full_weight_shape(parameter, dims, cut)
-    _records[key] = Record(reference, name, mark.model, shape, *facts, cut, encoding)
+    _records[key] = Record(reference, name, mark.model, shape, *facts, cut, encoding, mark.block)
 
 
 def _drop_record(records: dict[int, Record], key: int, _: object = None) -> None:

@@ -22,6 +22,7 @@ from yafsdp_compile.encodings.four_bits import FourBits
 from yafsdp_compile.errors import ShardingError
 from yafsdp_compile.names import listing, nearest
 from yafsdp_compile.parameters.records import Precision
+from yafsdp_compile.passes.dynamo.find_blocks import find_block_modules
 from yafsdp_compile.runtime.experts import ExpertGroup
 from yafsdp_compile.sharding import device_mesh, optimizer_hooks, refusals, registry
 from yafsdp_compile.sharding.experts import Experts
@@ -240,9 +241,11 @@ def _mark(root: nn.Module, sharding: Sharding, ignored: set[int], replicas: set[
     earlier = registry.mark_of(root)
     number = earlier.model if earlier else next(_model_numbers[sharding.runtime and sharding.runtime.groups.side])
     numel = earlier.model_numel if earlier else sum(parameter.numel() for parameter in root.parameters())
-    for path, module in root.named_modules():
+    paths = {module: _torch.stack.plain_name(path) for path, module in root.named_modules()}
+    blocks = {module: paths[block] for block in find_block_modules(root) for module in block.modules()}
+    for module, path in paths.items():
         own = _torch.tensors.own_parameters(module)
-        mark = registry.mark_of(module) or Mark(sharding, _torch.stack.plain_name(path), number, numel)
+        mark = registry.mark_of(module) or Mark(sharding, path, number, numel, blocks.get(module))
         whole = {name for name, value in own.items() if id(value) in ignored | replicas}
         copies = {name for name, value in own.items() if id(value) in replicas}
         registry.set_mark(module, replace(mark, whole=mark.whole | whole, replicated=mark.replicated | copies))

@@ -101,6 +101,9 @@ class SimulatedEffects:
         self.contents.append(Content(self, part, since, done, done))
         return self.contents[-1]
 
+    def gather_members(self, part: Range) -> list[Content]:
+        return [self.gather(member, False, False) for member in part.members]
+
     def compare(self, part: Range) -> None:
         """Forward makes sure that prefetched weights still equal their shards."""
         own = sum(layout.nbytes / layout.ranks for layout in part.layouts)

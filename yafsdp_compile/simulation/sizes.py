@@ -147,7 +147,7 @@ def _attention_flops(node: Node, args: Any, kwargs: Any) -> float:
     query, key, value = given["query"], given["key"], given["value"]
     # Boundaries are not known ahead, so a row counts as one causal document.
     keys = key.shape[1] / 2 if node.target in OUR_ATTENTION else key.shape[-2] / (2 if given.get("is_causal") else 1)
-    scores = math.prod(query.shape[:-1]) * keys
+    scores = math.prod(query.shape[:-1]) * keys * (not given.get("is_flat"))
     # Backward computes the scores again, and then two products for each one in forward.
     with_keys, with_values = (3, 2) if "backward" in str(node.target) else (1, 1)
     return 2 * scores * (with_keys * query.shape[-1] + with_values * value.shape[-1])

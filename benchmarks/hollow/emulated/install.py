@@ -2,6 +2,7 @@
 
 import torch
 
+from benchmarks.hollow import world
 from benchmarks.hollow.emulated import aten, current_stream, interpreter, shortcuts
 from benchmarks.hollow.log import library
 
@@ -16,3 +17,4 @@ torch.cuda._is_in_bad_fork = lambda: False
 aten.install()
 interpreter.install()
 shortcuts.install()
+world.tune_nothing()

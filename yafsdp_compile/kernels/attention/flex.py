@@ -8,22 +8,33 @@ from typing import Any
 import torch
 from torch import Tensor
 from torch.nn import attention
-from torch.nn.attention.flex_attention import BlockMask, flex_attention
+from torch.nn.attention.flex_attention import AuxRequest, BlockMask, flex_attention
 
 from yafsdp_compile import _torch
+from yafsdp_compile.passes.attention_ops import AttentionOperands
 
 # The table of blocks is a square too, so blocks grow with the sequence.
 _LEAST_BLOCK, _MOST_BLOCKS = 128, 1024
 # The blocks of FlashAttention-4, by the major number of the compute capability.
 _FLASH_BLOCKS = {9: (128, 128), 10: (256, 128)}
+# The widest head, and how many heads the shared memory must hold for the smallest tiles.
+_WIDEST, _LEAST_HEADS = 512, 96
 _ATTRIBUTE = "yafsdp_tables"
 
 
-def attend(ranges: Tensor, keep: Tensor | None, cache: Tensor | None, scale: float, *operands: Tensor) -> Tensor:
-    query, key, value = operands
+def takes(query: Tensor, value: Tensor) -> bool:
+    """Whether its smallest tiles fit in shared memory."""
+    width = 1 << (max(query.shape[-1], value.shape[-1]) - 1).bit_length()
+    shared_bytes = torch.cuda.get_device_properties(query.device).shared_memory_per_block_optin
+    return width <= _WIDEST and shared_bytes // (width * query.itemsize) >= _LEAST_HEADS
+
+
+def attend(given: AttentionOperands, query: Tensor, key: Tensor, value: Tensor, sinks: Tensor | None = None) -> Tensor:
+    ranges, keep, cache = given.ranges, given.keep, given.cache
     card, width = torch.cuda.get_device_properties(query.device), max(query.shape[-1], value.shape[-1])
     size = max(_LEAST_BLOCK, 1 << ((key.shape[1] - 1) // _MOST_BLOCKS).bit_length())
     is_usual = query.itemsize == 2 and query.shape[-1] == value.shape[-1] in (64, 128) and size == _LEAST_BLOCK
+    is_usual = is_usual and sinks is None and not given.cap and not given.is_flat
     if is_usual and card.major in _FLASH_BLOCKS and attention.current_flash_attention_impl() == "FA4":
         sizes, options = _FLASH_BLOCKS[card.major], {"BACKEND": "FLASH"}
     else:
@@ -36,7 +47,8 @@ def attend(ranges: Tensor, keep: Tensor | None, cache: Tensor | None, scale: flo
         for table in known[form]:
             # Their sizes change later than the length does, and would be a reason to compile once more.
             _torch.attention.maybe_mark_dynamic(table, [*range(2, table.ndim)])
-    return _compiled()(*operands, ranges, keep, known[form], scale, sizes, options)
+    scores = given.scale, given.cap, given.is_flat
+    return _compiled()(query, key, value, sinks, ranges, keep, known[form], scores, sizes, options)
 
 
 def _tiles(head_bytes: int, shared_bytes: int) -> dict[str, Any]:
@@ -54,8 +66,8 @@ def _compiled() -> Any:
     return _torch.attention.compiled_kernel(_flex)
 
 
-def _flex(query: Tensor, key: Tensor, value: Tensor, ranges: Tensor, keep: Any, *rest: Any) -> Tensor:
-    tables, scale, sizes, options = rest
+def _flex(query: Tensor, key: Tensor, value: Tensor, sinks: Tensor | None, ranges: Tensor, *rest: Any) -> Tensor:
+    keep, tables, (scale, cap, is_flat), sizes, options = rest
     first, last = ranges.expand(-1, len(query), -1)
     kept = None if keep is None else keep.expand(len(query), -1)
 
@@ -63,10 +75,17 @@ def _flex(query: Tensor, key: Tensor, value: Tensor, ranges: Tensor, keep: Any, 
         seen = (first[row, query] <= key) & (key <= last[row, query])
         return seen if kept is None else seen & kept[row, key]
 
+    def modified(score: Tensor, *_: Tensor) -> Tensor:
+        score = torch.tanh(score / cap) * cap if cap else score
+        return score - score.detach() if is_flat else score
+
     blocks = BlockMask((query.shape[1], key.shape[1]), *tables, BLOCK_SIZE=sizes, mask_mod=is_seen)  # type: ignore[misc]
     query, key, value = (one.transpose(1, 2) for one in (query, key, value))
-    result = flex_attention(query, key, value, block_mask=blocks, scale=scale, enable_gqa=True, kernel_options=options)
-    return result.transpose(1, 2)  # type: ignore[union-attr]
+    operands = query, key, value, modified if cap or is_flat else None, blocks, scale
+    if sinks is None:
+        return flex_attention(*operands, enable_gqa=True, kernel_options=options).transpose(1, 2)  # type: ignore[union-attr]
+    result, more = flex_attention(*operands, enable_gqa=True, kernel_options=options, return_aux=AuxRequest(lse=True))
+    return (result * torch.sigmoid(more.lse - sinks[:, None])[..., None]).to(result.dtype).transpose(1, 2)  # type: ignore[union-attr,operator]
 
 
 def block_tables(ranges: Tensor, keep: Tensor | None, rows: int, keys: int, sizes: tuple[int, int]) -> list[Tensor]:
