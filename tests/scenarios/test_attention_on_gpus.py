@@ -11,7 +11,7 @@ import yafsdp_compile as yafsdp
 from tests.harness import compiled, reference_step, run_cases, whole
 from tests.scenarios.test_long_context import batch, build
 from yafsdp_compile.collectives import activation_offload
-from yafsdp_compile.kernels.attention import flex, sequences, tapes
+from yafsdp_compile.kernels.attention import flex, sequences
 
 pytestmark = [pytest.mark.extras, pytest.mark.long, pytest.mark.inductor]
 pytest.importorskip("transformers")
@@ -45,7 +45,7 @@ def matches(kind, form, kernel, context_ranks=1, around=torch.enable_grad, **con
     for number in range(2):
         with (
             mock.patch.object(flex if kernel == "sequences" else sequences, "attend", None),
-            mock.patch.object(tapes._Tape, "record", autospec=True, side_effect=tapes._Tape.record) as record,
+            mock.patch.object(Tape, "record", autospec=True, side_effect=Tape.record) as record,
         ):
             loss = step(model, dist.get_rank(), number)
         assert record.call_count == model.config.num_hidden_layers

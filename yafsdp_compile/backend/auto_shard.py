@@ -45,9 +45,9 @@ def tracing_context(model: object) -> Iterator[None]:
     # transformers sets and resets a context variable in each checkpointed layer, which would keep those uncompiled.
     resets = isinstance(model, nn.Module) and any(vars(one).get("gradient_checkpointing") is True for one in modules)
     as_parameters = _torch.dynamo.weights_as_parameters(parameter_behind)
-    with _torch.dynamo.tracing_modules(resets), as_parameters, flash_attention.traceable(modules):
-        with _torch.tracing.replacing_disabled(as_one_node), _torch.tracing.ending_loops(is_too_long):
-            yield
+    kernels, loops = _torch.tracing.replacing_disabled(as_one_node), _torch.tracing.ending_loops(is_too_long)
+    with _torch.dynamo.tracing_modules(resets), as_parameters, flash_attention.traceable(modules), kernels, loops:
+        yield
 
 
 def check_inputs(inputs: Sequence[Any]) -> None:

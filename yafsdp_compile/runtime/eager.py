@@ -111,7 +111,7 @@ def _backward(
 ) -> tuple[Tensor | None, T | None]:
     """Calls `read(weight)`, then `write(index, offset)` for each gradient. Returns the anchor's and `read`'s result.
 
-    An embedding's gradient has only so many `rows`. One that can wait for its block's is a new tensor from `make(index)`.
+    An embedding's gradient has only so many `rows`. One that can wait for its block's comes from `make(index)`.
     """
     reduced = ctx.trained if ctx.node is not None and _torch.autograd.will_run(ctx.node) else ()
     if reduced and torch.is_grad_enabled() and gradient.requires_grad:

@@ -1,4 +1,4 @@
-"""A float32 matrix that uncompiled code reads under autocast. It is gathered when it is used, and narrow if that will do.
+"""A float32 matrix that uncompiled code reads under autocast. It is gathered when used, and narrow if that will do.
 
 A view of it stays lazy. A cast to autocast's dtype gathers that cast, so no number changes. Any other use gathers the
 weight as it is. Autograd saves the lazy tensor, so the copy can go after forward, and backward gathers it again.
