@@ -81,13 +81,14 @@ def _backward(architecture: Architecture, model: nn.Module, rank: int, step: int
 
 
 def _reference_backward(architecture: Architecture, model: nn.Module, step: int) -> Tensor:
-    """Averages the gradients of all ranks' batches. As on a rank, only its own batch moves the buffers."""
-    for rank in set(range(dist.get_world_size())) - {dist.get_rank()}:
-        before = [buffer.clone() for buffer in model.buffers()]
-        _backward(architecture, model, rank, step)
+    """Averages the gradients of all ranks' batches. As under DDP, each rank starts from rank 0's buffers."""
+    before = [buffer.clone() for buffer in model.buffers()]
+    for buffer in before:
+        dist.broadcast(buffer, 0)
+    for rank in sorted(range(dist.get_world_size()), key=lambda rank: rank == dist.get_rank()):
         for buffer, value in zip(model.buffers(), before):
             buffer.copy_(value)
-    loss = _backward(architecture, model, dist.get_rank(), step)
+        loss = _backward(architecture, model, rank, step)
     for parameter in model.parameters():
         if parameter.grad is not None:
             parameter.grad /= dist.get_world_size()

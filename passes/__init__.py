@@ -8,6 +8,7 @@ from yafsdp_compile.passes.dynamo.cut_at_blocks import cut_at_blocks
 from yafsdp_compile.passes.dynamo.expect_gradients import expect_gradients
 from yafsdp_compile.passes.dynamo.fuse_attention import fuse_attention
 from yafsdp_compile.passes.dynamo.group_heads import group_heads
+from yafsdp_compile.passes.dynamo.lift_constants import lift_constants
 from yafsdp_compile.passes.dynamo.simplify_masks import drop_plain_masks, replace_masks, share_sequences
 from yafsdp_compile.passes.dynamo.split_tokens import split_tokens
 from yafsdp_compile.passes.graphs import DynamoGraph, Graphs, JointGraph
@@ -41,6 +42,7 @@ __all__ = [
     "fuse_attention",
     "gather_casts",
     "group_heads",
+    "lift_constants",
     "localize_reads",
     "ops",
     "read_parts",

@@ -13,6 +13,7 @@ from yafsdp_compile.passes.dynamo.cut_at_blocks import cut_at_blocks
 from yafsdp_compile.passes.dynamo.expect_gradients import expect_gradients
 from yafsdp_compile.passes.dynamo.fuse_attention import fuse_attention
 from yafsdp_compile.passes.dynamo.group_heads import group_heads
+from yafsdp_compile.passes.dynamo.lift_constants import lift_constants
 from yafsdp_compile.passes.dynamo.simplify_masks import drop_plain_masks, replace_masks, share_sequences
 from yafsdp_compile.passes.dynamo.split_tokens import split_tokens
 from yafsdp_compile.passes.graphs import Pass
@@ -38,6 +39,7 @@ STAGES: dict[str, tuple[Pass, ...]] = {
         chunk_loss,
         split_tokens,
         expect_gradients,
+        lift_constants,
         cut_at_blocks,
         capture_weights,
     ),

@@ -12,11 +12,17 @@ from typing import Any
 import torch
 import torch.distributed as dist
 from torch.distributed import distributed_c10d
+from torch.utils._pytree import tree_leaves
 
 from benchmarks.hollow.log import library
 from yafsdp_compile.distributed.streams import HostFlags
 
-_OVERRIDES = torch.library.Library("aten", "IMPL")
+_OVERRIDES, _INDICES = torch.library.Library("aten", "IMPL"), torch.library.Library("aten", "IMPL")
+_MOST_INDICES = 1 << 17
+_INDEXING = (
+    "add all any arange bitwise_and bitwise_not bitwise_or cat clamp copy cumsum div eq fill floor_divide ge gt index "
+    "index_select le lt masked_fill max min mul ne neg nonzero prod remainder repeat_interleave roll sub sum where"
+)
 
 
 def join(ranks: int, local_rank: int = 0, bind: bool = True, backend: str = "nccl", **options: Any) -> None:
@@ -114,6 +120,33 @@ def _route_evenly() -> None:
     with warnings.catch_warnings():
         warnings.simplefilter("ignore")
         _OVERRIDES.impl("_grouped_mm", grouped_mm, "CUDA")
+
+
+def compute_indices() -> None:
+    """From now on, small integer results are right, since sizes follow from them. Their kernels are not logged."""
+    from benchmarks.hollow.emulated import aten
+
+    def override(operator: Any) -> Any:
+        usual, computed = torch.library.get_kernel(operator, "CUDA"), aten.on_the_cpu(operator, operator, lambda: None)
+
+        def kernel(keys: Any, *args: Any, **kwargs: Any) -> Any:
+            tensors = [one for one in tree_leaves((args, kwargs)) if isinstance(one, torch.Tensor)]
+            if any(one.is_floating_point() or one.numel() > _MOST_INDICES for one in tensors):
+                # The dispatcher hands Python a wrapped number as a number.
+                wraps = (isinstance(one.type, torch.TensorType) for one in operator._schema.arguments)
+                given = (torch.as_tensor(one) if wrap else one for one, wrap in zip(args, wraps))
+                return usual.call_boxed(keys, *given, **kwargs)
+            if operator in (torch.ops.aten.nonzero.default, torch.ops.aten.repeat_interleave.Tensor):
+                torch.cuda.current_stream().synchronize()
+            return computed(*args, **kwargs)
+
+        return kernel
+
+    with warnings.catch_warnings():
+        warnings.simplefilter("ignore")
+        for operator in aten.operators():
+            if operator.overloadpacket.__name__.rstrip("_") in _INDEXING.split():
+                _INDICES.impl(operator, override(operator), "CUDA", with_keyset=True)
 
 
 def tune_nothing() -> None:

@@ -15,7 +15,9 @@ from __future__ import annotations
 import contextlib
 import functools
 import itertools
+import operator
 from collections.abc import Iterator, Mapping, Sequence
+from types import EllipsisType
 from typing import Any
 
 import torch
@@ -26,7 +28,8 @@ from yafsdp_compile import _torch
 from yafsdp_compile.passes.dynamo.find_blocks import find_blocks
 from yafsdp_compile.passes.dynamo.match_pieces import match_pieces
 from yafsdp_compile.passes.graphs import DynamoGraph, Unit, copy_module
-from yafsdp_compile.passes.nodes import example
+from yafsdp_compile.passes.markers import parameter_behind
+from yafsdp_compile.passes.nodes import arguments, example
 from yafsdp_compile.passes.pieces import Piece, Unshareable
 from yafsdp_compile.schedule.layout import Layout
 
@@ -45,7 +48,7 @@ def cut_at_blocks(graph: DynamoGraph) -> None:
 
 
 def _cut(module: GraphModule, weights: Mapping[Node, Layout]) -> list[Piece | Node]:
-    """The pieces, and between them nodes that change a mode. Nothing, if no block repeats."""
+    """The pieces, and between them nodes that run uncompiled. Nothing, if no block repeats."""
     blocks = find_blocks(module, weights)
     if _torch.dynamo.sizes_start_dynamic() and len(blocks) > 2:
         # Each block's own epsilon would be a symbol of its own, and no two blocks alike.
@@ -60,14 +63,15 @@ def _cut(module: GraphModule, weights: Mapping[Node, Layout]) -> list[Piece | No
     nodes = [node for node in module.graph.nodes if node.op.startswith("call")]
     runs = [list(run) for _, run in itertools.groupby(nodes, lambda node: id(block_of.get(node)))]
     spanning = _spanning_contexts(runs, block_of)
+    between = spanning | _arguments_of_blocks(runs, block_of)
     steps: list[Piece | Node] = []
     grad_mode, contexts = torch.is_grad_enabled(), list[Node]()
     for run in runs:
-        for is_context, group in itertools.groupby(run, spanning.__contains__):
+        for is_between, group in itertools.groupby(run, between.__contains__):
             members = list(group)
-            if is_context:
+            if is_between:
                 steps += members
-                for node in members:
+                for node in filter(spanning.__contains__, members):
                     contexts.remove(node.all_input_nodes[0]) if node.all_input_nodes else contexts.append(node)
                 continue
             name = block_of[members[0]].name if members[0] in block_of else ""
@@ -79,9 +83,7 @@ def _cut(module: GraphModule, weights: Mapping[Node, Layout]) -> list[Piece | No
     _refuse_unsafe_cuts(pieces, nodes)
     match_pieces(module, pieces, weights)
     if sum(piece is not piece.like[0] for piece in pieces if piece.name) < _LEAST_SPARED:
-        raise Unshareable(
-            f"each {blocks[0].name} computes something else, as with a constant that depends on its depth"
-        )
+        raise Unshareable(f"each {blocks[0].name} computes something else")
     return steps
 
 
@@ -143,6 +145,23 @@ def _spanning_contexts(runs: Sequence[Sequence[Node]], block_of: Mapping[Node, o
         name = getattr(others[min(others)].target, "__name__", "")
         raise Unshareable(f"the model calls {name} around its blocks, which may change how they compute")
     return spanning
+
+
+def _arguments_of_blocks(runs: Sequence[Sequence[Node]], block_of: Mapping[Node, object]) -> set[Node]:
+    """Constants and slices just before a block. Each has another number, and would be compiled by itself."""
+
+    def is_argument(node: Node) -> bool:
+        if node.target is torch.scalar_tensor:
+            return not node.all_input_nodes
+        if node.target is not operator.getitem or len(node.all_input_nodes) != 1:
+            return False
+        source, index = arguments(node)
+        is_view = all(type(one) in (int, slice, EllipsisType) for one in (index if type(index) is tuple else [index]))
+        is_sliced = sum(user.target is operator.getitem for user in source.users) > _LEAST_SPARED
+        return is_view and is_sliced and isinstance(example(source), Tensor) and parameter_behind(source) is None
+
+    before = (run for run, following in itertools.pairwise(runs) if following[0] in block_of and run[0] not in block_of)
+    return {node for run in before for node in itertools.takewhile(is_argument, reversed(run))}
 
 
 def _changes_state(node: Node) -> bool:

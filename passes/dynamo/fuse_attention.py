@@ -108,7 +108,7 @@ def _replace(formulas: Formulas, node: Node, found: _Found, ranges_of: Any) -> N
     sinks = found.sinks and add(operator.getitem, found.sinks, (0, slice(None), 0, 0))
 
     def attend(ranges: Node, keep: Node | None, is_flat: bool) -> Node:
-        extras = None, None, None, [], "", sinks, found.cap, is_flat
+        extras: Any = None, None, None, [], "", sinks, found.cap, is_flat
         return add(attention_ops.attend, query, key, value, ranges, keep, found.scale, dtype, *extras)
 
     if not is_even:

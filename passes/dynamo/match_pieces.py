@@ -47,6 +47,7 @@ def _adapt(module: GraphModule, piece: Piece, first: Piece, weights: Mapping[Nod
     if not 0 <= (missing := len(first.body) - len(piece.body)) <= _MOST_DROPPED:
         return False
     pairs = [(own, other) for own, other in zip(piece.inputs, first.inputs) if not _lie_alike(own, other)]
+    pairs = [(own, other) for own, other in pairs if not _only_start_apart(example(own), example(other))]
     if not all(_can_copy(example(own), example(other)) for own, other in pairs):
         return False
     key, inside = _structural_key(module, piece.inputs, piece.body, weights, strides=False), set(first.body)
@@ -65,6 +66,14 @@ def _adapt(module: GraphModule, piece: Piece, first: Piece, weights: Mapping[Nod
 
 def _lie_alike(one: Node, other: Node) -> bool:
     return _describe(example(one)) == _describe(example(other))
+
+
+def _only_start_apart(*values: Any) -> bool:
+    """Whether these are like slices, which are aligned as kernels assume and which nothing writes to."""
+    if not all(isinstance(one, Tensor) and _torch.tensors.has_storage(one) for one in values):
+        return False
+    are_aligned = all(_torch.graphs.is_surely(one.storage_offset() * one.itemsize % 16 == 0) for one in values)
+    return are_aligned and _torch.graphs.lie_alike(*values) and not any(map(_torch.tensors.was_written, values))
 
 
 def _can_copy(value: object, wanted: object) -> bool:

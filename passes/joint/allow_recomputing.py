@@ -28,8 +28,8 @@ HELD, OPTIONAL = "yafsdp_held", "yafsdp_optional"
 # torch takes these to cost nothing. So they are saved, unless the share is about that of their output or less.
 _ATTENTION, _SHARE_OF_ATTENTION = (_torch.attention.cpu_forward, attention_ops.attention), 0.1
 # The ranks of a context group have one batch and one plan, so they repeat the same exchanges.
-_REPEATABLE = (attention_ops.attention, opaque_ops.kernel)
-_REPEATABLE += context_ops.all_to_all, context_ops.own_places, context_ops.resize
+_EXCHANGES = context_ops.all_to_all, context_ops.own_places, context_ops.resize
+_REPEATABLE = (attention_ops.attention, opaque_ops.kernel, *_EXCHANGES)
 
 
 def allow_recomputing(joint: JointGraph) -> None:

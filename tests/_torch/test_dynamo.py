@@ -39,8 +39,8 @@ def test_a_context_surrounds_the_work_on_each_frame_of_one_backend():
     ours, other = Backend(lambda _: events.append("backend")), Backend()
 
     @contextlib.contextmanager
-    def context(**arguments):
-        events.append((arguments, dynamo.dynamo_is_running()))
+    def context(variables, **arguments):
+        events.append(([*variables], arguments, dynamo.dynamo_is_running()))
         yield
         events.append("end")
 
@@ -48,12 +48,12 @@ def test_a_context_surrounds_the_work_on_each_frame_of_one_backend():
     dynamo.around_tracing(ours, context)
     torch.compiler.reset()
     run(X), run(X), torch.compile(lambda x: x + 2, backend=other)(X)
-    assert events == [({"options": {"key": 1}}, True), "backend", "end"]
+    assert events == [(["x"], {"options": {"key": 1}}, True), "backend", "end"]
     assert other.seen and not dynamo.dynamo_is_running()
 
 
 def test_an_error_in_that_context_is_the_backends():
-    dynamo.around_tracing(backend := Backend(), lambda: {}["key"])
+    dynamo.around_tracing(backend := Backend(), lambda _: {}["key"])
     with pytest.raises(BackendCompilerFailed, match="KeyError") as raised:
         torch.compile(lambda x: x + 1, backend=backend)(X)
     assert isinstance(raised.value.inner_exception, KeyError) and not backend.seen

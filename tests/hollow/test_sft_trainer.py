@@ -7,7 +7,8 @@ import pytest
 import torch
 
 from benchmarks import hollow
-from benchmarks.hollow.jobs import LLAMA_3_8B, hugging_face_llama
+from benchmarks.hollow.fine_tunings import FineTuning
+from benchmarks.hollow.jobs import hugging_face_llama
 from tests.harness import whole
 from tests.hollow.test_transport import of_weights
 from tests.integrations.common import on_ranks
@@ -23,10 +24,10 @@ from yafsdp_compile.integrations import SFTTrainer  # noqa: E402
 @pytest.mark.inductor
 @pytest.mark.parametrize("layers", [3, pytest.param(32, marks=pytest.mark.slow)])
 def test_llama_3_8b_takes_the_tuned_path(layers):
-    figures, log = hollow.run(sft.count, replace(LLAMA_3_8B, layers=layers), {})
+    figures, log = hollow.run(sft.count, FineTuning("llama3-8b", layers, rows=2))
     # The model is one graph, and the kernels of attention are one more.
     assert (figures["graphs"], figures["graph_breaks"], figures["calls_of_each_piece"]) == (2, [], [1, 1, layers])
-    # A layer's launches are those with 7 matrices and 2 norms. TRL reads the head in float32.
+    # A layer's launches are those with 7 matrices and 2 norms.
     launches = [launch for launch in of_weights(log) if len(launch) == 9]
     gathers, reduces = ([each for each in launches if each[0].name == name] for name in ("gather", "alltoall"))
     assert len(reduces) == layers <= len(gathers) <= 2 * layers
@@ -34,17 +35,17 @@ def test_llama_3_8b_takes_the_tuned_path(layers):
     assert {sum(one.sent_bytes for one in launch) for launch in launches} == {(2 * matrices + 4 * 2 * 4096) * 7 / 8}
 
 
-def _least_target_and_its_peak(shape):
+def _least_target_and_its_peak(job):
     with pytest.raises(hollow.HollowFailure, match="needs at least") as caught:
-        hollow.run(sft.count, shape, {"peak_memory": 1, "inductor": False})
+        hollow.run(sft.count, replace(job, options={"peak_memory": 1, "inductor": False}))
     least = int(re.findall(r"at least (\d+) bytes", str(caught.value))[-1]) + 2**20
-    return least, hollow.run(sft.count, shape, {"peak_memory": least})[0]["peak_gib"] * 2**30
+    return least, hollow.run(sft.count, replace(job, options={"peak_memory": least}))[0]["peak_gib"] * 2**30
 
 
 @pytest.mark.long
 @pytest.mark.inductor
 def test_peak_memory_counts_a_tile_of_the_logits():
-    least, peak = _least_target_and_its_peak(replace(LLAMA_3_8B, layers=3))
+    least, peak = _least_target_and_its_peak(FineTuning("llama3-8b", 3, rows=2))
     assert peak <= least < 1.25 * peak
 
 

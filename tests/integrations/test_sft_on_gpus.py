@@ -10,7 +10,7 @@ import torch.distributed as dist
 from tests.harness import run_cases, whole
 from tests.integrations.common import Llama, stored, tokenizer, transformers
 from yafsdp_compile.backend.compiled_unit import compiled_units
-from yafsdp_compile.kernels.attention import flex, sequences
+from yafsdp_compile.kernels.attention import flex, sequences, tapes
 
 trl, datasets = pytest.importorskip("trl"), pytest.importorskip("datasets")
 
@@ -58,7 +58,7 @@ def follows_the_stock_trainer(folder, form):
         mock.patch.object(flex, "block_tables", wraps=flex.block_tables) as tables,
         mock.patch.object(other, "attend", None),
         mock.patch.object(kernel, "attend", wraps=kernel.attend) as attention,
-        mock.patch.object(Tape, "play", autospec=True, side_effect=Tape.play) as backward,
+        mock.patch.object(tapes._Tape, "play", autospec=True, side_effect=tapes._Tape.play) as backward,
     ):
         losses, gradients, trainer = train(SFTTrainer, folder / "ours", form)
     # Each layer is checkpointed, and no backward has had to run the kernel once more.

@@ -11,7 +11,8 @@ import yafsdp_compile as yafsdp
 from tests.harness import compiled, reference_step, run_cases, whole
 from tests.scenarios.test_long_context import batch, build
 from yafsdp_compile.collectives import activation_offload
-from yafsdp_compile.kernels.attention import flex, sequences
+from yafsdp_compile.kernels.attention import flex, sequences, tapes
+from yafsdp_compile.passes.attention_ops import AttentionOperands
 
 pytestmark = [pytest.mark.extras, pytest.mark.long, pytest.mark.inductor]
 pytest.importorskip("transformers")
@@ -45,7 +46,7 @@ def matches(kind, form, kernel, context_ranks=1, around=torch.enable_grad, **con
     for number in range(2):
         with (
             mock.patch.object(flex if kernel == "sequences" else sequences, "attend", None),
-            mock.patch.object(Tape, "record", autospec=True, side_effect=Tape.record) as record,
+            mock.patch.object(tapes._Tape, "record", autospec=True, side_effect=tapes._Tape.record) as record,
         ):
             loss = step(model, dist.get_rank(), number)
         assert record.call_count == model.config.num_hidden_layers
@@ -87,7 +88,8 @@ def options_after_activating_flash_attention_4():
         mock.patch.object(flex, "_compiled", lambda: lambda *args: found.append(args[-1]["BACKEND"])),
     ):
         for dtype, width in ((torch.bfloat16, 128), (torch.float32, 128), (torch.bfloat16, 80)):
-            flex.attend(ranges, None, None, 1.0, *[torch.empty(1, 300, 1, width, dtype=dtype, device="cuda")] * 3)
+            operands = [torch.empty(1, 300, 1, width, dtype=dtype, device="cuda")] * 3
+            flex.attend(AttentionOperands(*operands, ranges=ranges, scale=1.0), *operands)
     assert found == ["FLASH" if torch.cuda.get_device_capability()[0] in (9, 10) else "TRITON", "TRITON", "TRITON"]
 
 

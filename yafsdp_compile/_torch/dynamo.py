@@ -167,9 +167,12 @@ def backend_behind(callback: Any) -> tuple[Any, dict[str, Any]]:
 
 
 def around_tracing(backend: Any, context: Callable[..., contextlib.AbstractContextManager[Any]]) -> None:
-    """Has Dynamo work on each frame for `backend` inside `context(**arguments)`. What that raises is the backend's."""
+    """Has Dynamo work on each frame for `backend` inside `context(variables, **arguments)`.
+
+    What that raises is the backend's.
+    """
     usual = convert_frame._compile
-    place = [*inspect.signature(usual).parameters].index("compiler_fn")
+    variables, place = map([*inspect.signature(usual).parameters].index, ("locals", "compiler_fn"))
 
     @functools.wraps(usual)
     def compile_frame(*args: Any, **kwargs: Any) -> Any:
@@ -177,7 +180,7 @@ def around_tracing(backend: Any, context: Callable[..., contextlib.AbstractConte
         with contextlib.ExitStack() as stack:
             try:
                 if found is backend:
-                    stack.enter_context(context(**arguments))
+                    stack.enter_context(context(args[variables], **arguments))
             except Exception as error:
                 raise BackendCompilerFailed(backend, error, None) from None
             return usual(*args, **kwargs)
@@ -192,6 +195,11 @@ def tracing_modules(side_effects: bool) -> Any:
     """
     settings = {"skip_fwd_side_effects_in_bwd_under_checkpoint": True} if side_effects else {}
     return torch._dynamo.config.patch({"skip_nnmodule_hook_guards": False, **settings})
+
+
+def tracing_selections() -> Any:
+    """A context in which indexing by a mask does not break the graph."""
+    return torch._dynamo.config.patch(capture_dynamic_output_shape_ops=True)
 
 
 def without_saving_hooks() -> Any:

@@ -36,10 +36,15 @@ is_surely = statically_known_true
 
 
 def keywords(node: Node) -> dict[str, Any]:
-    """A node's keyword arguments. A Triton kernel's constants are among them as a place in a table."""
-    if "constant_args_idx" not in node.kwargs:
-        return dict(node.kwargs)
-    return {**node.kwargs, "constant_args_idx": kernel_side_table.get_constant_args(node.kwargs["constant_args_idx"])}  # type: ignore[arg-type]
+    """A node's keyword arguments. A Triton kernel and its constants are among them as places in tables."""
+    given: dict[str, Any] = dict(node.kwargs)
+    if "constant_args_idx" not in given:
+        return given
+    kernel = kernel_side_table.get_kernel(given["kernel_idx"])
+    # Each launch that names its warps gets a tuner of its own, which has nothing to choose.
+    if len(configs := getattr(kernel, "configs", ())) == 1:
+        given["kernel_idx"] = id(kernel.fn), configs[0], kernel.restore_value, kernel.reset_to_zero
+    return given | {"constant_args_idx": kernel_side_table.get_constant_args(given["constant_args_idx"])}
 
 
 def is_checkpoint(node: Node) -> bool:

@@ -3,14 +3,14 @@
 from __future__ import annotations
 
 import contextlib
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
 
 import torch
 from torch import nn
 
 from yafsdp_compile import _torch
-from yafsdp_compile.backend import flash_attention
+from yafsdp_compile.backend import flash_attention, vision_towers
 from yafsdp_compile.backend.long_loops import is_too_long
 from yafsdp_compile.backend.opaque_kernels import as_one_node
 from yafsdp_compile.errors import ShardingError
@@ -40,13 +40,14 @@ def shard_if_needed() -> None:
 
 
 @contextlib.contextmanager
-def tracing_context(model: object) -> Iterator[None]:
+def tracing_context(model: object, variables: Mapping[str, Any] | None = None) -> Iterator[None]:
     modules = [*model.modules()] if isinstance(model, nn.Module) else registry.marked_modules()
     # transformers sets and resets a context variable in each checkpointed layer, which would keep those uncompiled.
     resets = isinstance(model, nn.Module) and any(vars(one).get("gradient_checkpointing") is True for one in modules)
     as_parameters = _torch.dynamo.weights_as_parameters(parameter_behind)
     kernels, loops = _torch.tracing.replacing_disabled(as_one_node), _torch.tracing.ending_loops(is_too_long)
-    with _torch.dynamo.tracing_modules(resets), as_parameters, flash_attention.traceable(modules), kernels, loops:
+    attention, towers = flash_attention.traceable(modules), vision_towers.traceable(modules, variables or {})
+    with _torch.dynamo.tracing_modules(resets), as_parameters, attention, towers, kernels, loops:
         yield
 
 

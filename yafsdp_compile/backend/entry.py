@@ -141,14 +141,16 @@ def _with_logits(outputs: Sequence[Any], args: Sequence[Any], deferred: Sequence
 
 
 @contextlib.contextmanager
-def _tracing_frame(mode: str | None = None, options: Mapping[str, Any] | None = None, **_: Any) -> Iterator[None]:
+def _tracing_frame(
+    variables: Mapping[str, Any], mode: str | None = None, options: Mapping[str, Any] | None = None, **_: Any
+) -> Iterator[None]:
     """Wrong options fail here, and the model is sharded before Dynamo sees it."""
     shows_progress = parse_options(options, mode).progress and Progress.is_wanted()
     shard_if_needed()
     compiled = next((target for target, _ in reversed(_torch.stack.compiled_calls())), None)
     name = getattr(compiled, "__name__", None) or type(compiled).__name__
     showing = Progress(f"tracing {name}") if shows_progress else contextlib.nullcontext()
-    with tracing_context(compiled), _torch.dynamo.quick_tracing(), showing as progress:
+    with tracing_context(compiled, variables), _torch.dynamo.quick_tracing(), showing as progress:
         _tracing.append(progress)
         try:
             with _torch.tracing.noting_breaks(uncompiled.note_break):

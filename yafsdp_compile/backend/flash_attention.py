@@ -51,7 +51,7 @@ def traceable(modules: Iterable[nn.Module]) -> Iterator[None]:
 
 
 @torch.compiler.assume_constant_result
-def _is_ours() -> bool:
+def is_ours() -> bool:
     return bool(_tracings)
 
 
@@ -64,7 +64,7 @@ def _register_sdpa() -> None:
     def attention(
         module: Any, query: Tensor, key: Tensor, value: Tensor, attention_mask: Any, *rest: Any, **given: Any
     ) -> Any:
-        if torch.compiler.is_dynamo_compiling() and _is_ours() and attention_mask is not None and _has_lengths(given):
+        if torch.compiler.is_dynamo_compiling() and is_ours() and attention_mask is not None and _has_lengths(given):
             attention_ops.bound_documents(attention_mask, len(given["cu_seq_lens_q"]) - 1, _longest(query, given))
         return sdpa_attention_forward(module, query, key, value, attention_mask, *rest, **given)
 
@@ -87,12 +87,12 @@ def _register_flash(name: str) -> None:
     def mask(
         batch_size: int, q_length: int, kv_length: int, *args: Any, attention_mask: Any = None, **kwargs: Any
     ) -> Any:
-        if attention_mask is not None and torch.compiler.is_dynamo_compiling() and _is_ours():
+        if attention_mask is not None and torch.compiler.is_dynamo_compiling() and is_ours():
             return attention_mask[:, -kv_length:]
         return flash_attention_mask(batch_size, q_length, kv_length, *args, attention_mask=attention_mask, **kwargs)
 
     def attention(module: Any, query: Tensor, key: Tensor, value: Tensor, attention_mask: Any, **given: Any) -> Any:
-        if torch.compiler.is_dynamo_compiling() and _is_ours() and _is_usual(query, key, value, attention_mask, given):
+        if torch.compiler.is_dynamo_compiling() and is_ours() and _is_usual(query, key, value, attention_mask, given):
             is_causal = module.is_causal if given.get("is_causal") is None else given["is_causal"]
             dtype = get_target_dtype(query, module) or query.dtype
             return _attend(name, (query, key, value), attention_mask, is_causal, dtype, given).transpose(1, 2), None
@@ -118,6 +118,31 @@ def _register_flash(name: str) -> None:
     sequences.kernels[name] = kernel
     AttentionInterface.register(name, attention)
     AttentionMaskInterface.register(name, mask)
+
+
+@functools.cache
+def register_sequences(name: str) -> None:
+    """An implementation for one row of sequences with no mask, as a vision tower has. It needs no other library."""
+    from transformers import AttentionInterface
+    from transformers.integrations.sdpa_attention import sdpa_attention_forward
+
+    def attention(module: Any, query: Tensor, key: Tensor, value: Tensor, attention_mask: Any, **given: Any) -> Any:
+        is_causal = module.is_causal if given.get("is_causal") is None else given["is_causal"]
+        if attention_mask is None and _has_lengths(given) and _is_usual(query, key, value, None, given):
+            device = query.device.type
+            is_cast = torch.is_autocast_enabled(device) and query.dtype != torch.float64
+            dtype = torch.get_autocast_dtype(device) if is_cast else query.dtype
+            kernel = "" if attention_ops.has_flash_kernel(query, value, dtype) else None
+            return _attend(kernel, (query, key, value), None, is_causal, dtype, given).transpose(1, 2), None
+        if (edges := given.get("cu_seq_lens_q")) is not None:
+            places = torch.arange(query.shape[2], device=query.device)
+            numbers = torch.searchsorted(edges.to(places), places, right=True)
+            attention_mask = ((numbers[:, None] == numbers) & ((places[:, None] >= places) | (not is_causal)))[
+                None, None
+            ]
+        return sdpa_attention_forward(module, query, key, value, attention_mask, **given)
+
+    AttentionInterface.register(name, attention)
 
 
 def _may_show_documents(positions: Tensor | None, query: Tensor) -> bool:
@@ -150,7 +175,10 @@ def _is_usual(query: Tensor, key: Tensor, value: Tensor, keep: Tensor | None, gi
     )
 
 
-def _attend(name: str, operands: Any, keep: Any, is_causal: bool, dtype: torch.dtype, given: dict[str, Any]) -> Tensor:
+def _attend(
+    name: str | None, operands: Any, keep: Any, is_causal: bool, dtype: torch.dtype, given: dict[str, Any]
+) -> Tensor:
+    """Without the `name` of a kernel for sequences, it takes one for ranges."""
     query, positions = operands[0], given.get("position_ids")
     rows, _, length, _ = query.shape
     if _has_lengths(given):
@@ -161,4 +189,5 @@ def _attend(name: str, operands: Any, keep: Any, is_causal: bool, dtype: torch.d
     reach = -1 if given.get("sliding_window") is None else given["sliding_window"] - 1
     window = [reach, 0 if is_causal else reach]
     ranges = attention_ops.sequence_ranges(edges, rows, length, keep, window)
-    return attention_ops.attend(*operands, ranges, keep, given.get("scaling"), dtype, None, edges, extent, window, name)
+    more = () if name is None else (None, edges, extent, window, name)
+    return attention_ops.attend(*operands, ranges, keep, given.get("scaling"), dtype, *more)

@@ -17,7 +17,7 @@ import torch
 from torch import Tensor
 
 from yafsdp_compile import _torch
-from yafsdp_compile.kernels.opaque import Recording, launching_nothing
+from yafsdp_compile.kernels.opaque import OpaqueRun, launching_nothing
 from yafsdp_compile.passes import opaque_ops
 from yafsdp_compile.passes.opaque_ops import OpaqueCall
 
@@ -69,9 +69,9 @@ def _is_literal(value: Any) -> bool:
     return value is None or type(value) in (bool, int, str) or (type(value) is float and value - value == 0)
 
 
-def _dry_run(call: OpaqueCall, operands: list[Tensor], guess: int) -> Recording:
+def _dry_run(call: OpaqueCall, operands: list[Tensor], guess: int) -> OpaqueRun:
     with launching_nothing(operands[0], guess):
-        return Recording(call, operands)
+        return OpaqueRun(call, operands)
 
 
 def _call(call: str, returned: Any, *operands: Tensor) -> Any:

@@ -25,7 +25,7 @@ from yafsdp_compile.passes.opaque_ops import OpaqueCall, read_call
 from yafsdp_compile.passes.ops import library
 
 
-class Recording:
+class OpaqueRun:
     """One run. `returned` is what the function gave, with the number of each of its `results` in its place.
 
     Each entry of the tape is then an integer tensor, or the number of an operand or of one of the `saved` after those.
@@ -105,8 +105,8 @@ def launching_nothing(like: Tensor, guess: int = 3) -> Iterator[None]:
 @torch.library.register_fake(opaque_ops.kernel, lib=library)
 def _(operands: list[Tensor], call: str) -> list[Tensor]:
     with launching_nothing(operands[0]):
-        recording = Recording(read_call(call), operands)
-    found = *recording.results, *recording.saved
+        run = OpaqueRun(read_call(call), operands)
+    found = *run.results, *run.saved
     return [new_handle(), *(torch.empty_strided(x.shape, x.stride(), dtype=x.dtype, device=x.device) for x in found)]
 
 
@@ -114,11 +114,11 @@ def _forward(operands: list[Tensor], call: str) -> list[Tensor]:
     floats = [one for one in operands if one.is_floating_point()]
     users, handle = [*map(storage_users, floats)], new_handle()
     with _torch.attention.outside_operator():
-        recording = Recording(read_call(call), operands)
-    found = *recording.results, *recording.saved
+        run = OpaqueRun(read_call(call), operands)
+    found = *run.results, *run.saved
     # A kernel that has kept a tensor in another way than by saving it might find that memory reused.
     if users == [*map(storage_users, floats)] and not any(map(_torch.tensors.has_aliases, found)):
-        recording.tape.attach_to(handle)
+        run.tape.attach_to(handle)
     return [handle, *found]
 
 
@@ -126,8 +126,8 @@ def _backward(operands: list[Tensor], text: str, saved: list[Tensor], upstreams:
     call, (handle, *saved) = read_call(text), saved
     with _torch.attention.outside_operator(), torch.no_grad():
         if (tape := Tape.take_from(handle)) is None:
-            recording = Recording(call._replace(overwritten=tuple(range(len(operands)))), operands)
-            tape, saved = recording.tape, recording.saved
+            run = OpaqueRun(call._replace(overwritten=tuple(range(len(operands)))), operands)
+            tape, saved = run.tape, run.saved
         owners = [*operands, *saved]
         tape.saved[:] = [x if isinstance(x, Tensor) else owners[x[0]].detach().clone().view(x[1]) for x in tape.saved]
         gradients = tape.play([None if one is None else one.clone() for one in upstreams])

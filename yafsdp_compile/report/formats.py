@@ -41,6 +41,7 @@ class Report(Summary):
             },
             "hardware": first.hardware.name,
             **step.figures,
+            "is_complete": self.is_complete,
             "resident_bytes": self.resident_bytes,
             "graph_breaks": [
                 {"reason": each.reason, "place": each.place, "wait_seconds": self.break_seconds(each)}

@@ -13,6 +13,8 @@ from yafsdp_compile.passes.nodes import arguments, reads_data, view_chain
 from yafsdp_compile.report.planned_shards import named_parameters
 from yafsdp_compile.report.region import Region
 from yafsdp_compile.report.tracing import GraphBreak, Trace, short_reason
+from yafsdp_compile.runtime import uncompiled
+from yafsdp_compile.runtime.runtime import runtime_of
 from yafsdp_compile.sharding import registry
 
 
@@ -47,8 +49,13 @@ def latest_step(model: nn.Module) -> Trace:
         before = tuple(after for after, ending in enumerate(endings, 1) if ending == (reason, place))
         trace.breaks.append(GraphBreak(short_reason(reason), place, before))
     seen = {weight.name for region in trace.regions for weight in region.graphs.weights}
-    if outside := sorted({record.name for record in records if record is not None} - seen):
-        trace.notes.append(f"Left out, as no graph read them in this step: {listing(outside, 3)}.")
+    own = [record for record in records if record is not None]
+    trace.outside = sorted(record.name for record in own if record in runtime_of(record).eager_reads.latest)
+    if unused := sorted({record.name for record in own} - seen - {*trace.outside}):
+        trace.notes.append(f"Left out, as no graph read them in this step: {listing(unused, 3)}.")
+    # Where Dynamo gives up a whole function, no graph ends.
+    skipped = uncompiled.breaks if trace.outside and not trace.breaks else ()
+    trace.breaks += [GraphBreak(short_reason(reason), place) for reason, place in dict.fromkeys(skipped)]
     return trace
 
 

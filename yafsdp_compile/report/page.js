@@ -32,10 +32,11 @@ function showSummary() {
   byId("setting").textContent = data.setting;
   byId("simulation").textContent = `Simulation on ${data.hardware}, not a measurement`;
   byId("schedule").textContent = data.schedule;
+  const total = (text) => (data.is_complete ? text : "No total");
   const tiles = [
-    ["Forward and backward", seconds(planned.step_seconds), `unoptimized: ${seconds(unoptimized.step_seconds)}`],
+    ["Forward and backward", total(seconds(planned.step_seconds)), data.is_complete ? `unoptimized: ${seconds(unoptimized.step_seconds)}` : "code runs outside graphs"],
     ["Exposed communication", seconds(planned.exposed_seconds), `unoptimized: ${seconds(unoptimized.exposed_seconds)}`],
-    ["Peak memory per rank", size(planned.peak_bytes), `shards and AdamW: ${size(data.resident)}`],
+    ["Peak memory per rank", total(size(planned.peak_bytes)), `shards and AdamW: ${size(data.resident)}`],
     ["Arena", size(planned.arena_bytes), "for full weights and gradients"],
     ["Sent per rank", size(planned.bytes_sent), `unoptimized: ${size(unoptimized.bytes_sent)}`],
   ];

@@ -23,6 +23,7 @@ def render(report: Summary) -> str:
         "hardware": report.regions[0].graphs.hardware.name,
         "schedule": text.facts(report)["Schedule"],
         "findings": [*text.findings(report), *report.notes],
+        "is_complete": report.is_complete,
         "resident": report.resident_bytes,
         "planned": _timeline(report, report.timeline),
         "unoptimized": _timeline(report, report.baseline),

@@ -31,18 +31,24 @@ def render(report: Summary) -> str:
         *(f"{name:<10}{value}" for name, value in facts(report).items()),
         "",
         f"Simulation on {report.regions[0].graphs.hardware.name}, without the optimizer step:",
-        f"{'Step':<10}{seconds(timeline.step_seconds)} = {seconds(timeline.compute_seconds)} of compute + "
-        f"{seconds(timeline.exposed_seconds)} of exposed communication",
-        f"{'Peak':<10}{size(timeline.peak_bytes)} per rank, with {size(report.resident_bytes)} of weight shards and "
-        f"AdamW state",
+        *_totals(report),
         *_lanes(timeline),
     ]
     for plan in report.plans:
         lines += ["", heading(plan), *(f"  {line}" for line in planned(plan)), *_curve(plan)]
     if (remarks := findings(report, _MOST_BREAKS)) or report.notes:
-        lines += ["", *remarks]
-    # A note may hold flags to type, so it stays whole.
-    return "\n".join([*(_clip(line, _WIDTH).rstrip() for line in lines), *map(_printable, report.notes)])
+        lines.append("")
+    # A remark may end in its point, and a note in flags to type, so they stay whole.
+    return "\n".join([*(_clip(line, _WIDTH).rstrip() for line in lines), *map(_printable, remarks + report.notes)])
+
+
+def _totals(report: Summary) -> list[str]:
+    step, shards = report.timeline, f"{size(report.resident_bytes)} of weight shards and AdamW state"
+    parts = f"{seconds(step.compute_seconds)} of compute + {seconds(step.exposed_seconds)} of exposed communication"
+    if not report.is_complete:
+        return [f"{'No total':<10}because code runs outside graphs. Each rank has {shards}", f"{'Graphs':<10}{parts}"]
+    peak = f"{size(step.peak_bytes)} per rank, with {shards}"
+    return [f"{'Step':<10}{seconds(step.step_seconds)} = {parts}", f"{'Peak':<10}{peak}"]
 
 
 def setting(report: Summary) -> str:
@@ -85,7 +91,8 @@ def findings(report: Summary, most_breaks: int | None = None) -> list[str]:
         lines.append(f"... and {_count(len(costs) - len(lines), 'more graph break')}")
     if eager := [region.graphs.weights[0].name for region in report.regions if region.eager]:
         lines.append(f"Read outside any graph (simulated waits: {seconds(report.eager_seconds)}): {listing(eager, 3)}")
-        lines.append("Compute outside graphs is not simulated.")
+    if report.outside:
+        lines.append(f"Read outside any graph, and left out: {listing(report.outside, 3)}")
     return lines
 
 

@@ -63,6 +63,13 @@ class Trace:
     breaks: list[GraphBreak] = field(default_factory=list)
     notes: list[str] = field(default_factory=list)
     plans: list[MemoryPlan] = field(default_factory=list)
+    # The weights that a step has read outside graphs, if no region stands for those reads.
+    outside: list[str] = field(default_factory=list)
+
+    @property
+    def is_complete(self) -> bool:
+        """Whether graphs hold all of the step. The time and memory of other code are unknown."""
+        return not self.breaks and not self.outside and not any(region.eager for region in self.regions)
 
     def add(self, notes: Sequence[str], plan: MemoryPlan | None) -> None:
         self.notes += [note for note in notes if note not in self.notes]

@@ -157,7 +157,7 @@ def _as_stages(
         if apart := end > reads[keys]:
             buckets.append(Bucket((), (), 0, end - start))
         used = {*program.members("gather_start"), *program.members("reduce_start")}
-        work = sum(program.layouts[index].nbytes for index in used) * (1 + program.backward)
+        work: float = sum(program.layouts[index].nbytes for index in used) * (1 + program.backward)
         reading = program.weight_bytes > 0 or 0 < end <= reads[keys]
         exchanged = sum(each.row_bytes for each in program.instructions)
         goes_on = position and keys in blocks and blocks[keys] == blocks.get(bindings[position - 1].keys)

@@ -17,7 +17,7 @@ from yafsdp_compile.errors import ShardingError
 from yafsdp_compile.names import size
 from yafsdp_compile.passes import loss_ops
 from yafsdp_compile.passes.graphs import Graphs
-from yafsdp_compile.passes.nodes import example
+from yafsdp_compile.passes.nodes import example, users_line, viewed
 from yafsdp_compile.schedule.layout import Layout
 from yafsdp_compile.schedule.memory import Holdings, MemoryPlan, Treatment
 from yafsdp_compile.schedule.planning.activations import Choice, Variant, choices
@@ -223,9 +223,21 @@ class _Fitter:
         return TooLittleMemory(
             f"peak_memory is {size(self.target)}, but this step needs at least {least.peak} bytes "
             f"({math.ceil(least.peak / 2**20)}MiB): {shares}. Raise it, use more ranks or a smaller batch, or move "
-            f"the shards to the host with shard(model, offload=True).",
+            f"the shards to the host with shard(model, offload=True).{self._largest_result(least)}",
             least.peak,
         )
+
+    def _largest_result(self, least: _Candidate) -> str:
+        """Nothing, if it is a small part of the peak."""
+        chosen = {id(options[pick]): options[pick].graphs for options, pick in zip(self.options, least.choice.picks)}
+        nodes = (node for graphs in chosen.values() for node in graphs.forward.graph.nodes if node.stack_trace)
+        made = (node for node in nodes if _torch.tensors.is_operator(node.target) and viewed(node) is None)
+        node = max(made, key=sizes.nbytes, default=None)
+        if node is None or sizes.nbytes(node) < least.peak / 20:
+            return ""
+        shape = [*sizes.shape_of(max(sizes.tensors_of(node), key=sizes.tensor_bytes))]
+        name = node.meta.get("original_aten", node.target).overloadpacket.__name__
+        return f" The largest result is that of {name} at {users_line(node)}: {shape}, {size(sizes.nbytes(node))}."
 
 
 def _curve(rows: Sequence[Sequence[_Candidate]], best: _Candidate) -> tuple[tuple[int, float], ...]:

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import warnings
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
 import torch
@@ -19,22 +19,26 @@ _NATIVE = {"empty", "empty_strided", "resize_", "set_", "record_stream", "is_set
 _NATIVE |= {"_local_scalar_dense", "_efficientzerotensor", "_fused_sdp_choice", "_cudnn_init_dropout_state"}
 
 
-def install() -> None:
-    kernels = {}
+def operators() -> Iterator[Any]:
+    """Those that have a CUDA kernel which computes."""
     for name in torch._C._dispatch_get_all_op_names():
         packet, _, overload = name.removeprefix("aten::").partition(".")
         is_ours = name.startswith("aten::") and packet not in _NATIVE
         if is_ours and torch._C._dispatch_has_kernel_for_dispatch_key(name, "CUDA"):
             operator = getattr(getattr(torch.ops.aten, packet), overload or "default")
             if not operator.is_view:
-                kernels[operator] = operator
+                yield operator
+
+
+def install() -> None:
+    kernels = {operator: operator for operator in operators()}
     with warnings.catch_warnings():
         warnings.simplefilter("ignore")
         for operator, compute in (kernels | KERNELS).items():
-            _OVERRIDES.impl(operator, _kernel(operator, compute), "CUDA")
+            _OVERRIDES.impl(operator, on_the_cpu(operator, compute), "CUDA")
 
 
-def _kernel(operator: Any, compute: Callable[..., Any]) -> Callable[..., Any]:
+def on_the_cpu(operator: Any, compute: Callable[..., Any], wait: Callable[[], None] = take_turn) -> Callable[..., Any]:
     schema = operator._schema
     if torch.Tag.nondeterministic_seeded in operator.tags and compute is operator:
         compute = _seeded(compute)
@@ -44,7 +48,7 @@ def _kernel(operator: Any, compute: Callable[..., Any]) -> Callable[..., Any]:
     returns_operand = bool(schema.returns and schema.returns[0].alias_info)
 
     def kernel(*args: Any, **kwargs: Any) -> Any:
-        take_turn()
+        wait()
         args = tuple(
             torch.tensor(x, device="cpu") if wrap and isinstance(x, int | float) else x for x, wrap in zip(args, wanted)
         )

@@ -1,7 +1,10 @@
-"""Triton's own interpreter runs its kernels. This adds what it lacks: bfloat16 arithmetic, and libdevice."""
+"""Triton's own interpreter runs its kernels. This adds what it lacks: bfloat16, libdevice, and what libraries use."""
 
 from __future__ import annotations
 
+import ast
+import functools
+import sys
 from collections.abc import Callable
 from typing import Any
 
@@ -9,8 +12,8 @@ import numpy as np
 import torch
 import triton.language as tl
 from triton.language.extra import libdevice
-from triton.runtime import interpreter
-from triton.runtime.interpreter import GridExecutor, InterpreterBuilder, TensorHandle
+from triton.runtime import JITFunction, interpreter
+from triton.runtime.interpreter import GridExecutor, InterpretedFunction, InterpreterBuilder, TensorHandle
 
 from benchmarks.hollow.emulated import take_turn
 
@@ -20,23 +23,62 @@ _FUNCTIONS = (
 
 
 def install() -> None:
-    cast, dot = InterpreterBuilder.cast_impl, InterpreterBuilder.create_dot
+    cast, binary, dot = InterpreterBuilder.cast_impl, InterpreterBuilder.binary_op, InterpreterBuilder.create_dot
 
     def cast_any(builder: Any, x: Any, dtype: Any) -> Any:
         if dtype.scalar != tl.bfloat16:
             return cast(builder, _widened(x), dtype)
         return TensorHandle(torch.tensor(_widened(x).data).bfloat16().view(torch.uint16).numpy(), tl.bfloat16)
 
+    def binary_any(builder: Any, a: Any, b: Any, operation: Any) -> Any:
+        result = binary(builder, _widened(a), _widened(b), operation)
+        is_narrow = a.dtype.scalar == tl.bfloat16 and result.data.dtype != bool
+        return cast_any(builder, result, tl.bfloat16) if is_narrow else result
+
     def in_place(executor: Any, args: Any, kwargs: Any) -> Any:
         take_turn()
         return args, kwargs
 
-    InterpreterBuilder.cast_impl = cast_any
+    InterpreterBuilder.cast_impl, InterpreterBuilder.binary_op = cast_any, binary_any
     InterpreterBuilder.create_dot = lambda builder, a, b, *rest: dot(builder, _widened(a), _widened(b), *rest)
     for name in _FUNCTIONS.split():
-        setattr(libdevice, name, _elementwise(getattr(torch, name)))
+        setattr(libdevice, name, functools.wraps(getattr(libdevice, name))(_elementwise(getattr(torch, name))))
     # It would copy the operands to the host and back.
     GridExecutor._init_args_hst, GridExecutor._restore_args_dev = in_place, lambda *_: None
+    interpreter.ASTTransformer.visit_For = _count_in_tensors
+    interpreter.InterpretedFunction = _Kernels("InterpretedFunction", (), {})
+    # Triton's own functions, which those kernels call.
+    for module in [one for name, one in sys.modules.items() if name.startswith("triton.language")]:
+        for name, kernel in [*vars(module).items()]:
+            if type(kernel) is InterpretedFunction:
+                setattr(module, name, _Traceable(kernel.fn, **kernel.kwargs))
+
+
+class _Traceable(InterpretedFunction, JITFunction):
+    """It is interpreted, and torch can still see what it writes to, as it must to put it into a graph."""
+
+    def __init__(self, function: Any, **options: Any) -> None:
+        JITFunction.__init__(self, function, **options)
+        InterpretedFunction.__init__(self, function, **options)
+
+    __name__ = ""
+    cache_key = property(lambda kernel: kernel.src)
+
+
+class _Kernels(type):
+    def __instancecheck__(cls, value: Any) -> bool:
+        return isinstance(value, InterpretedFunction)
+
+    def __call__(cls, function: Any, **options: Any) -> Any:
+        is_traced = function.__module__.startswith("liger_kernel.")
+        return (_Traceable if is_traced else InterpretedFunction)(function, **options)
+
+
+def _count_in_tensors(transformer: Any, loop: ast.For) -> ast.AST:
+    """In a compiled kernel, `range` counts in tensors. The interpreter converts what is assigned."""
+    if ast.unparse(loop.iter).startswith(("range(", "tl.range(")):
+        loop.body.insert(0, ast.copy_location(ast.parse("{0} = {0}".format(ast.unparse(loop.target))).body[0], loop))
+    return transformer.generic_visit(loop)
 
 
 def _widened(x: Any) -> Any:

@@ -52,9 +52,9 @@ class Scaled(Block):
         return super().forward(x) * self.scale
 
 
-def scaled(*scales):
+def scaled(*scales, block=Scaled):
     model = Stack(0)
-    model.layers.extend(map(Scaled, scales))
+    model.layers.extend(map(block, scales))
     return model
 
 
@@ -62,8 +62,46 @@ def constants_tell_blocks_apart():
     for dynamic in (None, True):
         prepare = functools.partial(compiled, dynamic=dynamic)
         assert calls_of_each_graph(lambda: scaled(0.5, 0.9, 0.5, 0.9, 0.5), prepare=prepare)[0] == [1, 1, 2, 3]
-    counts, model = calls_of_each_graph(lambda: scaled(0.5, 0.6, 0.7, 0.8))
-    assert counts == [1] and "Compiled whole, because each Scaled computes something else" in str(yafsdp.explain(model))
+    counts, model = calls_of_each_graph(lambda: scaled(1, 2, 3, 4, block=Rolled))
+    assert counts == [1] and "Compiled whole, because each Rolled computes something else" in str(yafsdp.explain(model))
+
+
+class Rolled(Scaled):
+    def forward(self, x):
+        return Block.forward(self, x).roll(self.scale, 1)
+
+
+class Mixed(Scaled):
+    def forward(self, x):
+        def run(x):
+            y = Block.forward(self, x)
+            return y / self.scale + (self.scale - y.mean()) * y.bfloat16().mul(self.scale).detach()
+
+        return checkpoint(run, x, use_reentrant=False)
+
+
+class Sliced(Stack):
+    """Each block has an input of its own, as in Gemma 4."""
+
+    def forward(self, x):
+        parts = self.first(x).repeat(1, 8).view(len(x), WIDTH, 8).cumsum(2).mT.contiguous()
+        parts = torch.cat([parts, parts], 2)[..., :8].contiguous()
+        for number, layer in enumerate(self.layers):
+            x = layer(x, parts[:, number, :WIDTH])
+        return self.head(x)
+
+
+class Fed(Block):
+    def forward(self, x, own):
+        return super().forward(x * own.sigmoid())
+
+
+def blocks_that_differ_in_a_number_share_a_graph():
+    for inductor in (False, True):
+        prepare = functools.partial(compiled, inductor=inductor)
+        assert calls_of_each_graph(lambda: scaled(0.5, 0.6, 2, 0.8), prepare=prepare)[0] == [1, 1, 4]
+        assert calls_of_each_graph(lambda: Sliced(4, Fed), prepare=prepare)[0] == [1, 1, 4]
+    assert calls_of_each_graph(lambda: scaled(1.5, 1.6, 1.7, 1.8, block=Mixed))[0] == [1, 1, 4]
 
 
 def a_constant_that_changes_later_in_one_block():
@@ -222,6 +260,12 @@ GROUPS = {
 @pytest.mark.parametrize("group", GROUPS)
 def test_sharing(group):
     run_cases(2, *GROUPS[group])
+
+
+@pytest.mark.long
+@pytest.mark.inductor
+def test_numbers_that_differ():
+    run_cases(2, blocks_that_differ_in_a_number_share_a_graph)
 
 
 def test_explain_shares_too():

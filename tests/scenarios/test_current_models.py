@@ -1,0 +1,151 @@
+"""Small copies of current models take the fast path, and get the gradients of one process."""
+
+import copy
+import functools
+from collections import Counter
+
+import pytest
+import torch
+import torch.distributed as dist
+
+import yafsdp_compile as yafsdp
+from tests.harness import compiled, device, make_hostile, new_mesh, reference_step, run_cases, whole
+from tests.scenarios.test_long_context import batch
+from yafsdp_compile.backend.compiled_unit import compiled_units
+from yafsdp_compile.passes.nodes import nodes_of
+
+pytestmark = [pytest.mark.extras, pytest.mark.long]
+transformers = pytest.importorskip("transformers")
+
+LAYERS = 3
+SIZES = {"vocab_size": 51, "hidden_size": 32, "intermediate_size": 48, "num_hidden_layers": LAYERS, "pad_token_id": 0}
+SIZES |= {"num_attention_heads": 2, "num_key_value_heads": 1, "head_dim": 16, "use_cache": False}
+GEMMA = {"layer_types": ["sliding_attention"] * LAYERS, "sliding_window": 5}
+KINDS = {
+    "llama": {},
+    "qwen3_moe": {
+        "num_experts": 4,
+        "num_experts_per_tok": 4,
+        "moe_intermediate_size": 16,
+        "output_router_logits": True,
+    },
+    "gpt_oss": {**GEMMA, "num_local_experts": 4, "num_experts_per_tok": 4},
+    "gemma2": {**GEMMA, "attn_logit_softcapping": 0.02, "attn_implementation": "eager"},
+    "gemma4_text": {
+        **{"num_hidden_layers": LAYERS + 1, "layer_types": [*GEMMA["layer_types"], "full_attention"]},
+        **{"sliding_window": 5, "global_head_dim": 32, "hidden_size_per_layer_input": 8},
+        "vocab_size_per_layer_input": 51,
+    },
+    "qwen3_5_text": {
+        **{"num_hidden_layers": LAYERS + 1, "linear_key_head_dim": 16, "linear_value_head_dim": 16},
+        **{"linear_num_key_heads": 1, "linear_num_value_heads": 2},
+    },
+}
+
+
+def build(kind, **changes):
+    torch.manual_seed(0)
+    config = transformers.AutoConfig.for_model(kind, **SIZES | KINDS[kind] | changes)
+    return transformers.AutoModelForCausalLM.from_config(config).to(device())
+
+
+def operators():
+    return Counter(str(node.target) for one in compiled_units for node in nodes_of(one.unit.module))
+
+
+def matches(model, form="plain", length=13, narrow=False, checkpoints=False, shard=None, options=(), **compiling):
+    """Returns how many calls share the most used code. With `narrow`, both models run under autocast."""
+    group = (shard or {}).get("context_ranks", 1)
+
+    def step(model, rank, number):
+        given = {name: one.to(device()) for name, one in batch(rank // group + 10 * number, length, form).items()}
+        with torch.autocast(device(), torch.bfloat16, enabled=narrow):
+            loss = model(**given).loss
+        loss.backward()
+        return loss
+
+    make_hostile()
+    if checkpoints:
+        model.gradient_checkpointing_enable()
+    reference, tolerance = copy.deepcopy(model), 0.04 if narrow else 1e-4
+    model = compiled(yafsdp.shard(model, mesh=new_mesh(), **shard or {}), options=options, **compiling)
+    for number in range(2):
+        loss, expected = step(model, dist.get_rank(), number), reference_step(reference, step, number)
+        torch.testing.assert_close(loss, expected, rtol=tolerance / 10, atol=0)
+        for (name, theirs), ours in zip(reference.named_parameters(), model.parameters()):
+            assert (ours.grad is None) == (theirs.grad is None), name
+            if theirs.grad is not None:
+                assert (whole(ours.grad) - theirs.grad).norm() <= tolerance * theirs.grad.norm() + 1e-9, name
+            ours.grad = theirs.grad = None
+    return max((len(one.bindings) for one in compiled_units), default=0)
+
+
+def shares_blocks(kind, operator="", **settings):
+    assert matches(build(kind), **settings) >= LAYERS
+    assert any(operator in name for name in operators())
+
+
+def with_lora(kind, **settings):
+    import peft
+
+    config = peft.LoraConfig(r=3, target_modules=["q_proj", "v_proj"], init_lora_weights=False)
+    assert matches(peft.get_peft_model(build(kind), config), **settings) >= LAYERS
+
+
+def with_breaks(kind, **settings):
+    model = build(kind, tie_word_embeddings=True)
+    for layer in model.model.layers:
+        layer.mlp.register_forward_pre_hook(lambda *_: torch._dynamo.graph_break())
+    matches(model, **settings)
+
+
+def a_recurrence_is_not_unrolled():
+    sizes = []
+    for length in (70, 700):
+        torch.compiler.reset()
+        matches(build("qwen3_5_text", num_hidden_layers=1, layer_types=["linear_attention"]), length=length)
+        sizes.append(operators().total())
+    assert sizes[1] <= sizes[0] < 1000
+
+
+def with_liger(**settings):
+    from liger_kernel.transformers import apply_liger_kernel_to_llama
+
+    apply_liger_kernel_to_llama(model=(model := build("llama")))
+    assert matches(model, **settings) >= LAYERS and operators()["yafsdp.opaque_kernel.default"]
+
+
+case = functools.partial
+ON_CPUS = {
+    "sinks": [
+        case(shares_blocks, "gpt_oss", "attend", form="left", checkpoints=True),
+        case(shares_blocks, "gpt_oss", "attend", form="packed", shard={"context_ranks": 2}),
+    ],
+    "capped": [case(shares_blocks, "gemma2", "attend", form="left", inductor=True)],
+    "experts": [
+        case(shares_blocks, "qwen3_moe", "grouped_mm", narrow=True, checkpoints=True),
+        case(with_lora, "qwen3_moe", narrow=True),
+    ],
+    "inputs of layers": [case(shares_blocks, "gemma4_text", form="right", checkpoints=True)],
+    "breaks": [case(with_breaks, "llama", narrow=True, checkpoints=True), case(with_breaks, "qwen3_moe", narrow=True)],
+    "recurrence": [a_recurrence_is_not_unrolled],
+}
+ON_GPUS = {
+    "sinks": [case(shares_blocks, "gpt_oss", "attend", form="left", narrow=True, checkpoints=True, inductor=True)],
+    "experts": [case(shares_blocks, "qwen3_moe", "grouped_mm", narrow=True, checkpoints=True)],
+    "inputs of layers": [case(shares_blocks, "gemma4_text", form="right", narrow=True)],
+    "linear attention": [case(shares_blocks, "qwen3_5_text", "opaque", narrow=True, checkpoints=True, inductor=True)],
+    "liger": [case(with_liger, narrow=True, checkpoints=True, inductor=True)],
+}
+
+
+@pytest.mark.inductor
+@pytest.mark.parametrize("feature", ON_CPUS)
+def test_on_cpus(feature):
+    run_cases(2, *ON_CPUS[feature], timeout=400)
+
+
+@pytest.mark.inductor
+@pytest.mark.parametrize("feature", ON_GPUS)
+def test_on_gpus(feature):
+    run_cases(2, *ON_GPUS[feature], device="cuda", timeout=590)
