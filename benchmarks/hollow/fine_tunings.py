@@ -85,16 +85,23 @@ class FineTuning:
         }
 
 
+def count_fine_tuning(job: FineTuning, contender: str) -> Any:
+    """Only the process that counts imports the trainers."""
+    from benchmarks.hollow import sft
+
+    return sft.count(job, contender)
+
+
 _LLAMA, _MIXTURE = FineTuning("llama3-8b", 32, rows=2), FineTuning("qwen3-30b-a3b", 4)
 FINE_TUNINGS = {
-    "llama": _LLAMA,
-    "llama-liger": replace(_LLAMA, liger=True),
-    "llama-lora": replace(_LLAMA, lora=True),
-    "llama-breaks": replace(_LLAMA, breaks=True),
-    "qwen3-moe": _MIXTURE,
-    "qwen3-moe-lora": replace(_MIXTURE, lora=True),
-    "qwen3.5": FineTuning("qwen3.5-9b", 8),
-    "gemma4": FineTuning("gemma4-31b", 12, rows=2),
-    "gpt-oss": FineTuning("gpt-oss-20b", 4, tokens=16384),
-    "qwen3-vl": FineTuning("qwen3-vl-8b", 8),
+    "sft-llama": _LLAMA,
+    "sft-llama-liger": replace(_LLAMA, liger=True),
+    "sft-llama-lora": replace(_LLAMA, lora=True),
+    "sft-llama-breaks": replace(_LLAMA, breaks=True),
+    "sft-qwen3-moe": _MIXTURE,
+    "sft-qwen3-moe-lora": replace(_MIXTURE, lora=True),
+    "sft-qwen3.5": FineTuning("qwen3.5-9b", 8),
+    "sft-gemma4": FineTuning("gemma4-31b", 12, rows=2),
+    "sft-gpt-oss": FineTuning("gpt-oss-20b", 4, tokens=16384),
+    "sft-qwen3-vl": FineTuning("qwen3-vl-8b", 8),
 }

@@ -18,7 +18,7 @@ from benchmarks.hollow.log import library
 from yafsdp_compile.distributed.streams import HostFlags
 
 _OVERRIDES, _INDICES = torch.library.Library("aten", "IMPL"), torch.library.Library("aten", "IMPL")
-_MOST_INDICES = 1 << 17
+_MOST_INDEX_BYTES = 1 << 20
 _INDEXING = (
     "add all any arange bitwise_and bitwise_not bitwise_or cat clamp copy cumsum div eq fill floor_divide ge gt index "
     "index_select le lt masked_fill max min mul ne neg nonzero prod remainder repeat_interleave roll sub sum where"
@@ -45,6 +45,7 @@ def set_up() -> None:
     _take_masks_as_full()
     _take_flags_as_clear()
     _route_evenly()
+    _convolve_in_one_product()
     tune_nothing()
     _compile_no_machine_code()
 
@@ -122,6 +123,30 @@ def _route_evenly() -> None:
         _OVERRIDES.impl("_grouped_mm", grouped_mm, "CUDA")
 
 
+def _convolve_in_one_product() -> None:
+    """Without cuDNN, a convolution would be two launches for each patch of a picture."""
+
+    def note(result: torch.Tensor, weight: torch.Tensor) -> None:
+        sizes = result.numel() // result.shape[1], len(weight), weight.shape[1:].numel()
+        library().hollow_note("gemm {} {} {} {}".format(torch.cuda.current_stream().cuda_stream, *sizes).encode())
+
+    def forward(x: torch.Tensor, weight: torch.Tensor, bias: Any, *rest: Any) -> torch.Tensor:
+        note(result := x.new_empty(torch.convolution(x.to("meta"), weight.to("meta"), None, *rest).shape), weight)
+        return result
+
+    def backward(upstream: torch.Tensor, x: torch.Tensor, weight: torch.Tensor, bias: Any, *rest: Any) -> Any:
+        for _ in range(sum(rest[-1][:2])):
+            note(upstream, weight)
+        return tuple(
+            x.new_empty(shape) if wanted else None for shape, wanted in zip((x.shape, weight.shape, bias), rest[-1])
+        )
+
+    with warnings.catch_warnings():
+        warnings.simplefilter("ignore")
+        _OVERRIDES.impl("convolution", forward, "CUDA")
+        _OVERRIDES.impl("convolution_backward", backward, "CUDA")
+
+
 def compute_indices() -> None:
     """From now on, small integer results are right, since sizes follow from them. Their kernels are not logged."""
     from benchmarks.hollow.emulated import aten
@@ -131,7 +156,10 @@ def compute_indices() -> None:
 
         def kernel(keys: Any, *args: Any, **kwargs: Any) -> Any:
             tensors = [one for one in tree_leaves((args, kwargs)) if isinstance(one, torch.Tensor)]
-            if any(one.is_floating_point() or one.numel() > _MOST_INDICES for one in tensors):
+            is_moved = operator is torch.ops.aten.copy_.default and len({one.device for one in tensors}) > 1
+            if is_moved or any(
+                one.is_floating_point() or one.untyped_storage().nbytes() > _MOST_INDEX_BYTES for one in tensors
+            ):
                 # The dispatcher hands Python a wrapped number as a number.
                 wraps = (isinstance(one.type, torch.TensorType) for one in operator._schema.arguments)
                 given = (torch.as_tensor(one) if wrap else one for one, wrap in zip(args, wraps))
@@ -140,11 +168,11 @@ def compute_indices() -> None:
                 torch.cuda.current_stream().synchronize()
             return computed(*args, **kwargs)
 
-        return kernel
+        return torch.compiler.disable(kernel)
 
     with warnings.catch_warnings():
         warnings.simplefilter("ignore")
-        for operator in aten.operators():
+        for operator in (*aten.operators(), torch.ops.aten.copy_.default):
             if operator.overloadpacket.__name__.rstrip("_") in _INDEXING.split():
                 _INDICES.impl(operator, override(operator), "CUDA", with_keyset=True)
 

@@ -3,6 +3,7 @@
 import copy
 import functools
 from collections import Counter
+from unittest import mock
 
 import pytest
 import torch
@@ -46,38 +47,58 @@ KINDS = {
 def build(kind, **changes):
     torch.manual_seed(0)
     config = transformers.AutoConfig.for_model(kind, **SIZES | KINDS[kind] | changes)
-    return transformers.AutoModelForCausalLM.from_config(config).to(device())
+    model = transformers.AutoModelForCausalLM.from_config(config)
+    for module in model.modules():
+        # At its first value a state is forgotten at once, and the gradient of this is all rounding.
+        if hasattr(module, "A_log"):
+            torch.nn.init.constant_(module.A_log, -2)
+    return model
 
 
 def operators():
     return Counter(str(node.target) for one in compiled_units for node in nodes_of(one.unit.module))
 
 
-def matches(model, form="plain", length=13, narrow=False, checkpoints=False, shard=None, options=(), **compiling):
-    """Returns how many calls share the most used code. With `narrow`, both models run under autocast."""
-    group = (shard or {}).get("context_ranks", 1)
+def matches(model, form="plain", length=13, narrow=False, checkpoints=False, change=None, shard=None, **compiling):
+    """Returns how many calls share the most used code. The measure is the plain model in float32 on a CPU.
 
-    def step(model, rank, number):
-        given = {name: one.to(device()) for name, one in batch(rank // group + 10 * number, length, form).items()}
-        with torch.autocast(device(), torch.bfloat16, enabled=narrow):
+    With `narrow`, ours runs under autocast, and may be about as far off as an unsharded copy then is.
+    """
+    group, here = (shard or {}).get("context_ranks", 1), device()
+
+    def step(model, rank, number, device=here, narrow=narrow):
+        given = {name: one.to(device) for name, one in batch(rank // group + 10 * number, length, form).items()}
+        with torch.autocast(device, torch.bfloat16, enabled=narrow):
             loss = model(**given).loss
         loss.backward()
-        return loss
+        return loss.cpu()
 
     make_hostile()
-    if checkpoints:
-        model.gradient_checkpointing_enable()
-    reference, tolerance = copy.deepcopy(model), 0.04 if narrow else 1e-4
-    model = compiled(yafsdp.shard(model, mesh=new_mesh(), **shard or {}), options=options, **compiling)
+    compiled_units.clear()
+    exact, unsharded = copy.deepcopy(model), copy.deepcopy(model).to(device())
+    for one in (unsharded, model.to(device())):
+        if checkpoints:
+            one.gradient_checkpointing_enable()
+        if change is not None:
+            change(one)
+    model = compiled(yafsdp.shard(model, mesh=new_mesh(), **shard or {}), **compiling)
     for number in range(2):
-        loss, expected = step(model, dist.get_rank(), number), reference_step(reference, step, number)
-        torch.testing.assert_close(loss, expected, rtol=tolerance / 10, atol=0)
-        for (name, theirs), ours in zip(reference.named_parameters(), model.parameters()):
-            assert (ours.grad is None) == (theirs.grad is None), name
-            if theirs.grad is not None:
-                assert (whole(ours.grad) - theirs.grad).norm() <= tolerance * theirs.grad.norm() + 1e-9, name
-            ours.grad = theirs.grad = None
+        loss = step(model, dist.get_rank(), number)
+        expected = reference_step(exact, functools.partial(step, device="cpu", narrow=False), number)
+        torch.testing.assert_close(loss, expected, rtol=4e-3 if narrow else 1e-5, atol=0)
+        if narrow:
+            reference_step(unsharded, step, number)
+        for (name, right), ours, usual in zip(exact.named_parameters(), model.parameters(), unsharded.parameters()):
+            assert (ours.grad is None) == (right.grad is None), name
+            if right.grad is not None:
+                error, usual_error = (error_of(one.grad, right.grad) for one in (ours, usual if narrow else right))
+                assert error <= (2 * usual_error + 0.02 if narrow else 1e-4), (name, error, usual_error)
+            ours.grad = right.grad = usual.grad = None
     return max((len(one.bindings) for one in compiled_units), default=0)
+
+
+def error_of(gradient, right):
+    return float((whole(gradient).cpu() - right).norm() / (right.norm() + 1e-9))
 
 
 def shares_blocks(kind, operator="", **settings):
@@ -101,18 +122,26 @@ def with_breaks(kind, **settings):
 
 def a_recurrence_is_not_unrolled():
     sizes = []
-    for length in (70, 700):
+    for length in (70, 1400):
         torch.compiler.reset()
         matches(build("qwen3_5_text", num_hidden_layers=1, layer_types=["linear_attention"]), length=length)
         sizes.append(operators().total())
-    assert sizes[1] <= sizes[0] < 1000
+    assert sizes[1] <= sizes[0] < 1000, sizes
 
 
 def with_liger(**settings):
     from liger_kernel.transformers import apply_liger_kernel_to_llama
+    from transformers.models.llama import modeling_llama
 
-    apply_liger_kernel_to_llama(model=(model := build("llama")))
-    assert matches(model, **settings) >= LAYERS and operators()["yafsdp.opaque_kernel.default"]
+    def change(model):
+        with mock.patch.dict(vars(modeling_llama)):
+            apply_liger_kernel_to_llama(model=model)
+            rotate = modeling_llama.apply_rotary_pos_emb
+        # Liger replaces this for all models, and has no kernel for the one on a CPU.
+        modeling_llama.apply_rotary_pos_emb = lambda q, *rest: (rotate if q.is_cuda else usual)(q, *rest)
+
+    usual = modeling_llama.apply_rotary_pos_emb
+    assert matches(build("llama"), change=change, **settings) >= LAYERS and operators()["yafsdp.opaque_kernel.default"]
 
 
 case = functools.partial

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import ast
 import functools
+import inspect
 import sys
 from collections.abc import Callable
 from typing import Any
@@ -11,6 +12,7 @@ from typing import Any
 import numpy as np
 import torch
 import triton.language as tl
+from torch._inductor.runtime.triton_heuristics import CachingAutotuner
 from triton.language.extra import libdevice
 from triton.runtime import JITFunction, interpreter
 from triton.runtime.interpreter import GridExecutor, InterpretedFunction, InterpreterBuilder, TensorHandle
@@ -23,6 +25,7 @@ _FUNCTIONS = (
 
 
 def install() -> None:
+    convert = interpreter._implicit_cvt
     cast, binary, dot = InterpreterBuilder.cast_impl, InterpreterBuilder.binary_op, InterpreterBuilder.create_dot
 
     def cast_any(builder: Any, x: Any, dtype: Any) -> Any:
@@ -45,8 +48,10 @@ def install() -> None:
         setattr(libdevice, name, functools.wraps(getattr(libdevice, name))(_elementwise(getattr(torch, name))))
     # It would copy the operands to the host and back.
     GridExecutor._init_args_hst, GridExecutor._restore_args_dev = in_place, lambda *_: None
+    interpreter._implicit_cvt = lambda x: _float32(x) if isinstance(x, float) else convert(x)
     interpreter.ASTTransformer.visit_For = _count_in_tensors
     interpreter.InterpretedFunction = _Kernels("InterpretedFunction", (), {})
+    _launch_users_kernels()
     # Triton's own functions, which those kernels call.
     for module in [one for name, one in sys.modules.items() if name.startswith("triton.language")]:
         for name, kernel in [*vars(module).items()]:
@@ -74,11 +79,29 @@ class _Kernels(type):
         return (_Traceable if is_traced else InterpretedFunction)(function, **options)
 
 
+def _launch_users_kernels() -> None:
+    """Inductor passes them no constants, which only a compiled kernel has by itself. The grid comes last."""
+    run = CachingAutotuner.run
+
+    def launch(tuner: Any, *args: Any, **kwargs: Any) -> Any:
+        if not tuner.custom_kernel:
+            return run(tuner, *args, **kwargs)
+        parameters = inspect.signature(tuner.fn.fn).parameters.values()
+        given = dict(zip((one.name for one in parameters if "constexpr" not in str(one.annotation)), args))
+        return tuner.fn[args[-3:]](**tuner.triton_meta["constants"] | tuner.configs[0].kwargs | given)
+
+    CachingAutotuner.run = launch
+
+
 def _count_in_tensors(transformer: Any, loop: ast.For) -> ast.AST:
     """In a compiled kernel, `range` counts in tensors. The interpreter converts what is assigned."""
     if ast.unparse(loop.iter).startswith(("range(", "tl.range(")):
         loop.body.insert(0, ast.copy_location(ast.parse("{0} = {0}".format(ast.unparse(loop.target))).body[0], loop))
     return transformer.generic_visit(loop)
+
+
+def _float32(number: float) -> Any:
+    return tl.tensor(TensorHandle(np.array([number], np.float32), tl.float32), tl.float32)
 
 
 def _widened(x: Any) -> Any:

@@ -14,6 +14,7 @@ import triton.language as tl
 from torch._inductor.runtime.hints import TRITON_MAX_BLOCK
 from torch._inductor.runtime.triton_heuristics import CachingAutotuner
 from triton.runtime import interpreter
+from triton.runtime.interpreter import InterpretedFunction
 
 _BLOCK_ELEMENTS = 2**17
 
@@ -29,7 +30,7 @@ def install() -> None:
 
 def _patch_once_for_each_kernel() -> None:
     """It replaces all of `triton.language` for a kernel, and would look through it again for each function called."""
-    interpreter.InterpretedFunction.__call__ = lambda function, *args, **kwargs: function.rewrite()(*args, **kwargs)
+    InterpretedFunction.__call__ = lambda function, *args, **kwargs: function.rewrite()(*args, **kwargs)
     # It takes the modules to patch from the globals of what it is given.
     patch, all_modules = interpreter._patch_lang, SimpleNamespace(__globals__={"tl": tl, "core": tl.core})
     interpreter._patch_lang = lambda kernel: patch(all_modules)
