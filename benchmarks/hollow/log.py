@@ -37,7 +37,7 @@ class Call(NamedTuple):
 class Collective(NamedTuple):
     """One call of NCCL. `nbytes` is one rank's piece for a gather or a scatter, and otherwise the whole buffer."""
 
-    name: str  # gather, scatter, allreduce, alltoall, broadcast, send or receive
+    name: str  # gather, scatter, allreduce, alltoall, broadcast, send, receive, or keep: a send to oneself
     stream: int
     communicator: int
     ranks: int
@@ -55,7 +55,7 @@ class Collective(NamedTuple):
     @property
     def sent_bytes(self) -> float:
         others = self.ranks - 1
-        shares = {"gather": others, "scatter": others, "receive": 0}
+        shares = {"gather": others, "scatter": others, "receive": 0, "keep": 0}
         shares |= {"allreduce": 2 * others / self.ranks, "alltoall": others / self.ranks}
         return self.nbytes * shares.get(self.name, 1)
 

@@ -80,8 +80,9 @@ def count(job: FineTuning, contender: str = "yafsdp") -> tuple[dict[str, Any], L
         names = [name for name, one in model.get_decoder().named_modules() if isinstance(one, torch.nn.Linear)]
         targets = sorted({name.rpartition(".")[2] for name in names})
         arguments["peft_config"] = peft.LoraConfig(r=16, target_modules=targets)
+    # Otherwise the stock trainer would take whatever the memory held for padding, and keep its mask.
+    world.compute_indices()
     if job.has_pictures:
-        world.compute_indices()
         collate = trl.trainer.sft_trainer.DataCollatorForLanguageModeling(0)
         arguments["data_collator"] = lambda rows: job.with_pictures(model.config, collate(rows))
     lengths = [job.tokens] * job.rows * torch.distributed.get_world_size() * (WARM_UP + 1)

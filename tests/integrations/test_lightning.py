@@ -222,9 +222,10 @@ def _with_an_average(folder):
         callback = lightning.pytorch.callbacks.EMAWeightAveraging(decay=0.7)
         results.append(fit(strategy, folder / str(len(results)), epochs=3, callbacks=[callback])[1])
     torch.testing.assert_close(*results, rtol=0, atol=1e-5)
-    assert hasattr(callback._average_model.module.scale, "placements")
+    # The callback makes it before the model is sharded.
+    assert not hasattr(callback._average_model.module.scale, "placements")
 
 
 @pytest.mark.slow
-def test_an_average_follows_ddp_and_is_sharded(tmp_path):
+def test_an_average_follows_ddp_and_stays_whole(tmp_path):
     run_ranks(_with_an_average, 2, tmp_path, timeout=280)

@@ -106,8 +106,12 @@ def assert_as_with_the_mask(result, inputs, mask):
     upstream = torch.randn(expected.shape).to(result.dtype)
     actual = result, *torch.autograd.grad(result, inputs, upstream.to(result.device))
     expected = expected, *torch.autograd.grad(expected, wide, upstream.double())
+    # A fused backward starts from the rounded result. That moves a query's gradient along the mean of its keys.
+    keys = F.scaled_dot_product_attention(*wide[:2], wide[1], mask.cpu(), enable_gqa=True)
+    drift = (upstream * (expected[0] - result.cpu())).sum(-1, keepdim=True) * keys * keys.shape[-1] ** -0.5
     for name, ours, theirs in zip(("result", "query", "key", "value"), actual, expected):
         errors, sizes = (ours.cpu() - theirs).norm(dim=-1), theirs.norm(dim=-1)
+        errors = torch.minimum(errors, (ours.cpu() - theirs - drift).norm(dim=-1)) if name == "query" else errors
         assert (errors <= 4 * rounding * (sizes + 1)).all(), f"{name}: {(errors / (sizes + 1)).max()}"
 
 

@@ -49,6 +49,15 @@ def never_traced(function: F) -> F:
     return function
 
 
+def start_no_graph_in(function: Any, or_below: bool = False) -> None:
+    """Nor in its decorators. Dynamo still traces it as a part of its caller."""
+    while inspect.isfunction(function):
+        inner = getattr(function, "__wrapped__", None)
+        # Other functions share a decorator's code.
+        never_traced(function) if or_below and inner is None else skip_code(function.__code__)
+        function = inner
+
+
 def dynamo_is_running() -> bool:
     return CompileContext.try_get() is not None
 

@@ -9,6 +9,7 @@ from __future__ import annotations
 
 import contextlib
 import functools
+import sys
 from collections.abc import Iterable, Iterator
 from types import SimpleNamespace
 from typing import Any
@@ -31,6 +32,7 @@ _KNOWN = frozenset(
 )
 # They change from batch to batch, and would otherwise each be a reason to compile again.
 _DYNAMIC = r".*\['(cu_seq_lens|max_length)_[qk]'\]$"
+_MASKS = "transformers.masking_utils"
 _tracings: list[None] = []
 
 
@@ -42,6 +44,10 @@ def traceable(modules: Iterable[nn.Module]) -> Iterator[None]:
             _register_flash(name)
         elif name == "sdpa":
             _register_sdpa()
+    # If their caller runs uncompiled, so does attention. Traced, these would make it a mask that it can do without.
+    for name, function in vars(sys.modules[_MASKS]).items() if _MASKS in sys.modules else ():
+        if name.startswith("create_") and getattr(function, "__module__", "") == _MASKS:
+            _torch.dynamo.start_no_graph_in(function, or_below=True)
     _tracings.append(None)
     try:
         with _torch.attention.also_dynamic(_DYNAMIC):

@@ -106,6 +106,4 @@ def _leave_uncompiled(kind: type[nn.Module], but: str = "") -> None:
     helpers = [one for one in names if getattr(one, "__module__", "") == _HELPERS]
     own = (base for base in kind.__mro__ if base.__module__ == kind.__module__)
     for function in (*helpers, *(one for base in own for name, one in vars(base).items() if name != but)):
-        while inspect.isfunction(function):
-            _torch.dynamo.skip_code(function.__code__)
-            function = getattr(function, "__wrapped__", None)
+        _torch.dynamo.start_no_graph_in(function)

@@ -103,7 +103,8 @@ API(ncclBcast, void* in, size_t n, int type, int root, Comm* c, void* stream) {
   return collective({"broadcast", in, in, n, type, NONE, root, c, stream});
 }
 API(ncclSend, void* in, size_t n, int type, int to, Comm* c, void* stream) {
-  return collective({"send", in, nullptr, n, type, NONE, to, c, stream});
+  // What a rank sends to itself crosses no link.
+  return collective({to == c->rank && !computes() ? "keep" : "send", in, nullptr, n, type, NONE, to, c, stream});
 }
 API(ncclRecv, void* out, size_t n, int type, int from, Comm* c, void* stream) {
   return collective({"receive", nullptr, out, n, type, NONE, from, c, stream});
