@@ -15,6 +15,7 @@ from torch.distributed import distributed_c10d
 from torch.utils._pytree import tree_leaves
 
 from benchmarks.hollow.log import library
+from yafsdp_compile._torch.dynamo import never_traced
 from yafsdp_compile.distributed.streams import HostFlags
 
 _OVERRIDES, _INDICES = torch.library.Library("aten", "IMPL"), torch.library.Library("aten", "IMPL")
@@ -168,7 +169,7 @@ def compute_indices() -> None:
                 torch.cuda.current_stream().synchronize()
             return computed(*args, **kwargs)
 
-        return torch.compiler.disable(kernel)
+        return never_traced(kernel)
 
     with warnings.catch_warnings():
         warnings.simplefilter("ignore")

@@ -81,7 +81,7 @@ def find_blocks(module: GraphModule, weights: Mapping[Node, Layout]) -> list[Blo
     return list(_blocks_among(calls(stacks, 0)))
 
 
-def _stack(module: GraphModule, node: Node, known: Mapping[Node, Stack]) -> Stack:
+def _stack(module: GraphModule, node: Node, known: dict[Node, Stack]) -> Stack:
     inputs = node.all_input_nodes
     if node.target is operator.getitem and isinstance(inputs[0].meta.get("example_value"), (tuple, list)):
         return known.get(inputs[0], ())
@@ -89,10 +89,10 @@ def _stack(module: GraphModule, node: Node, known: Mapping[Node, Stack]) -> Stac
         # Dynamo added it. An assertion belongs with what it follows, and a context around all that it spans.
         if node.target is _torch.graphs.exit_autocast:
             return _common([known.get(inputs[0], ()), known.get(node.prev, ())])
-        following = node.next
-        while not following.meta.get("stack_trace") and following.op.startswith("call"):
+        before, following = known[next(reversed(known))] if known else (), node.next
+        while following.op == "get_attr" or (not following.meta.get("stack_trace") and following.op != "output"):
             following = following.next
-        return known.get(node.prev, ()) if inputs else _common([known.get(node.prev, ()), _own_stack(following)])
+        return before if inputs else _common([before, _own_stack(following)])
     own = _own_stack(node)
     for body in (getattr(module, str(arg.target)) for arg in inputs if arg.op == "get_attr"):
         # A checkpointed block is one node in its caller, with the module's nodes in a subgraph.

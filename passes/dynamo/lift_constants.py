@@ -3,7 +3,7 @@
     x = x + f(x) * 0.5                  c = scalar_tensor(0.5);  x = x + f(x) * c
     x = x + f(x) * 0.25        ->       c = scalar_tensor(0.25); x = x + f(x) * c
 
-Such a tensor is in float64 and on the host, where torch treats it as it does a number of Python's.
+Such a tensor stays on the host, and kernels take it as they do a number.
 """
 
 from __future__ import annotations
@@ -33,10 +33,10 @@ def lift_constants(graph: DynamoGraph) -> None:
         alike.setdefault(form, []).append((block.content[0], uses))
     editor = None
     for blocks in alike.values():
-        for uses in zip(*(uses for _, uses in blocks)):
-            if len({node.args[place] for node, place in uses}) >= _LEAST_VALUES:
+        for across in zip(*(uses for _, uses in blocks)):
+            if len({node.args[place] for node, place in across}) >= _LEAST_VALUES:
                 editor = editor or Editor(graph.module)
-                for (first, _), (node, place) in zip(blocks, uses):
+                for (first, _), (node, place) in zip(blocks, across):
                     _lift(editor, first, node, place)
     if editor is not None:
         editor.finish()
@@ -63,8 +63,13 @@ def _lift(editor: Editor, first: Node, node: Node, place: int) -> None:
             torch.scalar_tensor, (node.args[place],), {"dtype": torch.float64, "device": "cpu"}
         )
     editor.evaluate(number)
-    operand = editor.within(node.graph, number)
-    if not example(node).ndim:
-        # Between two tensors with no dimensions, the wider dtype would win.
-        operand = editor.add(node, "to", operand, example(node).dtype)
-    node.update_arg(place, operand)
+    dtype, users = example(node).dtype, [*node.users]
+    # Narrow floats are computed in float32, and the number must not be rounded to their dtype.
+    wide = torch.promote_types(dtype, torch.float32)
+    node.update_arg(place, editor.add(node, "to", number, wide))
+    if dtype != wide:
+        node.update_arg(1 - place, editor.add(node, "to", node.args[1 - place], wide))
+        editor.evaluate(node)
+        narrow = editor.add_after(node, "to", node, dtype)
+        for user in users:
+            user.replace_input_with(node, narrow)

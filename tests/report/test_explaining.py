@@ -94,6 +94,19 @@ def test_a_graph_break_is_listed_once_with_its_line_and_cost():
     assert f"Graph break at models.py:{line}" in str(report)
 
 
+def test_there_is_no_total_if_code_runs_outside_graphs():
+    report = explain(Broken(), X, world_size=64, options=QUICK)
+    assert "No total" in str(report) and "Peak" not in str(report) and not json.loads(report.to_json())["is_complete"]
+
+
+def test_a_refusal_for_memory_names_the_operator():
+    model = Function(lambda m, x: torch.cdist(y := x @ m.w, y).sum(), w=(8, 8))
+    with pytest.raises(
+        Exception, match=r"largest result is that of \w*dist\w* at .*test_explaining.py:\d+: \[999, 999\]"
+    ):
+        explain(model, torch.zeros(999, 8), options={**QUICK, "peak_memory": 1})
+
+
 def test_a_branch_on_values_of_a_meta_model_is_a_noted_guess():
     model = Function(lambda m, x: x @ m.w if x.sum() > 0 else x @ m.v, w=(8, 8), v=(8, 8)).to("meta")
     report = explain(model, X, options=QUICK)

@@ -12,7 +12,7 @@ from torch import nn
 from torch.utils.checkpoint import checkpoint
 
 import yafsdp_compile as yafsdp
-from tests.harness import WIDTH, Stack, Traffic, assert_matches, batch, compiled, device, new_mesh, run_cases
+from tests.harness import WIDTH, Block, Stack, Traffic, assert_matches, batch, compiled, device, new_mesh, run_cases
 from tests.harness import start_collectives_on_time as on_time
 
 SIDE, DEPTH = 17, 3
@@ -126,11 +126,15 @@ def a_write_is_refused():
 
 
 def the_user_hears_of_it_once_and_gets_no_total():
+    def with_a_compiled_head(model):
+        model.head = Block()
+        return model
+
     with mock.patch.object(logging.getLogger("yafsdp_compile"), "warning") as warning:
-        model = assert_matches(stack(), narrow_step, prepare, **NARROW)
+        model = assert_matches(lambda: with_a_compiled_head(stack()()), narrow_step, prepare, **NARROW)
     messages = [call.args[0] % call.args[1:] for call in warning.call_args_list]
-    report = str(yafsdp.explain(model, batch(0, 0)))
-    assert "No total" in report and "Step " not in report and "Peak " not in report
+    for report in map(str, (yafsdp.explain(model, batch(0, 0)), yafsdp.explain(model))):
+        assert "No total" in report and "Graph break" in report and "Read outside" in report, report
     assert len(messages) == (dist.get_rank() == 0) and all("harness.py:" in one for one in messages), messages
 
 

@@ -32,6 +32,8 @@ KINDS = {
     },
     "gpt_oss": {**GEMMA, "num_local_experts": 4, "num_experts_per_tok": 4},
     "gemma2": {**GEMMA, "attn_logit_softcapping": 0.02, "attn_implementation": "eager"},
+    # Each layer has another constant.
+    "diffllama": {"num_key_value_heads": 2},
     "gemma4_text": {
         **{"num_hidden_layers": LAYERS + 1, "layer_types": [*GEMMA["layer_types"], "full_attention"]},
         **{"sliding_window": 5, "global_head_dim": 32, "hidden_size_per_layer_input": 8},
@@ -156,6 +158,7 @@ ON_CPUS = {
         case(with_lora, "qwen3_moe", narrow=True),
     ],
     "inputs of layers": [case(shares_blocks, "gemma4_text", form="right", checkpoints=True)],
+    "constants": [case(shares_blocks, "diffllama", form="left", checkpoints=True)],
     "breaks": [case(with_breaks, "llama", narrow=True, checkpoints=True), case(with_breaks, "qwen3_moe", narrow=True)],
     "recurrence": [a_recurrence_is_not_unrolled],
 }
@@ -163,6 +166,7 @@ ON_GPUS = {
     "sinks": [case(shares_blocks, "gpt_oss", "attend", form="left", narrow=True, checkpoints=True, inductor=True)],
     "experts": [case(shares_blocks, "qwen3_moe", "grouped_mm", narrow=True, checkpoints=True)],
     "inputs of layers": [case(shares_blocks, "gemma4_text", form="right", narrow=True)],
+    "constants": [case(shares_blocks, "diffllama", checkpoints=True, inductor=True)],
     "linear attention": [case(shares_blocks, "qwen3_5_text", "opaque", narrow=True, checkpoints=True, inductor=True)],
     "liger": [case(with_liger, narrow=True, checkpoints=True, inductor=True)],
 }

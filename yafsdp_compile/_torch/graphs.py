@@ -40,10 +40,10 @@ def keywords(node: Node) -> dict[str, Any]:
     given: dict[str, Any] = dict(node.kwargs)
     if "constant_args_idx" not in given:
         return given
-    kernel = kernel_side_table.get_kernel(given["kernel_idx"])
+    kernel: Any = kernel_side_table.get_kernel(given["kernel_idx"])
     # Each launch that names its warps gets a tuner of its own, which has nothing to choose.
-    if len(configs := getattr(kernel, "configs", ())) == 1:
-        given["kernel_idx"] = id(kernel.fn), configs[0], kernel.restore_value, kernel.reset_to_zero
+    if len(getattr(kernel, "configs", ())) == 1:
+        given["kernel_idx"] = id(kernel.fn), kernel.configs[0], kernel.restore_value, kernel.reset_to_zero
     return given | {"constant_args_idx": kernel_side_table.get_constant_args(given["constant_args_idx"])}
 
 

@@ -57,7 +57,7 @@ def traceable(modules: Iterable[nn.Module]) -> Iterator[None]:
 
 
 @torch.compiler.assume_constant_result
-def is_ours() -> bool:
+def _is_ours() -> bool:
     return bool(_tracings)
 
 
@@ -70,7 +70,7 @@ def _register_sdpa() -> None:
     def attention(
         module: Any, query: Tensor, key: Tensor, value: Tensor, attention_mask: Any, *rest: Any, **given: Any
     ) -> Any:
-        if torch.compiler.is_dynamo_compiling() and is_ours() and attention_mask is not None and _has_lengths(given):
+        if torch.compiler.is_dynamo_compiling() and _is_ours() and attention_mask is not None and _has_lengths(given):
             attention_ops.bound_documents(attention_mask, len(given["cu_seq_lens_q"]) - 1, _longest(query, given))
         return sdpa_attention_forward(module, query, key, value, attention_mask, *rest, **given)
 
@@ -93,12 +93,12 @@ def _register_flash(name: str) -> None:
     def mask(
         batch_size: int, q_length: int, kv_length: int, *args: Any, attention_mask: Any = None, **kwargs: Any
     ) -> Any:
-        if attention_mask is not None and torch.compiler.is_dynamo_compiling() and is_ours():
+        if attention_mask is not None and torch.compiler.is_dynamo_compiling() and _is_ours():
             return attention_mask[:, -kv_length:]
         return flash_attention_mask(batch_size, q_length, kv_length, *args, attention_mask=attention_mask, **kwargs)
 
     def attention(module: Any, query: Tensor, key: Tensor, value: Tensor, attention_mask: Any, **given: Any) -> Any:
-        if torch.compiler.is_dynamo_compiling() and is_ours() and _is_usual(query, key, value, attention_mask, given):
+        if torch.compiler.is_dynamo_compiling() and _is_ours() and _is_usual(query, key, value, attention_mask, given):
             is_causal = module.is_causal if given.get("is_causal") is None else given["is_causal"]
             dtype = get_target_dtype(query, module) or query.dtype
             return _attend(name, (query, key, value), attention_mask, is_causal, dtype, given).transpose(1, 2), None

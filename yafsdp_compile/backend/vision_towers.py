@@ -14,12 +14,14 @@ import inspect
 import sys
 from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
+from unittest import mock
 
 import torch
 from torch import Tensor, nn
 
 from yafsdp_compile import _torch
 from yafsdp_compile.backend import flash_attention
+from yafsdp_compile.sharding import registry
 
 # transformers takes any name with this word for flash attention.
 _NAME = "yafsdp_flash"
@@ -27,10 +29,21 @@ _HELPERS = "transformers.vision_utils"
 _FEATURES = r".*\['(deepstack_visual_embeds|max_seqlen)'\].*"
 
 
+class _State:
+    is_tracing = False
+
+
+@torch.compiler.assume_constant_result
+def _is_tracing() -> bool:
+    return _State.is_tracing
+
+
 @contextlib.contextmanager
 def traceable(modules: Sequence[nn.Module], variables: Mapping[str, Any]) -> Iterator[None]:
     """`variables` are those of the frame that is about to be traced."""
-    if not (kinds := {type(one) for one in modules if _takes_pictures(type(one))}):
+    kinds = [*filter(_takes_pictures, {*map(type, modules)})]
+    # A context group would have to divide the tokens of these graphs, and cannot.
+    if not kinds or any(map(_has_context_group, modules)):
         yield
         return
     for kind in kinds:
@@ -44,10 +57,16 @@ def traceable(modules: Sequence[nn.Module], variables: Mapping[str, Any]) -> Ite
             _torch.attention.maybe_mark_dynamic(one, 0)
     # The language model adds the tower's features where a mask says.
     with (
+        mock.patch.object(_State, "is_tracing", True),
         _torch.attention.also_dynamic(_FEATURES),
         contextlib.nullcontext() if is_inside else _torch.dynamo.tracing_selections(),
     ):
         yield
+
+
+def _has_context_group(module: nn.Module) -> bool:
+    runtime = (mark := registry.mark_of(module)) and mark.sharding.runtime
+    return bool(runtime and runtime.groups.topology.context_ranks > 1)
 
 
 @functools.cache
@@ -83,7 +102,7 @@ def _offer_flash_branch(kind: type[nn.Module]) -> None:
 
     @functools.wraps(usual)
     def forward(module: Any, hidden_states: Tensor, *args: Any, **given: Any) -> Any:
-        is_ours = torch.compiler.is_dynamo_compiling() and flash_attention.is_ours()
+        is_ours = torch.compiler.is_dynamo_compiling() and _is_tracing()
         if is_ours and len(args) < 2 and "cu_seq_lens_q" not in given and _uses_sdpa(module):
             module = _Except(module, config=_Except(module.config, _attn_implementation=_NAME))
             if has_bound and given.get("max_seqlen") is None:

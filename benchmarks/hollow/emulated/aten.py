@@ -12,6 +12,7 @@ from torch.utils._pytree import tree_flatten, tree_map
 
 from benchmarks.hollow.emulated import take_turn
 from benchmarks.hollow.emulated.cuda_only import KERNELS
+from yafsdp_compile._torch.dynamo import never_traced
 
 _OVERRIDES = torch.library.Library("aten", "IMPL")
 # These launch nothing, or only copy bytes.
@@ -64,7 +65,8 @@ def on_the_cpu(operator: Any, compute: Callable[..., Any], wait: Callable[[], No
                 _on_host(x.resize_(alias.shape)).copy_(alias)
         return tree_map(lambda x: operands[id(x)] if returns_operand and id(x) in operands else _on_device(x), results)
 
-    return kernel
+    # Dynamo would take it for the model's code, where that runs uncompiled.
+    return never_traced(kernel)
 
 
 def _seeded(operator: Any) -> Callable[..., Any]:

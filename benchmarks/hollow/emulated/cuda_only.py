@@ -79,7 +79,8 @@ def _efficient_backward(
     if wanted[3]:
         raise NotImplementedError("The gradient of attention's bias is not emulated.")
     scores = _scores(q, k, bias, _causal(causal), scale := _scale(q, scale))
-    return *_backward(upstream, (q, k, v), result, logs, scores, scale), None
+    gradients = _backward(upstream, (q, k, v), result, logs, scores, scale)
+    return *(one.transpose(1, 2).contiguous().transpose(1, 2) for one in gradients), None
 
 
 def _sequences(q, k, edges, key_edges, longest, longest_keys, causal, options) -> Iterator[tuple[slice, slice, Tensor]]:

@@ -74,8 +74,8 @@ class Rolled(Scaled):
 class Mixed(Scaled):
     def forward(self, x):
         def run(x):
-            y = Block.forward(self, x)
-            return y / self.scale + (self.scale - y.mean()) * y.bfloat16().mul(self.scale).detach()
+            y = Block.forward(self, x).tanh()
+            return y / self.scale + (self.scale - y.mean()) * (self.scale * y.bfloat16()).detach()
 
         return checkpoint(run, x, use_reentrant=False)
 
@@ -84,7 +84,7 @@ class Sliced(Stack):
     """Each block has an input of its own, as in Gemma 4."""
 
     def forward(self, x):
-        parts = self.first(x).repeat(1, 8).view(len(x), WIDTH, 8).cumsum(2).mT.contiguous()
+        parts = (x := self.first(x)).repeat(1, 8).view(len(x), WIDTH, 8).cumsum(2).mT.contiguous()
         parts = torch.cat([parts, parts], 2)[..., :8].contiguous()
         for number, layer in enumerate(self.layers):
             x = layer(x, parts[:, number, :WIDTH])
