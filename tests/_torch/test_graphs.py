@@ -83,12 +83,22 @@ def test_a_write_shows_in_every_alias():
     assert [node.target for node in nodes(function, graphs.maybe_written)] == ["sin", "view", "zero_"]
 
 
-def test_a_triton_kernel_names_its_constants_by_a_place_in_a_table():
-    operator = triton_kernel_wrap.triton_kernel_wrapper_mutation
-    assert "constant_args_idx" in inspect.signature(operator.__call__).parameters
-    place = triton_kernel_wrap.kernel_side_table.add_constant_args({"BLOCK": 8})
-    node = torch.fx.Graph().call_function(operator, (), {"constant_args_idx": place})
-    assert graphs.keywords(node) == {"constant_args_idx": {"BLOCK": 8}}
+def test_a_triton_kernel_and_its_constants_are_places_in_tables():
+    operator, table = triton_kernel_wrap.triton_kernel_wrapper_mutation, triton_kernel_wrap.kernel_side_table
+    assert {"kernel_idx", "constant_args_idx"} <= {*inspect.signature(operator.__call__).parameters}
+
+    class Tuner:
+        fn, restore_value, reset_to_zero = print, [], []
+
+        def __init__(self, *configs):
+            self.configs = configs
+
+    def keywords(tuner, block=8):
+        places = {"kernel_idx": table.add_kernel(tuner), "constant_args_idx": table.add_constant_args({"BLOCK": block})}
+        return graphs.keywords(torch.fx.Graph().call_function(operator, (), places))
+
+    assert keywords(Tuner("a")) == keywords(Tuner("a")) != keywords(Tuner("b"))
+    assert keywords(Tuner("a", "b")) != keywords(Tuner("a", "b")) and keywords(Tuner("a")) != keywords(Tuner("a"), 4)
 
 
 def test_a_dynamic_float_can_be_fixed():

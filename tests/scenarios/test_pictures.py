@@ -3,6 +3,7 @@
 import functools
 import math
 from collections import Counter
+from types import SimpleNamespace
 
 import pytest
 import torch
@@ -105,6 +106,22 @@ def test_any_pictures_share_the_code_of_both_towers(kind):
 @pytest.mark.inductor
 def test_on_gpus():
     run_cases(2, functools.partial(compiles_once, "qwen3_vl", 2, inductor=True), device="cuda", timeout=590)
+
+
+def a_second_model_is_sharded_before_it_runs():
+    def base_step(model, rank, number):
+        def as_loss(labels, **given):
+            return SimpleNamespace(loss=model(**given).last_hidden_state[..., 0].mean())
+
+        return varied_step(as_loss, rank, number)
+
+    for _ in range(2):
+        assert_matches(lambda: build("qwen3_vl").model, base_step, steps=1)
+
+
+@pytest.mark.long
+def test_the_module_that_joins_the_towers_may_be_what_is_compiled():
+    run_cases(2, a_second_model_is_sharded_before_it_runs, timeout=400)
 
 
 def after_a_model_with_context_ranks():

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import weakref
 from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
 
@@ -21,6 +22,8 @@ from yafsdp_compile.sharding.refusals import refuse_wrappers
 from yafsdp_compile.sharding.shard import shard, unsharded_parameters
 
 _SHARD_FIRST = "Call yafsdp_compile.shard(model) on the whole model first."
+# The models that their first compiled call has sharded.
+_roots: weakref.WeakSet[nn.Module] = weakref.WeakSet()
 
 
 def shard_if_needed() -> None:
@@ -33,7 +36,7 @@ def shard_if_needed() -> None:
         if device_mesh.has_other_ranks():
             _refuse_if_unsafe(root, callers, fresh)
         with _torch.dynamo.real_tensors():
-            shard(root)
+            _roots.add(shard(root))
     for module in root.modules():
         if (mark := registry.mark_of(module)) is not None:
             registry.set_mark(module, mark)
@@ -46,7 +49,7 @@ def tracing_context(model: object, variables: Mapping[str, Any] | None = None) -
     resets = isinstance(model, nn.Module) and any(vars(one).get("gradient_checkpointing") is True for one in modules)
     as_parameters = _torch.dynamo.weights_as_parameters(parameter_behind)
     kernels, loops = _torch.tracing.replacing_disabled(as_one_node), _torch.tracing.ending_loops(is_too_long)
-    attention, towers = flash_attention.traceable(modules), vision_towers.traceable(modules, variables or {})
+    attention, towers = flash_attention.traceable(modules), vision_towers.traceable(modules, variables or {}, _roots)
     with _torch.dynamo.tracing_modules(resets), as_parameters, attention, towers, kernels, loops:
         yield
 

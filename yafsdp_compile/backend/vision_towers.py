@@ -12,7 +12,7 @@ import contextlib
 import functools
 import inspect
 import sys
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Container, Iterator, Mapping, Sequence
 from typing import Any
 from unittest import mock
 
@@ -39,8 +39,10 @@ def _is_tracing() -> bool:
 
 
 @contextlib.contextmanager
-def traceable(modules: Sequence[nn.Module], variables: Mapping[str, Any]) -> Iterator[None]:
-    """`variables` are those of the frame that is about to be traced."""
+def traceable(
+    modules: Sequence[nn.Module], variables: Mapping[str, Any], roots: Container[nn.Module]
+) -> Iterator[None]:
+    """`variables` are those of the frame that is about to be traced. It takes a traced forward to shard the `roots`."""
     kinds = [*filter(_takes_pictures, {*map(type, modules)})]
     # A context group would have to divide the tokens of these graphs, and cannot.
     if not kinds or any(map(_has_context_group, modules)):
@@ -50,7 +52,7 @@ def traceable(modules: Sequence[nn.Module], variables: Mapping[str, Any]) -> Ite
         _offer_flash_branch(kind)
     for module in modules:
         if any(map(_is_tower, module.children())):
-            _leave_uncompiled(type(module), but="forward" * _is_tower(module))
+            _leave_uncompiled(type(module), but="forward" * (_is_tower(module) or module in roots))
     is_inside = _is_tower(variables.get("self"))
     for one in _torch.tensors.tree_leaves([*variables.values()]) if is_inside else ():
         if type(one) is Tensor and one.ndim:
@@ -103,7 +105,8 @@ def _offer_flash_branch(kind: type[nn.Module]) -> None:
     @functools.wraps(usual)
     def forward(module: Any, hidden_states: Tensor, *args: Any, **given: Any) -> Any:
         is_ours = torch.compiler.is_dynamo_compiling() and _is_tracing()
-        if is_ours and len(args) < 2 and "cu_seq_lens_q" not in given and _uses_sdpa(module):
+        is_usual = len(args) < 2 and given.get("attention_mask") is None and "cu_seq_lens_q" not in given
+        if is_ours and is_usual and _uses_sdpa(module):
             module = _Except(module, config=_Except(module.config, _attn_implementation=_NAME))
             if has_bound and given.get("max_seqlen") is None:
                 given["max_seqlen"] = len(hidden_states)
