@@ -5,6 +5,7 @@ from __future__ import annotations
 import itertools
 import os
 import re
+import textwrap
 from collections import Counter
 from collections.abc import Sequence
 from dataclasses import replace
@@ -37,9 +38,12 @@ def render(report: Summary) -> str:
     for plan in report.plans:
         lines += ["", heading(plan), *(f"  {line}" for line in planned(plan)), *_curve(plan)]
     if (remarks := findings(report, _MOST_BREAKS)) or report.notes:
-        lines.append("")
-    # A remark may end in its point, and a note in flags to type, so they stay whole.
-    return "\n".join([*(_clip(line, _WIDTH).rstrip() for line in lines), *map(_printable, remarks + report.notes)])
+        lines += [
+            "",
+            *(line for one in remarks for line in textwrap.wrap(_printable(one), _WIDTH, subsequent_indent="  ")),
+        ]
+    # A note may hold flags to type, so it stays whole.
+    return "\n".join([*(_clip(line, _WIDTH).rstrip() for line in lines), *map(_printable, report.notes)])
 
 
 def _totals(report: Summary) -> list[str]:
