@@ -10,6 +10,7 @@ plan and moves no collective, so ranks that choose apart still gather alike.
 from __future__ import annotations
 
 import itertools
+import math
 import operator
 from collections.abc import Sequence
 from typing import Any
@@ -74,7 +75,7 @@ def _is_weight(node: Node) -> bool:
 def _is_like(node: Node, rows: Any) -> bool:
     """Whether it has so many rows of numbers, in whatever shape."""
     value = _value(node)[0] if isinstance(_value(node), (list, tuple)) else _value(node)
-    return isinstance(value, Tensor) and value.ndim > 1 and _torch.graphs.is_surely(value.shape[:-1].numel() == rows)
+    return isinstance(value, Tensor) and value.ndim > 1 and _torch.graphs.is_surely(math.prod(value.shape[:-1]) == rows)
 
 
 def _keeps_rows(node: Node, rows: Any) -> bool:

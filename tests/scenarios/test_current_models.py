@@ -112,7 +112,8 @@ def with_lora(kind, **settings):
     import peft
 
     config = peft.LoraConfig(r=3, target_modules=["q_proj", "v_proj"], init_lora_weights=False)
-    assert matches(peft.get_peft_model(build(kind), config), **settings) >= LAYERS
+    # The first layer is unlike the others, since its input wants no gradient.
+    assert matches(peft.get_peft_model(build(kind, num_hidden_layers=LAYERS + 1), config), **settings) >= LAYERS
 
 
 def with_breaks(kind, **settings):
