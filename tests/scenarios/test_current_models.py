@@ -32,8 +32,9 @@ KINDS = {
     },
     "gpt_oss": {**GEMMA, "num_local_experts": 4, "num_experts_per_tok": 4},
     "gemma2": {**GEMMA, "attn_logit_softcapping": 0.02, "attn_implementation": "eager"},
-    # Each layer has another constant.
-    "diffllama": {"num_key_value_heads": 2},
+    # Each layer has another constant. With small weights its two attentions are alike, and the gradient of their
+    # balance is mostly cancellation.
+    "diffllama": {"num_key_value_heads": 2, "initializer_range": 0.2},
     "gemma4_text": {
         **{"num_hidden_layers": LAYERS + 1, "layer_types": [*GEMMA["layer_types"], "full_attention"]},
         **{"sliding_window": 5, "global_head_dim": 32, "hidden_size_per_layer_input": 8},

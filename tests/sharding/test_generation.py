@@ -131,7 +131,8 @@ def tokens_are_the_plain_models():
 
 
 def no_rank_holds_the_whole_model_and_training_goes_on():
-    counters, plain = memory.counters("cpu"), language_model(width=128, layers=8)
+    # Two blocks are gathered at a time. Smaller matrices than these travel packed, which takes a second copy.
+    counters, plain = memory.counters("cpu"), language_model(width=256, layers=8)
     model, tokens = compiled(yafsdp.shard(copy.deepcopy(plain), mesh=new_mesh())), torch.arange(8).unsqueeze(0)
     before = counters.memory_allocated()
     counters.reset_peak_memory_stats()

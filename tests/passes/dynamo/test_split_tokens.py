@@ -269,7 +269,7 @@ def test_other_batches_and_a_read_on_one_rank_are_told_to_all():
     run_cases(4, other_batches)
 
 
-def test_attention_that_is_written_out_is_refused():
+def test_attention_that_no_kernel_takes_is_refused():
     with pytest.raises(ShardingError, match=r"at softmax .*sdpa"):
         yafsdp_compile.explain(Written(), tokens(0), context_ranks=2)
 
@@ -277,7 +277,7 @@ def test_attention_that_is_written_out_is_refused():
 class Written(Attends):
     def forward(self, ids):
         x = self.table(ids)[:, None]
-        return (x @ x.mT).softmax(-1) @ x
+        return (x @ x.mT).softmax(-1).square() @ x
 
 
 def test_no_rank_holds_all_tokens_of_an_activation():
