@@ -119,8 +119,10 @@ class _Fitter:
         counts = Counter(id(piece.options) for piece in self.pieces)
         kinds = {key: list(zip(*self._variants(options, counts[key]))) for key, options in lists.items()}
         self.options, self.variants = zip(*(kinds[id(piece.options)] for piece in self.pieces))
-        self.front = choices(self.variants, self.repeats)
-        self.fixed, self.loss_bytes = self._fixed(), self._loss_outside()
+        self.fixed, loss = self._fixed(), self._loss_outside()
+        # TRL's loss leaves nothing behind, where the user's own may keep its logits through backward.
+        between, self.loss_bytes = (loss, 0) if self.holdings.tiled_loss else (0, loss)
+        self.front = choices(self.variants, self.repeats, between)
         usual = self._traffic(self.front[0]).arena_bytes(None)
         everything = usual + round(self.repeats * sum(one.nbytes + one.nbytes // one.ranks for one in self.weights))
         rooms = {min(room, self.cap or room) for room in (1, usual, (usual + everything) // 2, everything)}
@@ -197,10 +199,11 @@ class _Fitter:
     def _tiled_loss(self, tokens: int) -> int:
         """It takes a copy of the head, and adds up the gradients of that and of its input in float32."""
         head = next(one for one in reversed(self.holdings.layouts) if one.shape == self.table)
-        (words, width), itemsize = head.shape, head.dtype.itemsize
+        (words, width), device = head.shape, self.hardware.device
+        copy = head.read_as(torch.get_autocast_dtype(device) if torch.is_autocast_enabled(device) else None)
         tile = min(tokens, _TILE[0]) * min(words, _TILE[1])
-        tile *= _TILE_BYTES_ON_CPU if self.hardware.device == "cpu" else _TILE_BYTES
-        return tile + head.numel * (itemsize + 4 + itemsize % 4) + _LOSS_BYTES * tokens * width
+        tile *= _TILE_BYTES_ON_CPU if device == "cpu" else _TILE_BYTES
+        return tile + head.numel * (copy.dtype.itemsize + 4 + head.dtype.itemsize % 4) + _LOSS_BYTES * tokens * width
 
     def _is_partial(self) -> bool:
         return len(self.weights) < len(self.holdings.layouts)

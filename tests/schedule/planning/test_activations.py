@@ -53,3 +53,13 @@ def test_early_layers_give_up_their_activations_first():
         ((1, 1, 0, 0), 17),
         ((1, 1, 1, 0), 14),
     ]
+
+
+def test_the_leanest_choice_also_moves_the_least():
+    block = [Variant(1.0, 10, 12), Variant(1.1, 0, 12, moving=8), Variant(1.5, 0, 12, moving=2)]
+    assert choices([block] * 5 + [[Variant(1.0, 0, 5)]])[-1].peak == 12 + 2 * 2
+
+
+def test_what_runs_between_the_passes_meets_no_pieces_top():
+    pieces = [[Variant(1.0, 10, 25)]] * 2
+    assert [choices(pieces, between=between)[0].peak for between in (0, 15, 40)] == [35, 35, 60]

@@ -8,8 +8,9 @@ two variants in use, and each variant in use is compiled once. A second ladder h
 from __future__ import annotations
 
 import itertools
+import math
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 
 @dataclass(frozen=True)
@@ -39,10 +40,11 @@ class Choice:
     peak: int
 
 
-def choices(pieces: Pieces, repeats: float = 1) -> list[Choice]:
+def choices(pieces: Pieces, repeats: float = 1, between: int = 0) -> list[Choice]:
     """From the fastest to the leanest, each with a lower peak than the one before.
 
-    The pieces may be one part in `repeats` of the step, and the other parts are then taken to hold as much.
+    The pieces may be one part in `repeats` of the step, and the other parts are then taken to hold as much. Something
+    else takes so many bytes `between` forward and backward.
     """
     found = []
     tilings = {False, any(variant.tiled for variants in pieces for variant in variants)}
@@ -55,7 +57,7 @@ def choices(pieces: Pieces, repeats: float = 1) -> list[Choice]:
         # The last piece holds nothing for long, so what counts is its top, and no ladder is needed.
         for pick, last in enumerate(pieces[-1]):
             others = round((repeats - 1) * (held + last.held))
-            total = max(peak, held + last.top) + others + 2 * max(moving, last.moving)
+            total = max(peak, held + last.top, held + last.held + between) + others + 2 * max(moving, last.moving)
             found.append(Choice((*picks, pick), seconds + last.seconds, total))
     front: list[Choice] = []
     for choice in sorted(found, key=lambda choice: (choice.seconds, choice.peak)):
@@ -65,6 +67,8 @@ def choices(pieces: Pieces, repeats: float = 1) -> list[Choice]:
 
 
 def _ladder(pieces: Pieces, tiled: bool) -> Iterator[list[int]]:
+    # What is on its way to the host takes room for two pieces, however many there are.
+    pieces = [[replace(one, held=one.held + math.ceil(2 * one.moving / len(pieces))) for one in each] for each in pieces]
     hulls = {variants: _hull(variants, tiled) for variants in set(map(tuple, pieces))}
     picks, moves = [], []
     for position, variants in enumerate(pieces):
