@@ -12,7 +12,7 @@ from yafsdp_compile.passes.dynamo.lift_constants import lift_constants
 from yafsdp_compile.passes.dynamo.simplify_masks import drop_plain_masks, replace_masks, share_sequences
 from yafsdp_compile.passes.dynamo.split_tokens import split_tokens
 from yafsdp_compile.passes.graphs import DynamoGraph, Graphs, JointGraph
-from yafsdp_compile.passes.joint.allow_recomputing import allow_recomputing
+from yafsdp_compile.passes.joint.allow_recomputing import allow_recomputing, relax_checkpoints
 from yafsdp_compile.passes.joint.read_parts import read_parts
 from yafsdp_compile.passes.joint.save_or_recompute import recompute_expansions, recompute_weights, save_exchanges
 from yafsdp_compile.passes.partitioned.apply_plan import apply_plan
@@ -48,6 +48,7 @@ __all__ = [
     "read_parts",
     "recompute_expansions",
     "recompute_weights",
+    "relax_checkpoints",
     "replace_masks",
     "run_passes",
     "save_exchanges",

@@ -125,7 +125,8 @@ class DynamoGraph:
 class JointGraph:
     """The second stage: one unit's ATen operators. The first `forward_outputs` results are forward's.
 
-    The partitioner will save this `share` of the usual activations, or all if it is `None`.
+    The partitioner will save this `share` of the usual activations, or all if it is `None`. If it `fits_peak`, that
+    share is one of the choices of `peak_memory`.
     """
 
     module: GraphModule
@@ -133,6 +134,7 @@ class JointGraph:
     weights: tuple[Layout, ...]
     is_block: bool = False
     share: float | None = None
+    fits_peak: bool = False
 
     @property
     def modules(self) -> dict[str, GraphModule]:

@@ -12,7 +12,7 @@ from torch.utils.checkpoint import CheckpointPolicy
 from yafsdp_compile import _torch
 from yafsdp_compile.passes import attention_ops, context_ops, expert_ops, loss_ops, opaque_ops, ops
 from yafsdp_compile.passes.graphs import JointGraph
-from yafsdp_compile.passes.joint.save_or_recompute import READS, RECOMPUTED, forward_nodes
+from yafsdp_compile.passes.joint.save_or_recompute import READS, RECOMPUTED, WEIGHTS_REGION, forward_nodes
 from yafsdp_compile.passes.nodes import (
     arguments,
     calls_of,
@@ -32,6 +32,34 @@ _EXCHANGES = context_ops.all_to_all, context_ops.own_places, context_ops.resize
 _REPEATABLE = (attention_ops.attention, opaque_ops.kernel, *_EXCHANGES)
 
 
+def relax_checkpoints(joint: JointGraph) -> None:
+    """Under `peak_memory`, takes a block's checkpoint as leave to recompute, so that the plan says how much is.
+
+        a = mm(x, w)    MUST_SAVE    as if there were no checkpoint. `allow_recomputing` then frees it
+        y = sin(a)      free
+
+    It does so only where the plan can go as low as the checkpoint did: the block has one, which is not selective, and
+    whose operators can all be repeated from weights that backward reads anyway.
+    """
+    if not (joint.fits_peak and joint.is_block) or joint.share is None:
+        return
+    in_forward, markers = forward_nodes(joint), calls_of(joint.module.graph, ops.unshard)
+    region = [
+        node for node in joint.module.graph.nodes if node.meta.get("ac_graph_id", WEIGHTS_REGION) != WEIGHTS_REGION
+    ]
+    policies = {(node.meta["ac_graph_id"], node.meta.get("recompute")) for node in region if "recompute" in node.meta}
+    if [policy for _, policy in policies] != [CheckpointPolicy.PREFER_RECOMPUTE] or not all(map(_can_repeat, region)):
+        return
+    read = _matrices(markers) & set[int]().union(*(node.meta.get(READS, ()) for node in region))
+    if not read or not read <= _read_in_backward(markers, in_forward):
+        return
+    for node in region:
+        del node.meta["ac_graph_id"]
+        node.meta.pop("recompute", None)
+        if READS in node.meta:
+            node.meta["recompute"] = CheckpointPolicy.MUST_SAVE
+
+
 def allow_recomputing(joint: JointGraph) -> None:
     """Follows `recompute_weights`, if only a share of the activations is to be saved. It may find that all must be.
 
@@ -46,9 +74,11 @@ def allow_recomputing(joint: JointGraph) -> None:
         return
     in_forward, graph = forward_nodes(joint), joint.module.graph
     nodes = [node for node in graph.nodes if node in in_forward and node.op == "call_function"]
-    readers = {node: node.meta[READS] for node in nodes if READS in node.meta}
+    readers = {
+        node: node.meta[READS] for node in nodes if READS in node.meta and node.meta["recompute"] not in RECOMPUTED
+    }
     markers = calls_of(graph, ops.unshard)
-    matrices = {arguments(node)[2] for node in markers if len(arguments(node)[3]) > 1}
+    matrices = _matrices(markers)
     heads = set[int]().union(*(reads for node, reads in readers.items() if node.target is loss_ops.reading))
     again = _read_in_backward(markers, in_forward) - heads
     for node in nodes:
@@ -85,6 +115,10 @@ def allow_recomputing(joint: JointGraph) -> None:
     for node in markers:
         if arguments(node)[2] in held:
             node.meta[HELD] = held[arguments(node)[2]]
+
+
+def _matrices(markers: Sequence[Node]) -> set[int]:
+    return {arguments(node)[2] for node in markers if len(arguments(node)[3]) > 1}
 
 
 def _read_in_backward(markers: Sequence[Node], in_forward: set[Node]) -> set[int]:

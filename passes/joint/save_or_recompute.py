@@ -22,6 +22,7 @@ _CONSTANTS = (aten.full.default, aten.scalar_tensor.default)
 _MAXIMA = (aten.amax.default, aten.max.default)
 # A note on a node: the weights that it reads.
 READS = "yafsdp_reads"
+WEIGHTS_REGION = 1 << 30
 RECOMPUTED = (CheckpointPolicy.MUST_RECOMPUTE, CheckpointPolicy.PREFER_RECOMPUTE)
 
 
@@ -36,7 +37,7 @@ def recompute_weights(joint: JointGraph) -> None:
     The last tag only forbids recomputing `y`. The partitioner would decide that by batch shapes, and ranks
     with different batches would then gather different weights in backward.
 
-    Each node that is tagged so also gets the note `READS`.
+    Such a node also gets the note `READS`, unless the user has said that it must be saved or recomputed.
     """
     in_forward, decoded = forward_nodes(joint), _decoding(joint.module)
     derived: dict[Node, set[int]] = {}
@@ -46,11 +47,12 @@ def recompute_weights(joint: JointGraph) -> None:
             derived[node] = {arguments(node)[2]} if node.target is ops.unshard else set().union(*inputs)
             node.meta["recompute"] = CheckpointPolicy.MUST_RECOMPUTE
             # The partitioner saves whatever passes from one checkpointed region to the next.
-            node.meta["ac_graph_id"] = 1 << 30
-        elif any(inputs) and node in in_forward and node.meta.get("recompute") not in RECOMPUTED:
-            if node.meta.get("recompute") is None:
+            node.meta["ac_graph_id"] = WEIGHTS_REGION
+        elif any(inputs) and node in in_forward:
+            if (policy := node.meta.get("recompute")) in (None, CheckpointPolicy.PREFER_RECOMPUTE):
                 node.meta[READS] = set().union(*inputs)
-            node.meta["recompute"] = CheckpointPolicy.MUST_SAVE
+            if policy not in RECOMPUTED:
+                node.meta["recompute"] = CheckpointPolicy.MUST_SAVE
 
 
 def _decoding(joint: GraphModule) -> set[Node]:

@@ -13,6 +13,7 @@ from torch import nn
 import yafsdp_compile as yafsdp
 from tests.harness import Traffic, assert_matches, new_mesh, run_cases, sgd
 from yafsdp_compile.llama import Llama, LlamaShape
+from yafsdp_compile.passes import default_passes, relax_checkpoints
 from yafsdp_compile.runtime import runtime
 from yafsdp_compile.schedule.hardware import PROFILES
 from yafsdp_compile.sharding import registry
@@ -156,10 +157,18 @@ def by_blocks():
     assert sum(traffic.gathers) == sum(parameter.numel() * 4 for parameter in model.parameters())
 
 
-def the_users_checkpoints_stand():
-    model = trains("1GiB", build=lambda: Llama(replace(SHAPE, layers=6, checkpointed_layers=3)))
-    blocks = plan_of(model).treatments[1:-1]
-    assert [bool(one.recomputed) for one in blocks] == [True] * 3 + [False] * 3
+def checkpointed():
+    return Llama(replace(SHAPE, checkpointed_layers=SHAPE.layers))
+
+
+def checkpoints_recompute_what_they_must():
+    kept = tuple(step for step in default_passes("joint") if step is not relax_checkpoints)
+    lowest = least(checkpointed)
+    assert lowest <= least(checkpointed, joint_passes=kept)
+    step = functools.partial(lm_step, length=lambda rank, step: (TOKENS, 40)[rank])
+    model = trains(lowest, step, checkpointed, steps=4)
+    assert any(one.recomputed for one in plan_of(model).treatments[1:-1]) == (dist.get_rank() == 0)
+    assert not coordinator_of(model).contracts.diverged
 
 
 def offloaded_activations():
@@ -216,7 +225,7 @@ def test_ranks_and_batches_differ():
         a_whole_graph,
         pytest.param(whole_graphs_with_other_batches, marks=pytest.mark.slow),
         a_longer_batch_is_planned_again,
-        the_users_checkpoints_stand,
+        checkpoints_recompute_what_they_must,
         with_offloaded_shards,
     ],
 )

@@ -96,6 +96,7 @@ class _Rewriter:
 
     def _tag(self, module: GraphModule, outputs: int, share: float | None) -> float | None:
         joint = JointGraph(module, outputs, self.unit.weights, self.is_part or self.unit.is_piece, share)
+        joint.fits_peak = self.options.peak_memory is not None
         self._run(joint, self.options.joint_passes)
         return joint.share
 
