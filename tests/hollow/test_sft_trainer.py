@@ -7,11 +7,13 @@ import pytest
 import torch
 
 from benchmarks import hollow
+from benchmarks.hollow import world
 from benchmarks.hollow.fine_tunings import FineTuning
 from benchmarks.hollow.jobs import hugging_face_llama
 from tests.harness import whole
 from tests.hollow.test_transport import of_weights
 from tests.integrations.common import on_ranks
+from yafsdp_compile.backend.compiled_unit import compiled_units
 from yafsdp_compile.llama import LlamaShape
 
 pytestmark = pytest.mark.extras
@@ -19,6 +21,9 @@ trl = pytest.importorskip("trl")
 
 from benchmarks.hollow import sft  # noqa: E402
 from yafsdp_compile.integrations import SFTTrainer  # noqa: E402
+
+_ONE_ROW_AT_A_TIME = {"max_length": 4096, "per_device_train_batch_size": 1, "per_device_eval_batch_size": 1}
+_ONE_ROW_AT_A_TIME |= {"train_sampling_strategy": "sequential"}
 
 
 @pytest.mark.inductor
@@ -47,6 +52,22 @@ def _least_target_and_its_peak(job):
 def test_peak_memory_counts_a_tile_of_the_logits():
     least, peak = _least_target_and_its_peak(FineTuning("llama3-8b", 3, rows=2))
     assert peak <= least < 1.25 * peak
+
+
+def _compiles_of_the_model(lengths):
+    world.compute_indices()
+    trainer = sft.train(SFTTrainer, FineTuning("llama3-8b", 3).build(), lengths, _ONE_ROW_AT_A_TIME)
+    counts = [len(compiled_units)]
+    trainer.evaluate(trainer.train_dataset)
+    return [*counts, len(compiled_units)]
+
+
+@pytest.mark.long
+@pytest.mark.inductor
+def test_any_lengths_compile_once_for_training_and_once_for_evaluation():
+    # Inductor has had a limit between each two of these. The model's three kinds of piece each count.
+    lengths = [length for length in (1500, 300, 4096, 77) for _ in range(8)]
+    assert hollow.run(_compiles_of_the_model, lengths) == [3, 6]
 
 
 def _train(stock):

@@ -20,6 +20,8 @@ from yafsdp_compile._torch.caches import Cache
 __all__ = ["autograd_config", "config", "list_mode_options"]
 
 Compiler = Callable[..., Any]
+# Without it, Inductor guards on the sizes at which it fuses a norm's two reductions, and each range compiles again.
+_ANY_SIZE = "mix_order_reduction_non_strict_mode"
 
 
 class _Check:
@@ -142,6 +144,8 @@ def generate_code(module: GraphModule, inputs: Sequence[Any], patches: dict[str,
     for node in module.graph.nodes:
         # Patterns do not match across a mutation, but these numbers date from before the arena's operators.
         node.meta.pop("mutation_region_id", None)
+    if any(isinstance(one, torch.SymInt) for one in inputs) and hasattr(config.triton, _ANY_SIZE):
+        patches = {f"triton.{_ANY_SIZE}": True, **patches}
     # Inductor's key leaves out which inputs its code may write over.
     tag = f"{torch.compiler.config.cache_key_tag}{donated() if kwargs.get('is_backward') else ''}"
     with config.patch(patches), torch.compiler.config.patch(cache_key_tag=tag):  # type: ignore[attr-defined]

@@ -75,7 +75,7 @@ class Preparer:
         defaults |= {key: getattr(plugin, key) for key in ("fullgraph", "dynamic", "options", "disable")}
         self._settings = Settings(shard_kwargs, compile_kwargs, monitor, verify, defaults)
         self.context_ranks, self.metrics = self._settings.context_ranks, self._settings.metrics
-        self.verify = self._settings.verify
+        self.verify, self.dynamic = self._settings.verify, self._settings.compiling["dynamic"]
         self._regional = plugin.use_regional_compilation
         self._sharded: weakref.WeakSet[nn.Module] = weakref.WeakSet()
         self._backbones: weakref.WeakSet[nn.Module] = weakref.WeakSet()

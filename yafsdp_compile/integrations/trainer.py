@@ -24,6 +24,7 @@ from yafsdp_compile.integrations import states
 from yafsdp_compile.integrations.adafactor import shard_estimates
 from yafsdp_compile.integrations.context_groups import GroupedAccelerator
 from yafsdp_compile.integrations.context_trainers import own_labels, refuse_unknown
+from yafsdp_compile.integrations.lengths import lengths_vary, mark_lengths
 from yafsdp_compile.integrations.preparing import Preparer, other_engine, refuse_setup
 from yafsdp_compile.integrations.verifying import verifying_next_loss
 from yafsdp_compile.integrations.versions import require_methods
@@ -134,6 +135,16 @@ class Trainer(transformers.Trainer):
         return output
 
     # Training
+
+    def _prepare_inputs(self, inputs: Any) -> Any:
+        inputs = super()._prepare_inputs(inputs)
+        if self._marks_lengths:
+            mark_lengths(inputs)
+        return inputs
+
+    @functools.cached_property
+    def _marks_lengths(self) -> bool:
+        return self._preparer.dynamic is None and lengths_vary(self.train_dataset)
 
     def training_step(self, model: nn.Module, inputs: Any, num_items_in_batch: Any = None) -> torch.Tensor:
         with contextlib.ExitStack() as stack:

@@ -68,7 +68,9 @@ def choices(pieces: Pieces, repeats: float = 1, between: int = 0) -> list[Choice
 
 def _ladder(pieces: Pieces, tiled: bool) -> Iterator[list[int]]:
     # What is on its way to the host takes room for two pieces, however many there are.
-    pieces = [[replace(one, held=one.held + math.ceil(2 * one.moving / len(pieces))) for one in each] for each in pieces]
+    pieces = [
+        [replace(one, held=one.held + math.ceil(2 * one.moving / len(pieces))) for one in each] for each in pieces
+    ]
     hulls = {variants: _hull(variants, tiled) for variants in set(map(tuple, pieces))}
     picks, moves = [], []
     for position, variants in enumerate(pieces):
