@@ -5,6 +5,7 @@ import math
 from dataclasses import replace
 
 import pytest
+import torch
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
@@ -71,6 +72,7 @@ def test_the_best_layout_is_reproduced_saved_and_plotted(plan, tmp_path):
     assert again["tokens_per_second"] == 512 / again["step_seconds"]
     values = read_settings(str(saved))
     assert values["mesh"] == [2, 2] and values["hardware"] == str(profile)
+    assert (values["param_dtype"], values["reduce_dtype"]) == (torch.bfloat16, torch.float32)
     assert page.read_text().count("<circle") == len(found)
 
 

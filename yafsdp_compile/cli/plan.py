@@ -27,6 +27,9 @@ def run(arguments: argparse.Namespace) -> int:
     if (peak := arguments.peak_memory) is not None or arguments.search:
         is_auto = peak in (None, "auto")
         given["peak_memory"] = usable(hardware.memory_bytes) if is_auto else parse_bytes(peak, "--peak-memory")
+    if arguments.save is not None:
+        # A trainer sums gradients in float32, and the file's `param_dtype` alone would narrow that.
+        given.setdefault("reduce_dtype", "fp32")
     job = Job(**given)
     for path in filter(None, (arguments.html, arguments.save)):
         check_writable(path)
