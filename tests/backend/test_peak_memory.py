@@ -9,6 +9,7 @@ import torch
 import torch.distributed as dist
 import torch.nn.functional as F
 from torch import nn
+from torch.utils.checkpoint import checkpoint
 
 import yafsdp_compile as yafsdp
 from tests.harness import Traffic, assert_matches, new_mesh, run_cases, sgd
@@ -189,12 +190,17 @@ class Dropping(nn.Module):
         return x + self.down(F.dropout(self.up(x).tanh(), 0.5) * torch.empty_like(x[:, :1]).bernoulli_(0.7))
 
 
-def random_numbers_replay(inductor):
+class CheckpointedDropping(Dropping):
+    def forward(self, x):
+        return x + checkpoint(lambda y: self.down(F.dropout(self.up(y).tanh(), 0.5)), x, use_reentrant=False)
+
+
+def random_numbers_replay(inductor, block=Dropping):
     """Inductor draws other numbers than eager code, so the reference is the same model with nothing recomputed."""
 
     def build():
         torch.manual_seed(0)
-        return nn.Sequential(*(Dropping() for _ in range(4)))
+        return nn.Sequential(*(block() for _ in range(4)))
 
     def step(model, rank, number):
         torch.manual_seed(dist.get_rank())
@@ -240,6 +246,12 @@ def test_weights_get_what_is_left():
 @pytest.mark.parametrize("inductor", [False, pytest.param(True, marks=[pytest.mark.inductor, pytest.mark.long])])
 def test_random_numbers_replay(inductor):
     run_cases(2, functools.partial(random_numbers_replay, inductor), timeout=400)
+
+
+@pytest.mark.long
+@pytest.mark.inductor
+def test_dropout_replays_in_a_checkpoint():
+    run_cases(2, functools.partial(random_numbers_replay, True, CheckpointedDropping), timeout=400)
 
 
 def saved_share(budget, **options):

@@ -4,7 +4,6 @@ import functools
 
 import pytest
 import torch
-import torch.nn.functional as F
 from torch import nn
 from torch.utils import checkpoint as checkpoints
 
@@ -16,7 +15,7 @@ selective = functools.partial(checkpoints.create_selective_checkpoint_contexts, 
 AROUND = {
     "plain": lambda m, x: checkpoint(lambda y: m.down(m.up(y).tanh()), x),
     "reentrant": lambda m, x: checkpoint(lambda y: m.down(m.up(y).tanh()), x, use_reentrant=True),
-    "dropout": lambda m, x: checkpoint(lambda y: m.down(F.dropout(m.up(y)).tanh()), x),
+    "random": lambda m, x: checkpoint(lambda y: m.down(m.up(y * torch.poisson(y.detach().abs())).tanh()), x),
     "selective": lambda m, x: checkpoint(lambda y: m.down(m.up(y).tanh().sin()), x, context_fn=selective),
     "two": lambda m, x: checkpoint(lambda y: m.down(y).tanh(), checkpoint(lambda y: m.up(y).sin(), x)),
     "a weight that only recomputing reads": lambda m, x: checkpoint(lambda y: m.down(m.up(y.detach()).tanh()), x),
