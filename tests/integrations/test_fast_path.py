@@ -36,19 +36,18 @@ def sft_trainer(folder, adapter=None, lengths=[8] * 12, **settings):
 
 
 LORA = {"adapter": peft.LoraConfig(task_type="CAUSAL_LM")}
-# A second length makes Dynamo trace once more, for all lengths.
 CASES = {
-    "Trainer": (trainer, {}, 1),
-    "Trainer, checkpointing and LoRA": (trainer, {**LORA, "activation_checkpointing": True}, 1),
-    "SFTTrainer": (sft_trainer, {}, 1),
-    "SFTTrainer, selective": (sft_trainer, {"activation_checkpointing_kwargs": {"selective": True}}, 1),
-    "SFTTrainer, LoRA": (sft_trainer, LORA, 1),
-    "SFTTrainer, ragged": (sft_trainer, {"lengths": [*range(3, 35), *[9] * 32], "max_steps": 16}, 2),
+    "Trainer": (trainer, {}),
+    "Trainer, checkpointing and LoRA": (trainer, {**LORA, "activation_checkpointing": True}),
+    "SFTTrainer": (sft_trainer, {}),
+    "SFTTrainer, selective": (sft_trainer, {"activation_checkpointing_kwargs": {"selective": True}}),
+    "SFTTrainer, LoRA": (sft_trainer, LORA),
+    "SFTTrainer, ragged": (sft_trainer, {"lengths": [*range(3, 35), *[9] * 32], "max_steps": 16}),
 }
 
 
 def _observe(folder, name):
-    build, settings, _ = CASES[name]
+    build, settings = CASES[name]
     counters.clear()
     build(folder, **settings).train()
     breaks = [*counters["graph_break"], *counters["unimplemented"]]
@@ -57,6 +56,5 @@ def _observe(folder, name):
 
 @pytest.mark.parametrize("name", tiered(CASES, slow=["SFTTrainer", "SFTTrainer, LoRA"], rest="long"))
 def test_one_graph_whose_blocks_share_their_code(tmp_path, name):
-    traces = CASES[name][2]
     for graphs, breaks, calls in on_ranks(_observe, 2, str(tmp_path), name):
-        assert (graphs, breaks, calls) == (traces, [], sorted([1, 1, LAYERS] * traces))
+        assert (graphs, breaks, calls) == (1, [], [1, 1, LAYERS])
