@@ -138,11 +138,14 @@ void issue(const Call& call) {
 void end_group() {
   if (--depth) return;
   for (auto& [stream, calls] : group) {
+    // NCCL runs a communicator's collectives in the order of their calls, whatever their streams.
+    for (auto& [call, label] : calls) if (!is_message(call)) wait_for_event(stream, call.comm);
     enqueue(stream, [calls = calls] {
       usleep(LAG_MICROSECONDS);
       for (auto& [call, label] : calls) send(call, label);
       for (auto& [call, label] : calls) receive(call, label);
     });
+    for (auto& [call, label] : calls) if (!is_message(call)) record_event(call.comm, stream);
   }
   group.clear();
 }
