@@ -33,7 +33,7 @@ _REPEATABLE = (attention_ops.attention, opaque_ops.kernel, *_EXCHANGES)
 
 
 def relax_checkpoints(joint: JointGraph) -> None:
-    """Under `peak_memory`, takes a block's checkpoint as leave to recompute, so that the plan says how much is.
+    """Under `peak_memory`, takes a block's checkpoint as permission to recompute, and lets the plan choose.
 
         a = mm(x, w)    MUST_SAVE    as if there were no checkpoint. `allow_recomputing` then frees it
         y = sin(a)      free
