@@ -47,8 +47,10 @@ def relax_checkpoints(joint: JointGraph) -> None:
     region = [
         node for node in joint.module.graph.nodes if node.meta.get("ac_graph_id", WEIGHTS_REGION) != WEIGHTS_REGION
     ]
-    policies = {(node.meta["ac_graph_id"], node.meta.get("recompute")) for node in region if "recompute" in node.meta}
-    if [policy for _, policy in policies] != [CheckpointPolicy.PREFER_RECOMPUTE] or not all(map(_can_repeat, region)):
+    tagged = [node.meta for node in region if "recompute" in node.meta]
+    is_one = len({meta["ac_graph_id"] for meta in tagged}) == 1
+    is_selective = any(meta["recompute"] != CheckpointPolicy.PREFER_RECOMPUTE for meta in tagged)
+    if not is_one or is_selective or not all(map(_can_repeat, region)):
         return
     read = _matrices(markers) & set[int]().union(*(node.meta.get(READS, ()) for node in region))
     if not read or not read <= _read_in_backward(markers, in_forward):

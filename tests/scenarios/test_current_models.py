@@ -151,14 +151,10 @@ def with_liger(**settings):
 def a_norms_two_reductions_share_a_kernel_at_any_length():
     """Inductor would by itself fuse them only from 4096 tokens on, and compile again for fewer."""
     before = torch._inductor.metrics.codegen_mix_order_reduction
-    for length in (13, 75):
-        matches(build("llama"), length=length, inductor=True, dynamic=True)
-    assert torch._inductor.metrics.codegen_mix_order_reduction > before
-
-
-def without_caches(function):
     with torch.compiler.config.patch(force_disable_caches=True):
-        function()
+        for length in (13, 75):
+            matches(build("llama"), length=length, inductor=True, dynamic=True)
+    assert torch._inductor.metrics.codegen_mix_order_reduction > before
 
 
 case = functools.partial
@@ -183,7 +179,7 @@ ON_GPUS = {
     "inputs of layers": [case(shares_blocks, "gemma4_text", form="right", narrow=True)],
     "constants": [case(shares_blocks, "diffllama", checkpoints=True, inductor=True)],
     "linear attention": [case(shares_blocks, "qwen3_5_text", "opaque", narrow=True, checkpoints=True, inductor=True)],
-    "any length": [case(without_caches, a_norms_two_reductions_share_a_kernel_at_any_length)],
+    "any length": [a_norms_two_reductions_share_a_kernel_at_any_length],
     "liger": [case(with_liger, narrow=True, checkpoints=True, inductor=True)],
 }
 

@@ -194,6 +194,11 @@ def is_transformed() -> bool:
     return dual or torch._C._are_functorch_transforms_active() or torch.jit.is_tracing()
 
 
+def autocast_dtype(device: str) -> torch.dtype | None:
+    """What autocast casts to on this kind of device, if it is on."""
+    return torch.get_autocast_dtype(device) if torch.is_autocast_enabled(device) else None
+
+
 def current_modes(device: torch.device) -> Callable[[], Any]:
     """Gives a context with the present modes of gradients and of autocast."""
     grad, kind = torch.is_grad_enabled(), device.type

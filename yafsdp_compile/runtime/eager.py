@@ -219,7 +219,7 @@ class _Linear(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, anchor: Tensor | None, records: Records, trains: bool, x: Tensor) -> Tensor:
         ctx.save_for_backward(x if anchor is not None and records[0].live.requires_grad else None)
-        cast = torch.get_autocast_dtype(x.device.type) if torch.is_autocast_enabled(x.device.type) else None
+        cast = _torch.autograd.autocast_dtype(x.device.type)
         # Autograd forbids writing to a view that a custom function returns.
         return _forward(ctx, anchor, records, trains, lambda *weights: F.linear(x, *weights).detach(), cast)
 

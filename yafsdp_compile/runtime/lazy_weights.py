@@ -34,7 +34,7 @@ _VIEWS = ("alias", "detach", "permute", "select", "slice", "squeeze", "t", "tran
 
 def read_weight(record: Record) -> Tensor:
     device, layout = record.groups.device, record.layout
-    cast = layout.read_as(torch.get_autocast_dtype(device.type) if torch.is_autocast_enabled(device.type) else None)
+    cast = layout.read_as(_torch.autograd.autocast_dtype(device.type))
     is_plain = record.encoding is None and layout.expert_ranks == 1 and not _torch.autograd.is_transformed()
     if cast is layout or not is_plain or sorted((0, 0, *layout.shape))[-2] < _LEAST_SIDE:
         return eager.read_weight(record)

@@ -200,7 +200,7 @@ class _Fitter:
         """It takes a copy of the head, and adds up the gradients of that and of its input in float32."""
         head = next(one for one in reversed(self.holdings.layouts) if one.shape == self.table)
         (words, width), device = head.shape, self.hardware.device
-        copy = head.read_as(torch.get_autocast_dtype(device) if torch.is_autocast_enabled(device) else None)
+        copy = head.read_as(_torch.autograd.autocast_dtype(device))
         tile = min(tokens, _TILE[0]) * min(words, _TILE[1])
         tile *= _TILE_BYTES_ON_CPU if device == "cpu" else _TILE_BYTES
         return tile + head.numel * (copy.dtype.itemsize + 4 + head.dtype.itemsize % 4) + _LOSS_BYTES * tokens * width
