@@ -83,7 +83,9 @@ class DynamoGraph:
 
     The graph returns hidden states in the places of `logits`. If it `is_split` among the ranks of its `context`, it
     returns only this rank's tokens in the places of `parts`. If it `draws_apart`, each of them needs random
-    numbers of its own. `notes` tell the user what could not be done.
+    numbers of its own. `rows_apart` is the position of the input that lists the real tokens, once it is proved that a
+    row's results do not depend on its batch. `largest` is what the caller expects of its symbols at most.
+    `notes` tell the user what was done, or why not.
     """
 
     whole: Unit
@@ -91,8 +93,10 @@ class DynamoGraph:
     shares_blocks: bool = True
     ends_in_break: bool = False
     context: Context | None = None
+    largest: dict[Any, int] = field(default_factory=dict)
     is_split: bool = False
     draws_apart: bool = False
+    rows_apart: int | None = None
     parts: dict[int, Tokens] = field(default_factory=dict)
     steps: list[Piece | Node] = field(default_factory=list)
     units: dict[Piece, Unit] = field(default_factory=dict)

@@ -10,6 +10,8 @@ from yafsdp_compile.passes.dynamo.capture_weights import capture_weights
 from yafsdp_compile.passes.dynamo.cast_grouped_products import cast_grouped_products
 from yafsdp_compile.passes.dynamo.chunk_loss import chunk_loss
 from yafsdp_compile.passes.dynamo.cut_at_blocks import cut_at_blocks
+from yafsdp_compile.passes.dynamo.drop_padding import drop_padding
+from yafsdp_compile.passes.dynamo.drop_unlabelled import drop_unlabelled
 from yafsdp_compile.passes.dynamo.expect_gradients import expect_gradients
 from yafsdp_compile.passes.dynamo.fuse_attention import fuse_attention
 from yafsdp_compile.passes.dynamo.group_heads import group_heads
@@ -37,6 +39,8 @@ STAGES: dict[str, tuple[Pass, ...]] = {
         replace_masks,
         group_heads,
         chunk_loss,
+        drop_unlabelled,
+        drop_padding,
         split_tokens,
         expect_gradients,
         lift_constants,

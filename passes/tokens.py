@@ -1,8 +1,8 @@
-"""Where a tensor has the tokens of a sequence that ranks divide."""
+"""Where a tensor has the tokens of a sequence, or of a batch."""
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
 from typing import Any
 
@@ -58,6 +58,46 @@ class Tokens:
             if inner is not None and (outer := _quotient(sizes[dim], inner * self.length)) is not None:
                 return replace(self, dim=dim, outer=outer, inner=inner)
         return None
+
+
+@dataclass(frozen=True)
+class Grid:
+    """Where a tensor has a batch's `rows`, and their `length`. One without `rows` is the same for all of them."""
+
+    rows: Tokens | None
+    length: Tokens
+
+    @classmethod
+    def of_operand(cls, operand: Any) -> Grid:
+        """Of attention."""
+        return cls(Tokens.whole(0, operand.shape[0]), Tokens.whole(2, operand.shape[2]))
+
+    @classmethod
+    def follow(cls, proof: Any, given: Mapping[int, Grid]) -> list[Grid | None] | None:
+        """As a `Recording` does. Nothing, if a tensor has one value for a whole row."""
+        lengths = proof.follow({place: one.length for place, one in given.items()})
+        seeds = {place: one.rows for place, one in given.items() if one.rows}
+        rows = proof.follow(seeds) if seeds else lengths and [None] * len(lengths)
+        if not lengths or not rows or any(across and not along for across, along in zip(rows, lengths)):
+            return None
+        return [along and cls(across, along) for across, along in zip(rows, lengths)]
+
+    @property
+    def dims(self) -> tuple[int | None, int] | None:
+        """Nothing, if they hold anything else."""
+        rows, length = self.rows, self.length
+        if rows is None or rows.dim != length.dim:
+            return (rows and rows.dim, length.dim) if length.is_alone and (rows is None or rows.is_alone) else None
+        is_flat = rows.outer == length.inner == 1 and are_equal(rows.inner, length.length)
+        return (rows.dim, rows.dim) if is_flat else None
+
+    def packed_shape(self, shape: Sequence[Any], count: Any) -> list[Any]:
+        """With one row of `count` tokens."""
+        sizes = list(map(_torch.graphs.expression, shape))
+        for tokens, size in ((self.rows, 1), (self.length, _torch.graphs.expression(count))):
+            if tokens is not None:
+                sizes[tokens.dim] = sympy.cancel(sizes[tokens.dim] / tokens.length) * size
+        return sizes
 
 
 def are_equal(a: Any, b: Any) -> bool:

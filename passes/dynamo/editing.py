@@ -113,6 +113,20 @@ class Editor:
     def mode(self) -> Any:
         return next(one.fake_mode for one in map(example, self.nodes) if hasattr(one, "fake_mode"))
 
+    @contextlib.contextmanager
+    def all_or_nothing(self) -> Iterator[None]:
+        """An exception undoes the edits. No node may be erased meanwhile."""
+        before = {node: (node.args, node.kwargs, dict(node.meta)) for node in self._walk(self.module)}
+        try:
+            yield
+        except Exception:
+            new = [node for node in self._walk(self.module) if node not in before]
+            for node in (*before, *new):
+                node.args, node.kwargs, node.meta = before.get(node, ((), {}, {}))
+            for node in new:
+                node.graph.erase_node(node)
+            raise
+
     def replace_each(self, rewrite: Callable[[Editor, Node], Node | None]) -> None:
         """Where `rewrite` returns a node, that takes the old one's place."""
         spent = []

@@ -3,8 +3,8 @@
 from __future__ import annotations
 
 import operator
-from collections.abc import Mapping, Sequence
-from typing import Any
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any, TypeVar
 
 import torch
 from torch import Tensor
@@ -18,8 +18,8 @@ from yafsdp_compile.passes.dynamo.editing import Editor
 from yafsdp_compile.passes.dynamo.token_rules import Recording
 from yafsdp_compile.passes.markers import any_rows, full_weight, rows_like
 from yafsdp_compile.passes.nodes import arguments, attention_arguments, called, example, named_arguments, users_line
-from yafsdp_compile.passes.tokens import Tokens
 
+T = TypeVar("T")
 _LEAVE_OUT = "Leave context_ranks out, or move that step out of the compiled code, which then gets all tokens."
 
 
@@ -60,15 +60,19 @@ def record_node(node: Node, mode: Any, known: dict[object, Recording | None]) ->
 
 
 def lead_up_to(
-    attentions: Sequence[Node], editor: Editor, records: Mapping[Node, Recording | None]
-) -> dict[Node, dict[int, Tokens]]:
+    attentions: Sequence[Node],
+    editor: Editor,
+    records: Mapping[Node, Recording | None],
+    label: Callable[[Tensor], T],
+    follow: Callable[[Recording, Mapping[int, T]], list[T | None] | None],
+) -> dict[Node, dict[int, T]]:
     """The tokens in the results of the nodes that attention's operands are computed from, token by token."""
-    later, wanted = set(attentions), dict[Node, dict[int, Tokens]]()
+    later, wanted = set(attentions), dict[Node, dict[int, T]]()
     for node in editor.nodes:
         if later.intersection(map(editor.source, node.all_input_nodes)):
             later.add(node)
 
-    def want(node: Node, tokens: Tokens) -> None:
+    def want(node: Node, tokens: T) -> None:
         value, node, place = example(node), editor.source(node), 0
         if is_blank(node):
             wanted.setdefault(node, {}).setdefault(place, tokens)
@@ -85,10 +89,10 @@ def lead_up_to(
     for node in reversed(editor.nodes):
         if node in attentions:
             for operand in operands_of(node):
-                want(operand, Tokens.whole(2, example(operand).shape[2]))
+                want(operand, label(example(operand)))
         elif node in wanted and not is_blank(node):
             inputs, proof = tensor_inputs(node), records[node]
-            found = proof and proof.follow({len(inputs) + place: one for place, one in wanted[node].items()})
+            found = proof and follow(proof, {len(inputs) + place: one for place, one in wanted[node].items()})
             if not found or not any(found[: len(inputs)]):
                 del wanted[node]
             for arg, tokens in zip(inputs, found or ()):

@@ -13,14 +13,14 @@ from __future__ import annotations
 
 import operator
 import warnings
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import replace
 from typing import Any
 
 import sympy
 import torch
 from torch import Tensor
-from torch.fx import Node, map_arg
+from torch.fx import Node
 
 from yafsdp_compile import _torch
 from yafsdp_compile._torch.operators import tensors_in
@@ -28,29 +28,23 @@ from yafsdp_compile.passes import attention_ops, context_ops, loss_ops
 from yafsdp_compile.passes.dynamo.editing import Editor
 from yafsdp_compile.passes.dynamo.find_tokens import (
     is_attention,
-    is_blank,
     lead_up_to,
     name_of,
     operands_of,
-    record_nodes,
     refusal,
-    tensor_inputs,
 )
 from yafsdp_compile.passes.dynamo.random_draws import agree_on_draws, separate_channel_draw
+from yafsdp_compile.passes.dynamo.token_rewriter import TokenRewriter
+from yafsdp_compile.passes.dynamo.token_rules import Recording
 from yafsdp_compile.passes.dynamo.unreduced_losses import unreduce_loss
 from yafsdp_compile.passes.dynamo.whole_gradients import share_before_custom_backwards, share_inputs
 from yafsdp_compile.passes.graphs import DynamoGraph
-from yafsdp_compile.passes.markers import any_rows, rows_like
+from yafsdp_compile.passes.markers import any_rows
 from yafsdp_compile.passes.nodes import arguments, called, constant, example, named_arguments
 from yafsdp_compile.passes.tokens import Tokens, are_equal
 
 # A tensor with so few numbers for each token is cheap to gather, and any operator may then take it.
 _NARROW = 4
-_RESHAPES, _EXPANDS = ("view", "reshape", "view_as", "reshape_as", "unflatten"), ("expand", "expand_as", "broadcast_to")
-_SIZES = (int, torch.SymInt, torch.Size)
-
-# For each tensor of a node's value. `None` stands for one that every rank holds whole.
-Labels = list[Tokens | None]
 
 
 def split_tokens(graph: DynamoGraph) -> None:
@@ -83,127 +77,40 @@ def _report_no_attention(graph: DynamoGraph, editor: Editor) -> None:
         warnings.warn(note, stacklevel=1)
 
 
-class _Splitter:
-    """`labels` are those of the nodes that have been rewritten, and `wholes` the values from before."""
-
+class _Splitter(TokenRewriter[Tokens]):
     def __init__(self, graph: DynamoGraph, editor: Editor, attentions: Sequence[Node]) -> None:
+        super().__init__(editor, attentions)
         assert graph.context is not None
-        self.graph, self.context, self.editor, self.attentions = graph, graph.context, editor, attentions
+        self.graph, self.context = graph, graph.context
         self.ranks, self.group = graph.context.ranks, (graph.context.ranks, graph.context.group)
-        self.wholes = {node: example(node) for node in editor.nodes}
-        self.labels: dict[Node, Labels] = {}
-        # The nodes inside a layer of experts, which computes on whatever rows it is given.
-        self.local: set[Node] = set()
-        self.spent: set[Node] = set()
-        self._parts: dict[tuple[Node, Tokens], Node] = {}
-        self._without_grad: set[Node] = set()
         self._tokens = max((_hint(example(one)[:, 0, :, 0]) for one in attentions if example(one).ndim == 4), default=1)
 
     def run(self) -> None:
-        editor, self.records = self.editor, record_nodes(self.editor)
-        wanted = lead_up_to(self.attentions, editor, self.records)
-        for node in editor.in_their_modes():
-            self._without_grad.update([] if torch.is_grad_enabled() else [node])
-            if node in self.spent:
-                continue
-            if node.op == "output" and node.graph is editor.module.graph:
-                self._return(node)
-            elif node.op == "placeholder" or _torch.graphs.is_checkpoint(node) or editor.source(node) is not node:
-                self._pass_on(node)
-            elif node.op != "output":
-                self._rewrite(node, wanted.get(node))
-        editor.finish(self.spent)
+        self.rewrite(lead_up_to(self.attentions, self.editor, self.records, _along_length, Recording.follow))
+        self.editor.finish(self.spent)
+        self.graph.draws_apart |= self.draws
         if self.attentions:
-            editor = Editor(editor.module)
+            editor = Editor(self.editor.module)
             divided = {*self.labels, *(node for node in editor.nodes if node.target is context_ops.first_ranks)}
             share_before_custom_backwards(editor, self.context, self.records, divided)
 
-    def _tokens_of(self, node: Node) -> Tokens | None:
-        return self.labels.get(self.editor.source(node), [None])[0]
+    def _own_shape(self, label: Tokens, shape: Sequence[Any]) -> list[Any]:
+        return label.own_shape(shape, self.ranks)
 
-    def _whole(self, node: Node) -> Any:
-        return self.wholes.get(self.editor.source(node), example(node))
+    def _follow(self, proof: Recording, given: Mapping[int, Tokens]) -> list[Tokens | None] | None:
+        return proof.follow(given)
 
-    def _pass_on(self, node: Node) -> None:
-        """A checkpoint, or one of its inputs or results."""
-        if _torch.graphs.is_checkpoint(node):
-            if any(
-                isinstance(one, Node) and one.meta.get("example_value") is not self.wholes.get(one)
-                for one in self.editor.results(node)
-            ):
-                node.meta["example_value"] = tuple(map(example, self.editor.results(node)))
-        elif (source := self.editor.source(node)) is not node and example(source) is not self.wholes.get(source):
-            node.meta["example_value"] = example(source)
+    def _taking(self, node: Node, label: Tokens) -> tuple[Any, ...]:
+        return context_ops.own_tokens, node, *self._span(label)
 
-    def _rewrite(self, node: Node, wanted: dict[int, Tokens] | None) -> None:
-        sources = list(map(self.editor.source, node.all_input_nodes))
-        if node.target in (any_rows, rows_like) or self.local.intersection(sources):
-            self._in_experts(node)
-        elif node in self.attentions:
-            self._attention(node)
-        elif wanted and is_blank(node):
-            whole = self.wholes[node]
-            sizes = [*map(self.editor.size, wanted[0].own_shape(whole.shape, self.ranks))]
-            make = torch.empty if "empty" in called(node) else torch.zeros
-            self._replace(node, self.editor.add(node, make, sizes, dtype=whole.dtype, device=whole.device), [wanted[0]])
-        elif not wanted and not self.labels.keys() & sources:
-            self._agree_on_draws(node)
-        elif isinstance(self.wholes[node], _SIZES):
-            self._keep_size(node)
-        elif node.target is operator.getitem and isinstance(example(node.args[0]), (tuple, list)):
-            self.editor.evaluate(node)
-            self._label(node, [self.labels[sources[0]][arguments(node)[1]]] if type(node.args[1]) is int else [])
-        elif not any(rule(node) for rule in (self._index, self._head, self._reduction)):
-            self._one_by_one(node, wanted or {})
+    def _is_in_rows(self, label: Tokens) -> bool:
+        return not label.dim
 
-    def _label(self, node: Node, labels: Labels) -> None:
-        """Makes sure that the node has come out in the shapes that its labels promise."""
-        wholes, parts = tensors_in(self.wholes[node]), tensors_in(example(node))
-        shapes = [one.own_shape(whole.shape, self.ranks) if one else whole.shape for one, whole in zip(labels, wholes)]
-        is_right = len(labels) == len(wholes) == len(parts) and all(
-            len(shape) == part.ndim and all(map(_torch.graphs.is_or_becomes, part.shape, shape))
-            for shape, part in zip(shapes, parts)
-        )
-        if not is_right:
-            raise refusal(node, "it is given the number of tokens")
-        if any(labels):
-            self.labels[node] = labels
+    def _by_own_rule(self, node: Node) -> bool:
+        return any(rule(node) for rule in (self._index, self._head, self._reduction))
 
-    def _replace(self, old: Node, new: Node, labels: Labels) -> None:
-        old.replace_all_uses_with(new)
-        self.wholes[new] = self.wholes[old]
-        self.spent.add(old)
-        self._label(new, labels)
-
-    def _one_by_one(self, node: Node, wanted: dict[int, Tokens]) -> None:
-        inputs, proof = tensor_inputs(node), self.records[node]
-        given = {place: tokens for place, arg in enumerate(inputs) if (tokens := self._tokens_of(arg))}
-        is_known = proof is not None and len(inputs) == len(proof.inputs)
-        seeds = given | {len(inputs) + place: one for place, one in wanted.items()}
-        found = (proof.follow(seeds) or proof.follow(given)) if proof and is_known else None
-        written = proof.written if proof and is_known else frozenset()
-        if found is None or any(found[place] and place not in given for place in written):
-            return self._on_all_tokens(node, [inputs[place] for place in given], [inputs[place] for place in written])
-        for place, arg in enumerate(inputs):
-            if (tokens := found[place]) and place not in given:
-                node.replace_input_with(arg, self._part(arg, tokens, node))
-        labels = found[len(inputs) :]
-        if (name := called(node)) in (*_RESHAPES, *_EXPANDS):
-            whole = self.wholes[node].shape
-            sizes = [*map(self.editor.size, labels[0].own_shape(whole, self.ranks) if labels[0] else whole)]
-            is_cast = self.wholes[node].dtype != example(node.args[0]).dtype
-            if not is_cast:
-                # A part may have other strides than the whole, but a write must still reach its base.
-                reshape = "view" if _torch.tensors.was_written(self.wholes[node]) and "view" in name else "reshape"
-                new = self.editor.add(node, reshape if name in _RESHAPES else "expand", node.args[0], sizes)
-                return self._replace(node, new, labels)
-        try:
-            self.editor.evaluate(node)
-        except (RuntimeError, IndexError) as error:
-            raise refusal(node, "it is given the number of tokens") from error
-        self._label(node, labels)
-        self.graph.draws_apart |= bool(proof and proof.draws)
-        return None
+    def _refusal(self, node: Node, reason: str, *remedy: str) -> Exception:
+        return refusal(node, reason, *remedy)
 
     def _on_all_tokens(self, node: Node, parts: Sequence[Node], written: Sequence[Node]) -> None:
         is_unknown = self.records[node] is None
@@ -221,60 +128,25 @@ class _Splitter:
             raise refusal(node, "some of them are changed in place", "Compute a new tensor.")
         for part in parts:
             node.replace_input_with(part, self._gathered(part, node))
-        self._agree_on_draws(node)
+        self._keep_whole(node)
 
     def _is_narrow(self, value: Tensor) -> bool:
         return not (value.is_floating_point() or value.is_complex()) or _hint(value) <= _NARROW * self._tokens
 
-    def _agree_on_draws(self, node: Node) -> None:
+    def _keep_whole(self, node: Node) -> None:
         if self.attentions:
             agree_on_draws(self.editor, self.context, self.wholes[self.attentions[0]].device, node, self.records[node])
 
-    def _keep_size(self, node: Node) -> None:
-        """The model goes on seeing the size of all tokens."""
-        if name_of(node) not in ("size", "sym_size", "numel", "sym_numel", "getattr", "getitem", "len", "dim"):
-            raise refusal(node, "it reads a value or a stride")
-
-        def size(one: Any) -> Any:
-            found = self.editor.size(one)
-            return self.editor.within(node.graph, found) if isinstance(found, Node) else found
-
-        for user in list(node.users) if isinstance(value := self.wholes[node], torch.Size) else ():
-            if user.target is operator.getitem:
-                self._keep_size(user)
-                user.args = ()
-        new = tuple(map(size, value)) if isinstance(value, torch.Size) else size(value)
-        for user in list(node.users):
-            user.args, user.kwargs = map_arg((user.args, user.kwargs), lambda arg: new if arg is node else arg)
-        self.spent.add(node)
-
     def _span(self, tokens: Tokens) -> tuple[Any, ...]:
         return tokens.dim, [*map(self.editor.size, tokens.span)], *self.group
-
-    def _part(self, node: Node, tokens: Tokens, user: Node) -> Node:
-        """This rank's part of a tensor that all hold. If it can, it is made once, outside the blocks that read it."""
-        editor, outer = self.editor, self.editor.outermost(node)
-        trains = example(node).requires_grad
-        if _torch.graphs.maybe_written(outer) or (
-            trains and (outer in self._without_grad or not torch.is_grad_enabled())
-        ):
-            return editor.add(user, context_ops.own_tokens, node, *self._span(tokens))
-        if (outer, tokens) not in self._parts:
-            self._parts[outer, tokens] = editor.add_after(outer, context_ops.own_tokens, outer, *self._span(tokens))
-        return editor.within(user.graph, self._parts[outer, tokens])
 
     def _gathered(self, node: Node, user: Node) -> Node:
         tokens = self._tokens_of(node)
         return self.editor.add(user, context_ops.all_tokens, node, *self._span(tokens)) if tokens else node
 
-    def _as_part(self, node: Node, tokens: Tokens, user: Node) -> Node:
-        if (own := self._tokens_of(node)) is not None and own != tokens:
-            raise refusal(user, "its operands hold different tokens, or hold them in another dimension")
-        return node if own else self._part(node, tokens, user)
-
     def _attention(self, node: Node) -> None:
         operands, given = operands_of(node), named_arguments(node)
-        lengths = [Tokens.whole(2, self._whole(one).shape[2]) for one in operands]
+        lengths = [_along_length(self._whole(one)) for one in operands]
         parts = [self._as_part(one, tokens, node) for one, tokens in zip(operands, lengths)]
         masks: list[Any] = [given.get(name) for name in ("ranges", "keep", "attn_mask")]
         if any(one and self._tokens_of(one) and example(one).is_floating_point() for one in masks):
@@ -378,31 +250,6 @@ class _Splitter:
             self._replace(node, add(node, context_ops.sum_over_ranks, own, *self.group), [None])
         return True
 
-    def _in_experts(self, node: Node) -> None:
-        editor = self.editor
-        if node.target is any_rows:
-            operands = list(arguments(node))
-            if tokens := next(filter(None, map(self._tokens_of, operands)), None):
-                if tokens.dim:
-                    raise refusal(node, "a layer of experts is given them in another dimension than the first")
-                operands = [self._as_part(one, tokens, node) for one in operands]
-            for user in list(node.users):
-                self.local.add(copy := editor.add(user, torch.ops.aten.alias.default, operands[arguments(user)[1]]))
-                user.replace_all_uses_with(copy)
-                self.spent.add(user)
-            self.spent.add(node)
-            self.local.add(node)
-        elif node.target is rows_like:
-            rows, like = arguments(node)
-            if editor.source(rows) in self.local:
-                self._replace(node, editor.add(node, torch.ops.aten.alias.default, rows), [self._tokens_of(like)])
-        elif getattr(node.target, "namespace", None) == "higher_order" and torch.is_grad_enabled():
-            raise refusal(node, "the backend cannot look inside it")
-        else:
-            editor.evaluate(node)
-            self.local.add(node)
-            self.graph.draws_apart = True
-
     def _return(self, output: Node) -> None:
         """Beside a loss, results such as logits are gathered only if someone reads them."""
         results = list(arguments(output)[0])
@@ -420,6 +267,10 @@ class _Splitter:
                         results[place] = self._gathered(node, output)
         output.args = (tuple(results),)
         self.graph.is_split = bool(self.attentions)
+
+
+def _along_length(operand: Tensor) -> Tokens:
+    return Tokens.whole(2, operand.shape[2])
 
 
 def _hint(value: Tensor) -> int:

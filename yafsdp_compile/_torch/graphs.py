@@ -27,7 +27,9 @@ from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves, tree_map_only
 from torch.utils._sympy.functions import FloorDiv
 from torch.utils._sympy.interp import sympy_interp
+from torch.utils._sympy.numbers import int_oo
 from torch.utils._sympy.reference import PythonReferenceAnalysis
+from torch.utils._sympy.value_ranges import ValueRanges, bound_sympy
 
 enter_autocast, exit_autocast = torch.amp.autocast_mode._enter_autocast, torch.amp.autocast_mode._exit_autocast
 KNOWN_STATE_CHANGES = enter_autocast, exit_autocast, torch._C._set_grad_enabled, torch._C._log_api_usage_once
@@ -182,6 +184,17 @@ def is_or_becomes(size: Any, formula: Any) -> bool:
         return bool(size == formula)
     owner: Any = size.node if isinstance(size, torch.SymInt) else detect_fake_mode()
     return bool(owner.shape_env.evaluate_expr(sympy.Eq(expression(size), formula)))
+
+
+def is_free(size: Any) -> bool:
+    """Whether it is a symbol, and what has been traced holds for all of its values."""
+    if not isinstance(size, torch.SymInt) or not (symbol := size.node.expr).is_Symbol:
+        return False
+    env = size.node.shape_env
+    asked = [one for one in (env.replace(guard.expr) for guard in env.guards) if symbol in one.free_symbols]
+    # A guard that has narrowed a range is true within it, so they are checked against the widest.
+    widest = {one: ValueRanges(2, int_oo) for guard in asked for one in guard.free_symbols}
+    return all(bound_sympy(one, widest).lower == sympy.true for one in asked)
 
 
 def unknown_size(like: Tensor, least: int = 2) -> Any:

@@ -182,11 +182,15 @@ def backend_of(module: nn.Module) -> Any:
     """The backend function that `torch.compile(module)` or `module.compile()` was given, if any."""
     if isinstance(module, OptimizedModule):
         return backend_behind(module.dynamo_ctx.callback)[0]
+    cells = _compiled_with(module)
+    return backend_behind(cells["callback"].cell_contents)[0] if "callback" in cells else None
+
+
+def _compiled_with(module: nn.Module) -> dict[str, Any]:
     call: Any = vars(module).get(COMPILED_CALL)
     while hasattr(call, "_yafsdp_usual"):
         call = call._yafsdp_usual
-    cells = dict(zip(call.__code__.co_freevars, call.__closure__ or ())) if call else {}
-    return backend_behind(cells["callback"].cell_contents)[0] if "callback" in cells else None
+    return dict(zip(call.__code__.co_freevars, call.__closure__ or ())) if call else {}
 
 
 def compiled_modules() -> dict[nn.Module, tuple[Any, dict[str, Any]]]:
@@ -210,6 +214,25 @@ def compile_as_wrapped(wrapper: nn.Module) -> None:
     """Compiles the module inside a wrapper of `torch.compile` in place, with the wrapper's backend and options."""
     if isinstance(wrapper, OptimizedModule) and backend_of(module := unwrap(wrapper)) is None:
         module._compiled_call_impl = wrapper.dynamo_ctx(_traceable_call(module))
+
+
+def trace_first(module: nn.Module, is_due: Callable[[Any], bool], first: Callable[[Any], None]) -> None:
+    """Has the graph of a compiled module begin with `first`, in calls that are due. Both are given the keywords."""
+    usual, plain = vars(module)[COMPILED_CALL], module._call_impl
+    if vars(usual).get("_yafsdp_first") is first:
+        return
+
+    @functools.wraps(plain)
+    def traced(*args: Any, **kwargs: Any) -> Any:
+        first(kwargs)
+        return plain(*args, **kwargs)
+
+    def call(*args: Any, **kwargs: Any) -> Any:
+        return (compiled if is_due(kwargs) else usual)(*args, **kwargs)
+
+    compiled = _compiled_with(module)["self"].cell_contents(traced)
+    vars(call).update(_yafsdp_usual=usual, _yafsdp_first=first)
+    vars(module)[COMPILED_CALL] = call
 
 
 def before_one_call(module: nn.Module, is_due: Callable[[], bool], callback: Callable[..., None]) -> None:

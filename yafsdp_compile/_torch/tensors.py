@@ -18,6 +18,8 @@ from torch.utils._pytree import tree_flatten, tree_leaves, tree_map_only
 __all__ = ["is_fake", "tree_flatten", "tree_leaves", "tree_map_only", "wraps_others"]
 
 
+# What Dynamo records for `functional.pad`.
+pad = torch._C._nn.pad
 foreach_add_ = torch._foreach_add_
 foreach_copy_ = torch._foreach_copy_
 foreach_div_ = torch._foreach_div_

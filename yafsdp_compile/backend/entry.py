@@ -20,6 +20,7 @@ from yafsdp_compile.backend.options import Options, parse_options
 from yafsdp_compile.backend.stages import compile_graph, start_graph
 from yafsdp_compile.errors import ShardingError
 from yafsdp_compile.parameters.records import Record
+from yafsdp_compile.passes import padding_ops
 from yafsdp_compile.passes.graphs import Logits, Unit
 from yafsdp_compile.passes.markers import parameter_behind
 from yafsdp_compile.progress import Progress
@@ -76,7 +77,11 @@ def yafsdp(
     if plan is not None:
         runtime.coordinator.plans.add(plan)
 
+    apart = graph.rows_apart
+
     def run(*args: Any) -> Any:
+        if apart is not None:
+            vars(args[apart]).setdefault(padding_ops.ROWS_APART, set()).add(id(last))
         with runtime.without_user_code() if is_cut else contextlib.nullcontext():
             outputs = compiled(*args)
         for place, position in returned.items():

@@ -39,6 +39,7 @@ class Options:
     memory_budget: int | None = None
     peak_memory: int | Literal["auto"] | None = None
     chunk_loss: bool = True
+    drop_padding: bool = True
     hardware: Hardware | None = None
     dynamo_passes: Sequence[Pass] = STAGES["dynamo"]
     joint_passes: Sequence[Pass] = STAGES["joint"]
@@ -79,7 +80,7 @@ def parse_options(options: Mapping[str, Any] | None = None, mode: str | None = N
         )
     if (transport := ours.get("transport", "auto")) not in _TRANSPORTS:
         raise ValueError(f"Unknown transport {transport!r}. Did you mean {nearest(transport, _TRANSPORTS)!r}?")
-    for key in ("inductor", "check_ranks", "share_blocks", "progress", "chunk_loss"):
+    for key in ("inductor", "check_ranks", "share_blocks", "progress", "chunk_loss", "drop_padding"):
         if not isinstance(ours.get(key, True), bool):
             raise ValueError(f"The option {key!r} must be True or False, not {ours[key]!r}.")
     if ours.get("memory_budget") is not None:

@@ -14,9 +14,11 @@ from yafsdp_compile import _torch
 from yafsdp_compile.backend.lowering import Target, survey
 from yafsdp_compile.backend.options import Options
 from yafsdp_compile.collectives import activation_offload
+from yafsdp_compile.passes import padding_ops
 from yafsdp_compile.passes.dynamo import chunk_loss
 from yafsdp_compile.passes.dynamo.split_tokens import split_tokens
 from yafsdp_compile.passes.graphs import Context, DynamoGraph, Unit
+from yafsdp_compile.passes.nodes import calls_of, example
 from yafsdp_compile.passes.pieces import Piece, Unshareable, join_pieces
 from yafsdp_compile.passes.running import run_passes
 from yafsdp_compile.passes.verify import ScheduleError
@@ -53,10 +55,14 @@ def start_graph(
     context: Context | None = None,
 ) -> DynamoGraph:
     _torch.dynamo.detach_dynamo_graph(module)
-    chunks_loss = options.chunk_loss and options.peak_memory is not None and bool(layouts)
+    has_use = options.peak_memory is not None or calls_of(module.graph, padding_ops.real_tokens)
+    chunks_loss = options.chunk_loss and bool(has_use and layouts)
     ends_in_break = bool(_torch.dry_runs.break_reason(module))
     whole = Unit(module, list(inputs), layouts, device)
-    return DynamoGraph(whole, chunks_loss, options.share_blocks, ends_in_break, context)
+    values = map(example, module.graph.find_nodes(op="placeholder"))
+    told = ((value, getattr(given, padding_ops.LARGEST, {})) for value, given in zip(values, inputs))
+    largest = {_torch.graphs.expression(value.shape[dim]): size for value, each in told for dim, size in each.items()}
+    return DynamoGraph(whole, chunks_loss, options.share_blocks, ends_in_break, context, largest)
 
 
 def compile_graph(graph: DynamoGraph, compiler: Compiler) -> tuple[Run, MemoryPlan | None]:
@@ -113,7 +119,7 @@ def plan_memory(graph: DynamoGraph, pieces: Sequence[Piece], units: Sequence[Uni
     ]
     surveys = [Survey(unit.name, read[0].name if read else "", options[unit]) for unit, read in zip(units, reads)]
     limit = peak if isinstance(peak, int) else usable(holdings.capacity)
-    return plan_peak(graph.module, surveys, list(whole.layouts.values()), holdings, limit)
+    return plan_peak(graph.module, surveys, list(whole.layouts.values()), holdings, limit, graph.largest)
 
 
 def _options_of(unit: Unit, target: Target, options: Options) -> Iterator[Option]:

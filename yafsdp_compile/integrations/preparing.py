@@ -78,6 +78,7 @@ class Preparer:
         self.verify, self.dynamic = self._settings.verify, self._settings.compiling["dynamic"]
         self._regional = plugin.use_regional_compilation
         self._sharded: weakref.WeakSet[nn.Module] = weakref.WeakSet()
+        self._helpers: weakref.WeakSet[nn.Module] = weakref.WeakSet()
         self._backbones: weakref.WeakSet[nn.Module] = weakref.WeakSet()
 
     def shard(self, model: nn.Module, accelerator: Accelerator, **changes: Any) -> None:
@@ -119,12 +120,20 @@ class Preparer:
         # Models of one class share Dynamo's limit, and each needs graphs of its own.
         _torch.dynamo.allow_another_recompile(4)
         self._settings.compile_in_place(next(iter(self._backbones_of(helper)), helper))
+        self._helpers.add(helper)
 
     def declare_tiled_loss(self, model: nn.Module) -> None:
         """Tells `peak_memory` that TRL's head, if the model has it, is the only one that runs."""
         for module in self._backbones_of(model):
             if (mark := registry.mark_of(module)) is not None:
                 registry.set_mark(module, replace(mark, tiled_loss=True))
+
+    def unpadded(self, model: nn.Module, has_trls_head: bool) -> list[nn.Module]:
+        """The compiled modules that may leave padding out: those after which only the trainer's loss comes."""
+        if not self._settings.options.drop_padding or self.dynamic is False or self.context_ranks([model]) > 1:
+            return []
+        backbones = [one for each in (model, *self._helpers) for one in self._backbones_of(each)]
+        return [one for one in (backbones if has_trls_head else [model]) if _torch.stack.backend_of(one) is not None]
 
     def _backbones_of(self, model: nn.Module) -> list[nn.Module]:
         return [module for module in model.modules() if module in self._backbones]

@@ -24,8 +24,9 @@ from yafsdp_compile.integrations import states
 from yafsdp_compile.integrations.adafactor import shard_estimates
 from yafsdp_compile.integrations.context_groups import GroupedAccelerator
 from yafsdp_compile.integrations.context_trainers import own_labels, refuse_unknown
-from yafsdp_compile.integrations.lengths import lengths_vary, mark_lengths
+from yafsdp_compile.integrations.lengths import Lengths, mark_lengths
 from yafsdp_compile.integrations.preparing import Preparer, other_engine, refuse_setup
+from yafsdp_compile.integrations.real_tokens import RealBatches, known_loss, listen
 from yafsdp_compile.integrations.verifying import verifying_next_loss
 from yafsdp_compile.integrations.versions import require_methods
 from yafsdp_compile.sharding.contexts import unsharded
@@ -47,6 +48,8 @@ class Trainer(transformers.Trainer):
 
     model: Any
     _accelerator_class: type[GroupedAccelerator] = GroupedAccelerator
+    _has_begun = False
+    _real: RealBatches | None = None
 
     def __init__(
         self,
@@ -106,6 +109,8 @@ class Trainer(transformers.Trainer):
             if _torch.stack.unwrap(wrapper) is self.model:
                 _torch.stack.compile_as_wrapped(wrapper)
         self._preparer.compile(self.model, self.accelerator.device)
+        if training:
+            self._has_begun, self._real = False, None
         return self.model
 
     # Context groups. These are the places where the base class does not ask its accelerator.
@@ -138,13 +143,29 @@ class Trainer(transformers.Trainer):
 
     def _prepare_inputs(self, inputs: Any) -> Any:
         inputs = super()._prepare_inputs(inputs)
-        if self._marks_lengths:
-            mark_lengths(inputs)
+        if self._lengths is not None:
+            mark_lengths(inputs, self._lengths, self.args.per_device_train_batch_size)
+        if self._real is not None:
+            self._real.mark(inputs)
         return inputs
 
     @functools.cached_property
-    def _marks_lengths(self) -> bool:
-        return self._preparer.dynamic is None and lengths_vary(self.train_dataset)
+    def _lengths(self) -> Lengths | None:
+        limit = getattr(self.args, "max_length", None)
+        return Lengths.of(self.train_dataset, limit) if self._preparer.dynamic is None else None
+
+    def get_batch_samples(self, *args: Any, **kwargs: Any) -> Any:
+        batches, labels = super().get_batch_samples(*args, **kwargs)
+        if not self._has_begun:
+            self._has_begun, loss = True, known_loss(self)
+            modules = self._preparer.unpadded(self.model, str(loss).startswith("trl.")) if loss else []
+            if loss and modules and RealBatches.are_worth_it(batches, self._lengths):
+                self._real = RealBatches(self, loss, self._lengths)
+                for module in modules:
+                    listen(module)
+        if self._real is not None:
+            self._real.prepare(self, batches, labels is not None)
+        return batches, labels
 
     def training_step(self, model: nn.Module, inputs: Any, num_items_in_batch: Any = None) -> torch.Tensor:
         with contextlib.ExitStack() as stack:
@@ -156,6 +177,8 @@ class Trainer(transformers.Trainer):
                 stack.enter_context(self.accelerator.counting_ranks())
                 # By that attribute, TRL divides its count of tokens.
                 stack.enter_context(mock.patch.object(self, "_tp_size", ranks))
+            if self._real is not None:
+                inputs = stack.enter_context(self._real.running(inputs))
             return super().training_step(model, inputs, num_items_in_batch)
 
     def _divides_labels(self, inputs: Any, num_items_in_batch: Any) -> bool:
@@ -205,6 +228,9 @@ class Trainer(transformers.Trainer):
 
     def _save_checkpoint(self, model: nn.Module, trial: Any) -> None:
         """The base class writes out of sight, so what needs the checkpoint's own path follows here."""
+        if self._real is not None:
+            # A run that resumes here has no proof yet, and must draw the same dropout for each row.
+            self._real.is_proved = False
         state, run = self.state, self._get_output_dir(trial=trial)
         folder = os.path.join(run, f"{PREFIX_CHECKPOINT_DIR}-{state.global_step}")
         with atomic.staged(Path(folder), states.CHECKPOINT) as place:

@@ -83,4 +83,8 @@ def _copied(value: Any) -> Any:
 
 
 def _copy(tensor: Tensor) -> Tensor:
-    return tensor.clone() if type(tensor) is Tensor and not tensor.requires_grad else tensor
+    if type(tensor) is not Tensor or tensor.requires_grad:
+        return tensor
+    # Its attributes say which graph it runs in.
+    vars(new := tensor.clone()).update(vars(tensor))
+    return new

@@ -111,6 +111,12 @@ def takes_any_rows(module: nn.Module, reads: Mapping[str, object]) -> bool:
     return is_known or any(isinstance(read, Experts) for read in reads.values())
 
 
+def is_grouped(module: nn.Module) -> bool:
+    """Whether it is a layer of experts of transformers' that never asks on the host how many tokens each has."""
+    kind = getattr(vars(module).get("config"), "_experts_implementation", None)
+    return kind in ("auto", "grouped_mm") and takes_any_rows(module, {})
+
+
 def on_any_rows(inner: Callable[..., Tensor]) -> Callable[..., Tensor]:
     signature = inspect.signature(inner)
     keywords = tuple(signature.parameters)[1:]

@@ -133,6 +133,14 @@ def install_reads(
     experts.add_share(module)
 
 
+def trace_for_any_rows(layer: nn.Module) -> None:
+    """Readies a layer of experts after it was sharded."""
+    if (mark := registry.mark_of(layer)) is not None and "_yafsdp_reads" in vars(type(layer)):
+        given = mark.sharding
+        device = given.runtime.groups.device if given.offload and given.runtime else None
+        install_reads(layer, given.precision.param_dtype, {}, device=device, splits=True)
+
+
 def split_of(module: nn.Module, name: str) -> TensorParallel | None:
     return read if isinstance(read := registry.read_of(module, name), TensorParallel) else None
 

@@ -5,7 +5,7 @@ from __future__ import annotations
 import itertools
 import math
 from collections import Counter
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from typing import Any, NamedTuple
 
 import torch
@@ -70,12 +70,20 @@ class _Candidate(NamedTuple):
 
 
 def plan_peak(
-    module: GraphModule, pieces: Sequence[Survey], weights: Sequence[Layout], holdings: Holdings, target: int
+    module: GraphModule,
+    pieces: Sequence[Survey],
+    weights: Sequence[Layout],
+    holdings: Holdings,
+    target: int,
+    largest: Mapping[Any, int],
 ) -> MemoryPlan:
-    """A size that varies is planned for as if it were a round number above it, and a guard says so."""
+    """A size that varies is planned for at its `largest`, or else at a round number above it. A guard says so."""
     fitter, symbols = _Fitter(module, pieces, weights, holdings, target), _torch.graphs.free_sizes(module)
     hints = list(map(sizes.at_hint, symbols))
-    attempts = list(dict.fromkeys(tuple(_rounded_up(hint, digits) for hint in hints) for digits in (0, 3, 64)))
+    rounded = [tuple(_rounded_up(hint, digits) for hint in hints) for digits in (0, 3, 64)]
+    told = [largest.get(_torch.graphs.expression(symbol), 0) for symbol in symbols]
+    first = tuple(size if size >= hint else other for size, hint, other in zip(told, hints, rounded[0]))
+    attempts = list(dict.fromkeys([first, *rounded][::-1]))[::-1]
     for ceilings in attempts:
         try:
             with sizes.at_most(symbols, ceilings):
