@@ -47,7 +47,7 @@ def parse_bytes(value: object, name: str = "memory_budget") -> int:
         unit = nearest(match[2], _UNITS).upper().replace("I", "i")
         raise ValueError(f"{name} {value!r} has an unknown unit. Did you mean '{match[1]}{unit}'?")
     if match is None or (size := int(float(match[1]) * _UNITS[match[2] or "b"])) <= 0:
-        other = "'auto', " if name == "peak_memory" else ""
+        other = "'auto', 'spare', " if name == "peak_memory" else ""
         raise ValueError(f"{name} must be {other}a positive number of bytes or a size such as '2GiB', not {value!r}.")
     if size > 2**60:
         raise ValueError(f"{name} is {text}, and the limit is 2**60 bytes. Write such as '2GiB'.")

@@ -11,8 +11,10 @@ from typing import Any
 import torch
 
 from benchmarks.hollow import clock
+from benchmarks.hollow.extents import observing
 from benchmarks.hollow.jobs import Job, Training
 from benchmarks.hollow.log import Log, recording
+from benchmarks.hollow.work import work_of
 
 GIGABYTES_PER_SECOND = (300, 1000, 100)
 # yafsdp learns a step's order in the first, checks it in the second, and has bound all its views after the third.
@@ -38,11 +40,15 @@ def count(job: Job, contender: str, timed_steps: int = 7) -> tuple[dict[str, Any
         training.forward_backward()
     with recording() as update:
         training.update()
-    return figures(log, update, seconds), log
+    with observing() as step:
+        training.step()
+    return figures(log, update, seconds, step), log
 
 
-def figures(log: Log, update: Log, host_seconds: list[float]) -> dict[str, Any]:
-    clocks = {rate: clock.replay(log, rate * 1e9) for rate in GIGABYTES_PER_SECOND}
+def figures(log: Log, update: Log, host_seconds: list[float], step: Log) -> dict[str, Any]:
+    """The clock times the whole `step`, which was observed."""
+    work = work_of(step)
+    clocks = {rate: clock.replay(work, clock.with_one_link(rate * 1e9)) for rate in GIGABYTES_PER_SECOND}
     return {
         "launches": len(log.launches),
         "nccl_calls": len(log.collectives),
@@ -55,7 +61,8 @@ def figures(log: Log, update: Log, host_seconds: list[float]) -> dict[str, Any]:
         "kernels": len(log.of_kind("kernel", "gemm", "copy")),
         "gemms": len(log.of_kind("gemm")),
         "attention": dict(collections.Counter(kind for name in log.kernels for kind in _ATTENTION if kind in name)),
-        "simulated_ms": {str(rate): step * 1e3 for rate, (step, _) in clocks.items()},
-        "simulated_link_ms": {str(rate): busy * 1e3 for rate, (_, busy) in clocks.items()},
+        "simulated_ms": {str(rate): one.step * 1e3 for rate, one in clocks.items()},
+        "simulated_link_ms": {str(rate): one.link * 1e3 for rate, one in clocks.items()},
+        "simulated_host_ms": clocks[GIGABYTES_PER_SECOND[0]].host * 1e3,
         "update": {"kernels": len(update.kernels), "host_waits": update.host_waits, "launches": len(update.launches)},
     }

@@ -1,14 +1,18 @@
-"""Adds to the log which memory the kernels touch, for the order check.
+"""Adds to the log which memory the kernels touch, for the order check and the clock.
 
 An operator's or a Triton kernel's calls of the device lie between `enter` and `leave`, after lines that say what it
-`reads`, `writes` and `allocates`, each with an address, the bytes and the kind of memory.
+`reads`, `writes` and `allocates`, each with an address, the bytes and the kind of memory. For the clock, they also say
+how many bytes each tensor `holds`, what a product or attention is `given`, and what a Triton kernel `moves`.
 """
 
 from __future__ import annotations
 
+import collections
 import contextlib
 import ctypes
 import functools
+import math
+import re
 from collections.abc import Iterable, Iterator
 from pathlib import Path
 from typing import Any
@@ -54,7 +58,9 @@ def _observer() -> ctypes.CDLL:
 
 def _marked(run: Any, describe: Any) -> Any:
     def marked(kernel: Any, *args: Any, **options: Any) -> Any:
-        lines = [f"enter 0 triton {kernel.fn.__name__}", *_lines(*describe(kernel, args, options))]
+        tensors, found = describe(kernel, args, options)
+        lines = [f"enter 0 triton {kernel.fn.__name__}", f"moves 0 {_moved(tensors, found)}", *_lines(tensors, found)]
+        lines += _flex_sizes(kernel, args)
         library().hollow_note("\n".join(lines).encode())
         try:
             return run(kernel, *args, **options)
@@ -76,6 +82,40 @@ def _generated(kernel: Any, args: Any, options: Any) -> tuple[dict[str, Any], li
 def _hand_written(kernel: Any, args: Any, options: Any) -> tuple[dict[str, Any], list[Reach]]:
     tensors = {str(i): value for i, value in enumerate((*args, *options.values())) if isinstance(value, torch.Tensor)}
     return tensors, [Reach(name, True, *ANYTHING) for name in tensors]
+
+
+def _moved(tensors: dict[str, torch.Tensor], found: Iterable[Reach]) -> int:
+    """What is both read and written counts twice."""
+    spans = collections.defaultdict(list)
+    for pointer, writes, first, last in found:
+        spans[pointer, writes].append(
+            (first, last + 1) if math.isfinite(last - first) else (0, tensors[pointer].numel())
+        )
+    total = 0
+    for (pointer, _), each in spans.items():
+        end, count = -math.inf, 0
+        for first, stop in sorted(each):
+            count, end = count + max(stop - max(first, end), 0), max(end, stop)
+        total += min(count * tensors[pointer].itemsize, tensors[pointer].untyped_storage().nbytes())
+    return int(total)
+
+
+def _flex_sizes(kernel: Any, args: Any) -> list[str]:
+    """No kernel here computes a block mask, so flex attention counts as one causal document."""
+    if not (sizes := _flex_constants(kernel.fn.src if hasattr(kernel, "triton_meta") else "")):
+        return []
+    numbers = dict(zip(kernel.triton_meta["signature"], args))
+    rows, heads, queries, keys, width, values = (eval(one, {}, numbers) for one in sizes)
+    shapes = {"query": (queries, width), "key": (keys, width), "value": (keys, values)}
+    lines = [f"given 0 {name} 2 {rows} {length} {heads} {last}" for name, (length, last) in shapes.items()]
+    return [*lines, "given 0 is_causal 1", *["given 0 grad_out"] * ("arg_DO" in numbers)]
+
+
+@functools.cache
+def _flex_constants(source: str) -> list[str]:
+    names = "ZQ", "HQ", "Q_LEN", "KV_LEN", "QK_HEAD_DIM", "V_HEAD_DIM"
+    found = [re.search(rf"^ +{name}(?: ?: tl.constexpr)? = (.+)$", source, re.MULTILINE) for name in names]
+    return [one[1] for one in found] if all(found) else []
 
 
 def _lines(tensors: dict[str, torch.Tensor], found: Iterable[Reach]) -> Iterator[str]:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import collections
 import contextlib
 from dataclasses import dataclass, field, replace
 from typing import Any
@@ -10,6 +11,7 @@ import torch
 import torch.nn.functional as F
 from torch.distributed import fsdp
 from torch.distributed.device_mesh import init_device_mesh
+from torch.utils.checkpoint import CheckpointPolicy, checkpoint, create_selective_checkpoint_contexts
 
 import yafsdp_compile
 from yafsdp_compile.llama import Llama, LlamaShape
@@ -31,6 +33,10 @@ class Job:
     inputs: str = "plain"  # For Hugging Face's model also "padded" or "packed".
     microbatches: int = 1
     env: dict[str, str] = field(default_factory=dict)
+    rows: int = 1
+    # For FSDP2 alone: whether nothing is compiled, and whether blocks have torchtitan's selective checkpointing.
+    eager: bool = False
+    selective: bool = False
     # The rest is for yafsdp alone. Under autocast, `shard` is given no dtypes.
     autocast: bool = False
     no_sync: bool = False
@@ -110,7 +116,9 @@ class Training:
         model, (first, blocks, last) = self.model, parts(self.model)
         common = {"mesh": mesh, "mp_policy": fsdp.MixedPrecisionPolicy(torch.bfloat16, torch.float32)}
         for block in blocks:
-            block.compile(dynamic=False)
+            if self.job.selective:
+                block.forward = _checkpointed(block.forward)
+            block.compile(dynamic=False, disable=self.job.eager)
         for unit in (first, *blocks):
             fsdp.fully_shard(unit, **common)
         fsdp.fully_shard(last, reshard_after_forward=False, **common)
@@ -118,8 +126,27 @@ class Training:
         if self.job.model == "hf":
             model.loss_function = torch.compile(model.loss_function, dynamic=False)
             return model
-        loss = torch.compile(lambda logits, y: F.cross_entropy(logits.flatten(0, 1).float(), y.flatten()))
+        loss = torch.compile(
+            lambda logits, y: F.cross_entropy(logits.flatten(0, 1).float(), y.flatten()), disable=self.job.eager
+        )
         return lambda x, y: loss(model(x), y)
+
+
+def _checkpointed(forward: Any) -> Any:
+    return lambda *args: checkpoint(forward, *args, use_reentrant=False, context_fn=_selective)
+
+
+def _selective() -> Any:
+    """It saves attention and every second product."""
+    aten, counts = torch.ops.aten, collections.Counter()
+
+    def policy(context: Any, operator: Any, *args: Any, **kwargs: Any) -> CheckpointPolicy:
+        counts[context.is_recompute] += operator is aten.mm.default
+        is_kept_product = operator is aten.mm.default and counts[context.is_recompute] % 2 == 1
+        is_kept = is_kept_product or operator is aten._scaled_dot_product_flash_attention.default
+        return CheckpointPolicy.MUST_SAVE if is_kept else CheckpointPolicy.PREFER_RECOMPUTE
+
+    return create_selective_checkpoint_contexts(policy)
 
 
 def parts(model: Any) -> tuple[Any, Any, list[Any]]:
@@ -146,7 +173,7 @@ def hugging_face_llama(shape: LlamaShape) -> torch.nn.Module:
 
 def _inputs(job: Job) -> dict[str, torch.Tensor]:
     """They are made on the CPU, since a kernel would compute nothing."""
-    positions = torch.arange(job.tokens)[None]
+    positions = torch.arange(job.tokens).repeat(job.rows, 1)
     ids = torch.zeros_like(positions).cuda()
     more = {
         "plain": {},

@@ -10,6 +10,8 @@
 
 #include "stand_in/state.h"
 
+extern "C" void hollow_note(const char* line);
+
 namespace {
 // A tensor with more separate runs of bytes than this counts as one run, from its first byte to its last.
 constexpr int64_t MOST_RUNS = 256;
@@ -41,12 +43,41 @@ void note_tensor(const char* verb, c10::TensorImpl* tensor) {
   }
   size_t start = (size_t)base + tensor->storage_offset() * item;
   note_runs(verb, kind == hollow::DEVICE ? "device" : "pinned", start, bytes, outer);
+  // The runs may have gaps.
+  for (auto [stride, size] : axes) item *= stride ? size : 1;
+  hollow::note("holds 0 %s %zu", verb, (size_t)item);
 }
 
 void note_value(const char* verb, const c10::IValue& value) {
   if (value.isTensor()) note_tensor(verb, value.unsafeToTensorImpl());
   if (!value.isList()) return;
   for (const auto& member : value.toListRef()) note_value(verb, member);
+}
+
+// The clock counts these operators' FLOPs from their arguments.
+bool is_priced(std::string_view name) {
+  for (auto ending : {"mm", "mm_", "mm_activation", "_attention_forward", "_attention_backward"}) {
+    if (name.starts_with("aten::") && name.ends_with(ending)) return true;
+  }
+  return false;
+}
+
+// A number, or a tensor's bytes for each element and its sizes. Of the edges of sequences, their values.
+void note_given(const std::string& name, const c10::IValue& value) {
+  std::string line = "given 0 " + name;
+  auto add = [&](int64_t number) { line += " " + std::to_string(number); };
+  if (value.isInt()) add(value.toInt());
+  if (value.isBool()) add(value.toBool());
+  if (auto* tensor = value.isTensor() ? value.unsafeToTensorImpl() : nullptr; tensor && tensor->has_storage()) {
+    if (tensor->is_python_dispatch() || tensor->has_symbolic_sizes_strides()) return;
+    if (name.starts_with("cu") && tensor->itemsize() == 4) {
+      for (int64_t i = 0; i < tensor->numel(); i++) add(static_cast<const int32_t*>(tensor->data())[i]);
+    } else {
+      add(tensor->itemsize());
+      for (auto size : tensor->sizes()) add(size);
+    }
+  }
+  hollow_note(line.c_str());
 }
 
 std::unique_ptr<at::ObserverContext> enter(const at::RecordFunction& function) {
@@ -57,6 +88,7 @@ std::unique_ptr<at::ObserverContext> enter(const at::RecordFunction& function) {
   for (size_t i = 0; i < inputs.size(); i++) {
     const c10::AliasInfo* alias = schema ? schema->arguments()[i].alias_info() : nullptr;
     note_value(!schema || (alias && alias->isWrite()) ? "writes" : "reads", inputs[i]);
+    if (schema && is_priced(function.name())) note_given(schema->arguments()[i].name(), inputs[i]);
   }
   return nullptr;
 }

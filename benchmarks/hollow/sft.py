@@ -19,6 +19,7 @@ from torch._dynamo.utils import counters
 
 from benchmarks.hollow import Log, recording, world
 from benchmarks.hollow.counting import WARM_UP, figures
+from benchmarks.hollow.extents import observing
 from benchmarks.hollow.fine_tunings import FineTuning
 from yafsdp_compile.backend.compiled_unit import compiled_units
 from yafsdp_compile.integrations import SFTTrainer
@@ -42,7 +43,7 @@ def train(kind: Any, model: Any, lengths: list[int], settings: dict[str, Any], *
 
 
 class _Recorder(transformers.TrainerCallback):
-    """Logs the first steady step, in two parts. Clipping falls into the first."""
+    """Logs the first steady step, in two parts. Clipping falls into the first. Then it observes a whole step."""
 
     def __init__(self) -> None:
         self._stack, self.logs, self.seconds = contextlib.ExitStack(), [], 0.0
@@ -54,6 +55,10 @@ class _Recorder(transformers.TrainerCallback):
             torch.cuda.reset_peak_memory_stats()
             self.logs.append(self._stack.enter_context(recording()))
             self.seconds -= time.process_time()
+        elif state.global_step > WARM_UP:
+            self._stack.close()
+            self.logs += [self._stack.enter_context(observing())] if len(self.logs) == 2 else []
+            control.should_training_stop = state.global_step > WARM_UP + 1
 
     def on_pre_optimizer_step(self, args: Any, state: Any, control: Any, **_: Any) -> None:
         if state.global_step == WARM_UP:
@@ -62,7 +67,8 @@ class _Recorder(transformers.TrainerCallback):
             self.logs.append(self._stack.enter_context(recording()))
 
     def on_step_end(self, args: Any, state: Any, control: Any, **_: Any) -> None:
-        self._stack.close()
+        if len(self.logs) == 2:
+            self._stack.close()
 
 
 def count(job: FineTuning, contender: str = "yafsdp") -> tuple[dict[str, Any], Log]:
@@ -85,9 +91,9 @@ def count(job: FineTuning, contender: str = "yafsdp") -> tuple[dict[str, Any], L
     if job.has_pictures:
         collate = trl.trainer.sft_trainer.DataCollatorForLanguageModeling(0)
         arguments["data_collator"] = lambda rows: job.with_pictures(model.config, collate(rows))
-    lengths = [job.tokens] * job.rows * torch.distributed.get_world_size() * (WARM_UP + 1)
+    lengths = [job.tokens] * job.rows * torch.distributed.get_world_size() * (WARM_UP + 3)
     train(SFTTrainer if contender == "yafsdp" else trl.SFTTrainer, model, lengths, settings, **arguments)
-    return figures(*recorder.logs, [recorder.seconds]) | {
+    return figures(*recorder.logs[:2], [recorder.seconds], recorder.logs[2]) | {
         "first_step_s": recorder.starts[1] - recorder.starts[0],
         "graphs": counters["stats"]["unique_graphs"],
         "graph_breaks": list(counters["graph_break"]),

@@ -16,6 +16,7 @@ import torch
 
 from benchmarks.hollow import HollowFailure, recording, run, why_unavailable
 from benchmarks.hollow.counting import WARM_UP, figures
+from benchmarks.hollow.extents import observing
 from benchmarks.titan_assets import write_assets
 
 CONTENDERS = ("fsdp2", "graph-trainer", "yafsdp")
@@ -51,7 +52,10 @@ def count(contender: str, layers: int, tokens: int, options: dict[str, Any] | No
             start = time.process_time()
             with recording() as log:
                 trainer.train_step(batches)
-            return figures(log, log, [time.process_time() - start])
+            seconds = time.process_time() - start
+            with observing() as step:
+                trainer.train_step(batches)
+            return figures(log, log, [seconds], step)
 
 
 def main() -> None:

@@ -178,6 +178,24 @@ def compute_indices() -> None:
                 _INDICES.impl(operator, override(operator), "CUDA", with_keyset=True)
 
 
+def use_flash_attention(model: Any) -> None:
+    """flash-attn cannot be installed here, so torch's copy of its kernels takes its place in transformers."""
+    from torch.nn.attention.varlen import varlen_attn
+    from transformers import modeling_flash_attention_utils as flash
+
+    def any_lengths(
+        q: Any, k: Any, v: Any, cu_seqlens_q: Any, cu_seqlens_k: Any, max_seqlen_q: Any, max_seqlen_k: Any, **given: Any
+    ) -> Any:
+        edges, longest = (cu_seqlens_q, cu_seqlens_k), (int(max_seqlen_q), int(max_seqlen_k))
+        return varlen_attn(q, k, v, *edges, *longest, window_size=(-1, 0 if given["causal"] else -1), enable_gqa=True)
+
+    def one_length(*_: Any, **__: Any) -> None:
+        raise NotImplementedError("Only rows that lie end to end have a stand-in.")
+
+    flash._lazy_imports = lambda *_, **__: (one_length, any_lengths, None, flash._pad_input, flash._unpad_input)
+    model.config._attn_implementation_internal = "flash_attention_2"
+
+
 def tune_nothing() -> None:
     """A library's Triton kernel takes its first configuration, since no timing here means anything."""
     from triton.runtime import Autotuner

@@ -96,6 +96,10 @@ def can_be_input(value: Any) -> bool:
     return isinstance(value, (Tensor, torch.SymInt, int)) and not free_unbacked_symbols(value)
 
 
+def depends_on_data(value: Any) -> bool:
+    return isinstance(value, Tensor) and bool(free_unbacked_symbols(value))
+
+
 def is_surely_contiguous(value: Tensor) -> bool:
     """It adds no guard."""
     if value.layout != torch.strided or type(value) is not FakeTensor:

@@ -68,7 +68,7 @@ def yafsdp(
         _runtime(graph.whole).coordinator.fail(str(error))
         raise
     if not compiler.units:
-        if parsed.peak_memory is not None and not device_mesh.has_other_ranks():
+        if parsed.fits_peak and not device_mesh.has_other_ranks():
             warnings.warn("peak_memory has no effect in a single process, where nothing is sharded.", stacklevel=1)
         return around(compiled, plan)
     last, runtime, is_cut, logits = compiler.units[-1], compiler.units[0].runtime, bool(graph.steps), graph.logits

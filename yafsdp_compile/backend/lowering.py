@@ -86,7 +86,7 @@ class _Rewriter:
         if backward is None:
             self._tag(pair[0], len(arguments(forward.graph.output_node())[0]), None)
         new = Graphs(*pair, unit.weights, unit.device, target.topology, target.hardware, options.memory_budget)
-        new.part, new.lean, new.tiled = self.is_part, options.peak_memory is not None, unit.tiled
+        new.part, new.lean, new.tiled = self.is_part, options.fits_peak, unit.tiled
         for part in new.modules.values() if options.inductor else ():
             # Inductor would do this later, and a copy that vanishes then lengthens a weight's life.
             _torch.inductor.remove_noops(part)
@@ -96,7 +96,7 @@ class _Rewriter:
 
     def _tag(self, module: GraphModule, outputs: int, share: float | None) -> float | None:
         joint = JointGraph(module, outputs, self.unit.weights, self.is_part or self.unit.is_piece, share)
-        joint.fits_peak = self.options.peak_memory is not None
+        joint.fits_peak = self.share is not None
         self._run(joint, self.options.joint_passes)
         return joint.share
 
@@ -168,7 +168,7 @@ def lower(
     layouts = [replace(weight, name="") for weight in unit.weights]
     facts = layouts, unit.device.type, target.topology, target.hardware, options.memory_budget, rewriter.is_part
     passes = [*options.joint_passes, *options.passes]
-    key = cache_key(unit.module, passes, *facts, share, unit.is_piece, unit.tiled, options.peak_memory is None, unused)
+    key = cache_key(unit.module, passes, *facts, share, unit.is_piece, unit.tiled, not options.fits_peak, unused)
     cache = _torch.caches.Cache(None if dry else key, load)
     compiled = _trace(unit, options, partition, compile_graph, cache)
     return compiled if dry else backwards.around(compiled)

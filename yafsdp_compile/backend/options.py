@@ -37,7 +37,7 @@ _FORBIDDEN = {
 class Options:
     transport: str = "auto"
     memory_budget: int | None = None
-    peak_memory: int | Literal["auto"] | None = None
+    peak_memory: int | Literal["auto", "spare"] | None = None
     chunk_loss: bool = True
     drop_padding: bool = True
     hardware: Hardware | None = None
@@ -56,9 +56,14 @@ class Options:
             f"transport={self.transport}, memory_budget={self.memory_budget}, "
             f"hardware={self.hardware and self.hardware.name}, passes={passes}"
         )
-        fits = self.peak_memory is not None
+        fits = self.fits_peak
         summary += f", peak_memory={self.peak_memory}, chunk_loss={self.chunk_loss}" if fits else ""
         return RunOptions(self.hardware or default, self.transport, self.check_ranks, self.memory_budget, summary, fits)
+
+    @property
+    def fits_peak(self) -> bool:
+        """Whether the arena is planned too, and a step that does not fit is refused."""
+        return self.peak_memory not in (None, "spare")
 
     @property
     def inductor_patches(self) -> dict[str, Any]:
@@ -85,7 +90,9 @@ def parse_options(options: Mapping[str, Any] | None = None, mode: str | None = N
             raise ValueError(f"The option {key!r} must be True or False, not {ours[key]!r}.")
     if ours.get("memory_budget") is not None:
         ours["memory_budget"] = parse_bytes(ours["memory_budget"])
-    if ours.get("peak_memory") not in (None, "auto"):
+    if ours.get("peak_memory") is False:
+        ours["peak_memory"] = None
+    if ours.get("peak_memory") not in (None, "auto", "spare"):
         ours["peak_memory"] = parse_bytes(ours["peak_memory"], "peak_memory")
     if ours.get("hardware") is not None and not isinstance(ours["hardware"], Hardware):
         ours["hardware"] = find_hardware(ours["hardware"])

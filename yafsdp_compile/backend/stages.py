@@ -18,7 +18,7 @@ from yafsdp_compile.passes import padding_ops
 from yafsdp_compile.passes.dynamo import chunk_loss
 from yafsdp_compile.passes.dynamo.split_tokens import split_tokens
 from yafsdp_compile.passes.graphs import Context, DynamoGraph, Unit
-from yafsdp_compile.passes.nodes import calls_of, example
+from yafsdp_compile.passes.nodes import calls_of, example, nodes_of
 from yafsdp_compile.passes.pieces import Piece, Unshareable, join_pieces
 from yafsdp_compile.passes.running import run_passes
 from yafsdp_compile.passes.verify import ScheduleError
@@ -55,9 +55,10 @@ def start_graph(
     context: Context | None = None,
 ) -> DynamoGraph:
     _torch.dynamo.detach_dynamo_graph(module)
-    has_use = options.peak_memory is not None or calls_of(module.graph, padding_ops.real_tokens)
-    chunks_loss = options.chunk_loss and bool(has_use and layouts)
     ends_in_break = bool(_torch.dry_runs.break_reason(module))
+    has_use = options.fits_peak or calls_of(module.graph, padding_ops.real_tokens)
+    has_use = has_use or (options.peak_memory and _trains(module) and not ends_in_break and not context)
+    chunks_loss = options.chunk_loss and bool(has_use and layouts)
     whole = Unit(module, list(inputs), layouts, device)
     values = map(example, module.graph.find_nodes(op="placeholder"))
     told = ((value, getattr(given, padding_ops.LARGEST, {})) for value, given in zip(values, inputs))
@@ -86,7 +87,7 @@ def _compile_units(graph: DynamoGraph, compiler: Compiler) -> tuple[Run, MemoryP
         raise ScheduleError("The parameters are still in the graph. Keep `capture_weights` last in dynamo_passes.")
     plan = None
     keys: list[tuple[Unit, float | None, str | None, bool]] = [(unit, None, None, False) for unit in units]
-    if compiler.options.peak_memory is not None and graph.whole.layouts:
+    if graph.whole.layouts and (compiler.options.fits_peak or _may_spend(graph, compiler)):
         plan = plan_memory(graph, pieces, units, compiler)
         keys = [(unit, one.share, one.head, one.tiled) for unit, one in zip(units, plan.treatments)]
     compiled = {}
@@ -109,23 +110,48 @@ def _compile_units(graph: DynamoGraph, compiler: Compiler) -> tuple[Run, MemoryP
     return join_pieces(graph.module, graph.steps, runs).forward, plan
 
 
+def _trains(module: GraphModule) -> bool:
+    results = map(example, module.graph.output_node().all_input_nodes)
+    return any(isinstance(one, torch.Tensor) and one.requires_grad for one in results)
+
+
+def _may_spend(graph: DynamoGraph, compiler: Compiler) -> bool:
+    """Spare memory is planned only for a graph that holds all of a step's activations, in sizes that are known."""
+    if compiler.options.peak_memory is None or graph.context is not None or not _trains(graph.module):
+        return False
+    numels, nodes = [one.numel for one in graph.whole.layouts.values()], nodes_of(graph.module)
+    if graph.ends_in_break or sum(numels) + max(numels) < compiler.target(graph.whole).model_numel:
+        reason = "it is not all of the model"
+    elif any(_torch.graphs.depends_on_data(example(node)) for node in nodes):
+        reason = "some of its sizes depend on the data"
+    else:
+        return True
+    graph.notes.append(f"A graph's memory is not planned, because {reason}.")
+    return False
+
+
 def plan_memory(graph: DynamoGraph, pieces: Sequence[Piece], units: Sequence[Unit], compiler: Compiler) -> MemoryPlan:
     whole, peak = graph.whole, compiler.options.peak_memory
-    holdings, target = compiler.holdings(whole), compiler.target(whole)
-    options = {unit: list(_options_of(unit, target, compiler.options)) for unit in dict.fromkeys(units)}
+    holdings, target, is_spare = compiler.holdings(whole), compiler.target(whole), peak == "spare"
     parameters = graph.parameters if pieces else {}
     reads = [[parameters[node] for node in piece.inputs if node in parameters] for piece in pieces] or [
         [*whole.weights]
     ]
-    surveys = [Survey(unit.name, read[0].name if read else "", options[unit]) for unit, read in zip(units, reads)]
-    limit = peak if isinstance(peak, int) else usable(holdings.capacity)
-    return plan_peak(graph.module, surveys, list(whole.layouts.values()), holdings, limit, graph.largest)
+    limit = peak if isinstance(peak, int) else usable(holdings.capacity, is_spare)
+
+    def plan(only_fastest: bool) -> MemoryPlan:
+        options = {one: [*_options_of(one, target, compiler.options, only_fastest)] for one in dict.fromkeys(units)}
+        surveys = [Survey(unit.name, read[0].name if read else "", options[unit]) for unit, read in zip(units, reads)]
+        return plan_peak(graph.module, surveys, [*whole.layouts.values()], holdings, limit, graph.largest, is_spare)
+
+    # Most jobs fit as they are, and need not wait for the other ways to be traced.
+    return fastest if is_spare and (fastest := plan(True)).peak <= limit else plan(False)
 
 
-def _options_of(unit: Unit, target: Target, options: Options) -> Iterator[Option]:
-    for number, mode in enumerate(chunk_loss.modes_of(unit.module)):
+def _options_of(unit: Unit, target: Target, options: Options, only_fastest: bool) -> Iterator[Option]:
+    for number, mode in enumerate(chunk_loss.modes_of(unit.module)[: 1 if only_fastest else None]):
         shares: Sequence[float] = _SHARES if len(unit.module.graph.nodes) <= _SMALL_GRAPH else _FEW_SHARES
-        if mode is not None and number != 1:
+        if only_fastest or (mode is not None and number != 1):
             # Chunking costs less than recomputing, and the leanest loss is the last resort.
             shares = shares[-1:] if number else shares[:1]
         chunk_loss.set_mode((copy := unit.copy()).module, mode)

@@ -138,7 +138,7 @@ class Preparer:
     def _backbones_of(self, model: nn.Module) -> list[nn.Module]:
         return [module for module in model.modules() if module in self._backbones]
 
-    def compile(self, model: nn.Module, device: torch.device) -> None:
+    def compile(self, model: nn.Module, device: torch.device, spends_memory: bool = False) -> None:
         """In place. Libraries choose a loss by the model's class, and would take a wrapper for another model."""
         replace_input_hooks([*model.modules()], device)
         self.metrics.watch(_torch.stack.unwrap(model))
@@ -146,7 +146,7 @@ class Preparer:
             return
         backbones = self._backbones_of(model)
         for part in (self._regional and find_block_modules(model)) or backbones or [model]:
-            self._settings.compile_in_place(part)
+            self._settings.compile_in_place(part, spends_memory and not self._regional)
         if backbones:
             model.register_forward_pre_hook(functools.partial(_replace_new_hooks, device))
 

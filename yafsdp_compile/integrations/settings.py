@@ -68,10 +68,12 @@ class Settings:
         modules = registry.marked_modules() if models is None else (one for each in models for one in each.modules())
         return max((mark.sharding.context_ranks for mark in map(registry.mark_of, modules) if mark), default=1)
 
-    def compile_in_place(self, module: nn.Module) -> None:
-        """The module stays the object that its trainer knows."""
+    def compile_in_place(self, module: nn.Module, spends_memory: bool = False) -> None:
+        """The module stays the object that its trainer knows. Only a known loss leaves memory to spend unasked."""
+        options = {"peak_memory": "spare"} if spends_memory and not self.compiling.get("mode") else {}
+        options |= self.compiling.get("options") or {}
         if _torch.stack.backend_of(module) is None:
-            _torch.stack.compile_in_place(module, **self.compiling)
+            _torch.stack.compile_in_place(module, **self.compiling | {"options": options or None})
 
 
 class LoggedMetrics:

@@ -51,8 +51,9 @@ class _File(pydantic.BaseModel, strict=True, extra="forbid"):
 
     transport: str | None = None
     memory_budget: Size | None = None
-    peak_memory: Size | None = None
+    peak_memory: Size | Literal[False] | None = None
     chunk_loss: bool | None = None
+    drop_padding: bool | None = None
     hardware: str | None = None
     inductor: bool | None = None
     check_ranks: bool | None = None

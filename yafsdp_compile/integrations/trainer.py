@@ -108,7 +108,7 @@ class Trainer(transformers.Trainer):
         for wrapper in wrappers:
             if _torch.stack.unwrap(wrapper) is self.model:
                 _torch.stack.compile_as_wrapped(wrapper)
-        self._preparer.compile(self.model, self.accelerator.device)
+        self._preparer.compile(self.model, self.accelerator.device, known_loss(self) is not None)
         if training:
             self._has_begun, self._real = False, None
         return self.model

@@ -30,30 +30,30 @@ class Costs:
 
     def exchange(self, ranks: int) -> Price:
         """For each byte of the tokens that a rank has for so many neighbours."""
-        return self._collective(ranks, direct=True)
+        return self.collective(ranks, direct=True)
 
     def gather(self, secondary: bool = False) -> Price:
-        return self._collective((secondary and self.topology.secondary_ranks) or self.topology.shard_ranks)
+        return self.collective((secondary and self.topology.secondary_ranks) or self.topology.shard_ranks)
 
     def reduce(self, layout: Layout) -> Price:
         """A reduce-scatter adds in the dtype that it sends. For a wider sum, ranks exchange their pieces."""
         ranks, local = self.topology.shard_ranks, self.topology.host_ranks if self.hardware.device != "cpu" else None
         if layout.wider_sum is None:
-            return self._collective(ranks)
-        exchange = self._collective(local or ranks, direct=True)
+            return self.collective(ranks)
+        exchange = self.collective(local or ranks, direct=True)
         if self.hardware.device != "cpu":
             # The link's stream also adds the pieces up.
             exchange = replace(exchange, per_byte=exchange.per_byte + 1 / self.hardware.memory_bandwidth)
         if local is None:
             return exchange
         hosts, share = ranks // local, layout.sum_dtype.itemsize / layout.gradient_dtype.itemsize / local
-        between = self._collective(hosts, stride=local, share=share)
+        between = self.collective(hosts, stride=local, share=share)
         exchange = replace(exchange, latency=exchange.latency * hosts, host=exchange.host * hosts)
         return replace(exchange, then=between, overlap=self.topology.concurrent)
 
     def all_reduce(self) -> Price:
         """For each byte of the shards."""
-        return self._collective(self.topology.replicas, stride=self.topology.shard_ranks, rounds=2)
+        return self.collective(self.topology.replicas, stride=self.topology.shard_ranks, rounds=2)
 
     def host_copy(self) -> Price:
         """For each byte that is copied, in either direction between the device and pinned host memory."""
@@ -80,9 +80,7 @@ class Costs:
             key=lambda one: self.for_experts(one.expert_ranks).reduce(one).seconds(numel * one.gradient_dtype.itemsize),
         )
 
-    def _collective(
-        self, ranks: int, stride: int = 1, rounds: int = 1, direct: bool = False, share: float = 1
-    ) -> Price:
+    def collective(self, ranks: int, stride: int = 1, rounds: int = 1, direct: bool = False, share: float = 1) -> Price:
         """Among `ranks` ranks that lie `stride` apart, on a `share` of the bytes. An all-reduce is two rounds."""
         hardware, per_host, ranks = self.hardware, self.hardware.ranks_per_host, max(ranks, 1)
         stride *= self.topology.expert_ranks

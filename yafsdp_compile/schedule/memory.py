@@ -12,6 +12,8 @@ from torch import Tensor
 from yafsdp_compile.schedule.hardware import USABLE_SHARE
 from yafsdp_compile.schedule.layout import Layout
 
+_SPARE_SHARE = 0.85
+
 
 @dataclass(frozen=True)
 class Treatment:
@@ -124,6 +126,6 @@ class Holdings:
         return sum(one.nbytes * one.layout.ranks for one in self.shares if one.trained and one.layout is not None)
 
 
-def usable(capacity: int) -> int:
-    """What `peak_memory="auto"` stands for."""
-    return int(capacity * USABLE_SHARE)
+def usable(capacity: int, is_spare: bool = False) -> int:
+    """What `peak_memory="auto"` stands for. Nobody has asked for `"spare"`, so it leaves the allocator more gaps."""
+    return int(capacity * (_SPARE_SHARE if is_spare else USABLE_SHARE))

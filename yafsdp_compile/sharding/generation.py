@@ -71,7 +71,7 @@ def _allowed_bytes(model: nn.Module, runtime: Runtime, records: Sequence[Record]
     options = _torch.stack.options_of(model) or {}
     budget = options.get("memory_budget") or runtime.coordinator.settings.memory_budget
     limits = [parse_bytes(budget)] if budget else []
-    if (peak := options.get("peak_memory")) is not None:
+    if (peak := options.get("peak_memory")) not in (None, False, "spare"):
         target = usable(runtime.groups.capacity) if peak == "auto" else parse_bytes(peak, "peak_memory")
         held = Holdings(tuple(Share.of(record.live, record.layout) for record in records)).resident
         # The other half is for the cache of keys and values.

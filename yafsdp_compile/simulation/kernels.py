@@ -101,13 +101,19 @@ class Kernel:
 
     def seconds(self, hardware: Hardware, written: int = 0) -> float:
         """`written` are the bytes that it writes to the arena."""
-        rate = hardware.half_flops if self.half else hardware.float32_flops
-        rate *= hardware.attention_share if self.attention else 1
-        on_cpu = hardware.device == "cpu"
-        casts = self.node.target is ops.write_gradients and written > 1.5 * self.moved and not on_cpu
-        bandwidth = hardware.memory_bandwidth * (_CASTING_COPY_SHARE if casts else 1)
-        times = (self.flops + self.costly * _COSTLY_FLOPS) / rate, (self.moved + written) / bandwidth
-        return hardware.kernel_seconds + (sum(times) if on_cpu else max(times))
+        casts = self.node.target is ops.write_gradients and written > 1.5 * self.moved
+        flops = self.flops + self.costly * _COSTLY_FLOPS
+        return kernel_seconds(hardware, flops, self.moved + written, self.half, self.attention, casts)
+
+
+def kernel_seconds(
+    hardware: Hardware, flops: float, moved: float, half: bool = False, attention: bool = False, casts: bool = False
+) -> float:
+    rate = hardware.half_flops if half else hardware.float32_flops
+    rate *= hardware.attention_share if attention else 1
+    on_cpu = hardware.device == "cpu"
+    times = flops / rate, moved / hardware.memory_bandwidth / (_CASTING_COPY_SHARE if casts and not on_cpu else 1)
+    return hardware.kernel_seconds + (sum(times) if on_cpu else max(times))
 
 
 @dataclass(frozen=True)

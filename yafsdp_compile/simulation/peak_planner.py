@@ -6,6 +6,7 @@ import itertools
 import math
 from collections import Counter
 from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import replace
 from typing import Any, NamedTuple
 
 import torch
@@ -76,9 +77,14 @@ def plan_peak(
     holdings: Holdings,
     target: int,
     largest: Mapping[Any, int],
+    is_spare: bool = False,
 ) -> MemoryPlan:
-    """A size that varies is planned for at its `largest`, or else at a round number above it. A guard says so."""
-    fitter, symbols = _Fitter(module, pieces, weights, holdings, target), _torch.graphs.free_sizes(module)
+    """A size that varies is planned for at its `largest`, or else at a round number above it. A guard says so.
+
+    If the memory `is_spare`, the arena stays as usual, nothing is offloaded, and at worst the plan is the leanest.
+    """
+    fitter = (_Spender if is_spare else _Fitter)(module, pieces, weights, holdings, target)
+    symbols = _torch.graphs.free_sizes(module)
     hints = list(map(sizes.at_hint, symbols))
     rounded = [tuple(_rounded_up(hint, digits) for hint in hints) for digits in (0, 3, 64)]
     told = [largest.get(_torch.graphs.expression(symbol), 0) for symbol in symbols]
@@ -131,7 +137,16 @@ class _Fitter:
         # TRL's loss leaves nothing behind, where the user's own may keep its logits through backward.
         between, self.loss_bytes = (loss, 0) if self.holdings.tiled_loss else (0, loss)
         self.front = choices(self.variants, self.repeats, between)
-        usual = self._traffic(self.front[0]).arena_bytes(None)
+        best, rows = self._choose(self._traffic(self.front[0]).arena_bytes(None))
+        spare = self.target - best.peak
+        room = best.room if self.trains else min(best.room + spare, self.cap or best.room + spare)
+        treatments = tuple(map(self._treatment, range(len(self.pieces)), best.choice.picks))
+        may_defer = not self.trains or spare >= self.holdings.full_gradients
+        front = tuple((one.peak, one.seconds) for one in self.front)
+        return MemoryPlan(self.target, best.parts, best.seconds, treatments, room, may_defer, _curve(rows, best), front)
+
+    def _choose(self, usual: int) -> tuple[_Candidate, list[list[_Candidate]]]:
+        """The best, and all that were tried. Without a plan the arena would have its `usual` size."""
         everything = usual + round(self.repeats * sum(one.nbytes + one.nbytes // one.ranks for one in self.weights))
         rooms = {min(room, self.cap or room) for room in (1, usual, (usual + everything) // 2, everything)}
         rows = [self._candidates(room) for room in sorted(rooms)]
@@ -144,12 +159,7 @@ class _Fitter:
                 rows.append(self._candidates(room))
                 if (best := self._best(rows) or best).room == room:
                     break
-        spare = self.target - best.peak
-        room = best.room if self.trains else min(best.room + spare, self.cap or best.room + spare)
-        treatments = tuple(map(self._treatment, range(len(self.pieces)), best.choice.picks))
-        may_defer = not self.trains or spare >= self.holdings.full_gradients
-        front = tuple((one.peak, one.seconds) for one in self.front)
-        return MemoryPlan(self.target, best.parts, best.seconds, treatments, room, may_defer, _curve(rows, best), front)
+        return best, rows
 
     def _variants(self, options: Sequence[Option], count: int) -> Iterator[tuple[Option, Variant]]:
         for option in options:
@@ -249,6 +259,20 @@ class _Fitter:
         shape = [*sizes.shape_of(max(sizes.tensors_of(node), key=sizes.tensor_bytes))]
         name = node.meta.get("original_aten", node.target).overloadpacket.__name__
         return f" The largest result is that of {name} at {users_line(node)}: {shape}, {size(sizes.nbytes(node))}."
+
+
+class _Spender(_Fitter):
+    """For a graph that is known to be all of its model."""
+
+    def __init__(
+        self, module: GraphModule, pieces: Sequence[Survey], weights: Sequence[Layout], holdings: Holdings, target: int
+    ) -> None:
+        super().__init__(module, pieces, weights, replace(holdings, host=0), target)
+        self.repeats = 1.0
+
+    def _choose(self, usual: int) -> tuple[_Candidate, list[list[_Candidate]]]:
+        rows = [self._candidates(self.cap or usual)]
+        return self._best(rows) or min(rows[0], key=lambda one: one.peak), rows
 
 
 def _curve(rows: Sequence[Sequence[_Candidate]], best: _Candidate) -> tuple[tuple[int, float], ...]:
