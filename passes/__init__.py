@@ -5,6 +5,8 @@ from yafsdp_compile.passes.dynamo.capture_weights import capture_weights
 from yafsdp_compile.passes.dynamo.cast_grouped_products import cast_grouped_products
 from yafsdp_compile.passes.dynamo.chunk_loss import chunk_loss
 from yafsdp_compile.passes.dynamo.cut_at_blocks import cut_at_blocks
+from yafsdp_compile.passes.dynamo.drop_padding import drop_padding
+from yafsdp_compile.passes.dynamo.drop_unlabelled import drop_unlabelled
 from yafsdp_compile.passes.dynamo.expect_gradients import expect_gradients
 from yafsdp_compile.passes.dynamo.fuse_attention import fuse_attention
 from yafsdp_compile.passes.dynamo.group_heads import group_heads
@@ -37,7 +39,9 @@ __all__ = [
     "chunk_loss",
     "cut_at_blocks",
     "default_passes",
+    "drop_padding",
     "drop_plain_masks",
+    "drop_unlabelled",
     "expect_gradients",
     "fuse_attention",
     "gather_casts",

@@ -2,6 +2,7 @@
 
 import copy
 import functools
+import gc
 from unittest import mock
 
 import pytest
@@ -17,6 +18,8 @@ from torch.distributed.tensor.parallel import ColwiseParallel, RowwiseParallel, 
 import yafsdp_compile as yafsdp
 from tests.harness import assert_same_weights, run_cases, whole
 from yafsdp_compile import _torch, optim
+from yafsdp_compile.sharding import registry
+from yafsdp_compile.sharding.holdings import live_holdings
 
 
 def matrices(*shapes):
@@ -66,8 +69,41 @@ def under_tensor_parallelism():
     assert muon_is_exact(prepare, ((24, 16), (16, 24), (8, 8))) == 3
 
 
+class Experts(nn.Module):
+    def __init__(self, count):
+        super().__init__()
+        self.num_experts = count
+        self.up, self.down = nn.Parameter(torch.randn(count, 9, 5)), nn.Parameter(torch.randn(count, 5, 9))
+
+    def forward(self, tokens, chosen, weights):
+        raise NotImplementedError
+
+
+def each_expert_is_its_own_matrix():
+    cuts = {}, {"placement": lambda _: Shard(2)}
+    for count, layout in [*((3, one) for one in cuts), (6, {"expert_ranks": 2}), (4, {"expert_ranks": 4})]:
+        torch.manual_seed(0)
+        model = Experts(count)
+        apart = [[nn.Parameter(one.detach().clone()) for one in stack] for stack in model.parameters()]
+        ours = optim.Muon(yafsdp.shard(model, **layout).named_parameters(), lr=0.02)
+        theirs = torch.optim.Muon([one for stack in apart for one in stack], lr=0.02)
+        for _ in range(2):
+            for parameter, stack in zip(model.parameters(), apart):
+                gradient = torch.randn(parameter.shape)
+                parameter.grad = distribute_tensor(
+                    gradient, parameter.device_mesh, parameter.placements, src_data_rank=None
+                )
+                for one, own in zip(stack, gradient):
+                    one.grad = own
+            ours.step(), theirs.step()
+        for parameter, stack in zip(model.parameters(), apart):
+            torch.testing.assert_close(whole(parameter), torch.stack(stack), rtol=0, atol=1e-6)
+    with pytest.raises(ValueError, match=r"not a \[3\]. Give that to AdamW"):
+        optim.Muon([nn.Parameter(torch.ones(3))])
+
+
 def test_muon():
-    run_cases(4, each_matrix_is_orthogonalized_once, under_tensor_parallelism)
+    run_cases(4, each_matrix_is_orthogonalized_once, under_tensor_parallelism, each_expert_is_its_own_matrix)
 
 
 @settings(derandomize=True, deadline=None)
@@ -97,6 +133,21 @@ def eight_bit_adamw():
     assert optimizer.state[model[0].weight]["exp_avg"].to_local().codes.itemsize == 1
 
 
+def the_plan_counts_the_state_that_is_kept():
+    import torchao.optim as ao
+
+    for kind in (ao.AdamW8bit, ao.AdamW4bit, ao.AdamWFp8, torch.optim.AdamW, optim.Muon):
+        gc.collect()
+        model = yafsdp.shard(matrices((96, 256), (2, 16)))
+        runtime, optimizer = registry.mark_of(model).sharding.runtime, kind(model.parameters(), lr=0.01)
+        before = live_holdings(runtime).stored
+        with torch.compiler.set_stance("force_eager"):
+            run(model, optimizer, steps=1)
+        # Each has a table of its codes too.
+        assert before == pytest.approx(live_holdings(runtime).stored, abs=2200), kind
+        del model, optimizer
+
+
 def bitsandbytes_names_the_remedy():
     import bitsandbytes
 
@@ -113,4 +164,4 @@ def bitsandbytes_names_the_remedy():
 def test_eight_bit_optimizers_on_three_ranks():
     pytest.importorskip("torchao")
     pytest.importorskip("bitsandbytes")
-    run_cases(3, eight_bit_adamw, bitsandbytes_names_the_remedy, timeout=400)
+    run_cases(3, the_plan_counts_the_state_that_is_kept, eight_bit_adamw, bitsandbytes_names_the_remedy, timeout=400)

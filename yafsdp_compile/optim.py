@@ -30,7 +30,24 @@ class Muon(torch.optim.Muon):
 
     Each matrix goes to one rank, which orthogonalizes it whole and sends the others their parts. So the work is done
     once in the job, and rounded as on one device. Call `step` on every rank.
+
+    A parameter of three dimensions is a stack of experts, and each is a matrix of its own. If the ranks hold whole
+    experts, nothing travels.
     """
+
+    def __init__(self, params: Any, *args: Any, **kwargs: Any) -> None:
+        # torch's constructor takes only matrices.
+        super().__init__([torch.empty(0, 0)], *args, **kwargs)
+        self.param_groups.clear()
+        given = list(params)
+        for group in given if given and isinstance(given[0], dict) else [{"params": given}]:
+            self.add_param_group(group)
+
+    def add_param_group(self, param_group: dict[str, Any]) -> None:
+        torch.optim.Optimizer.add_param_group(self, param_group)
+        if shapes := [list(one.shape) for one in self.param_groups[-1]["params"] if one.ndim not in (2, 3)]:
+            self.param_groups.pop()
+            raise ValueError(f"Muon takes matrices and stacks of them, and not a {shapes[0]}. Give that to AdamW.")
 
     @torch.no_grad()
     def step(self, closure: Callable[[], Any] | None = None) -> Any:
@@ -41,10 +58,10 @@ class Muon(torch.optim.Muon):
             for parameter in (one for one in group["params"] if one.grad is not None):
                 if parameter.is_complex() or parameter.grad.is_sparse:
                     raise RuntimeError("Muon supports neither complex parameters nor sparse gradients.")
-                mesh = host_meshes.device_mesh_of(parameter) if isinstance(parameter, DTensor) else None
+                mesh = host_meshes.device_mesh_of(parameter) if _is_cut(parameter) else None
                 by_mesh.setdefault(mesh, []).append(_Matrix(parameter, group))
         for matrix in by_mesh.pop(None, ()):
-            matrix.apply(_torch.optimizers.orthogonalized(self._update(matrix), matrix.group))
+            matrix.apply(matrix.orthogonalized(self._update(matrix)))
         for mesh, matrices in by_mesh.items():
             assert mesh is not None
             if mesh.ndim > 1 and mesh.size() < dist.get_world_size():
@@ -83,7 +100,7 @@ class Muon(torch.optim.Muon):
         own = list(zip(shares[rank], wholes, boxes))
         incoming = [[whole[box[i]] for one, whole, box in own if sends(one, i, rank)] for i in range(len(shares))]
         _all_to_all(incoming, outgoing, group, device)
-        results = [(_torch.optimizers.orthogonalized(whole, one.group), box) for one, whole, box in own]
+        results = [(one.orthogonalized(whole), box) for one, whole, box in own]
         outgoing = [[result[box[i]] for result, box in results] for i in range(len(shares))]
         _all_to_all([[part for _, part in share] for share in updates], outgoing, group, device)
         for matrix, part in itertools.chain(*updates):
@@ -103,13 +120,28 @@ class _Matrix(NamedTuple):
 
     @property
     def work(self) -> int:
-        short, long = sorted(self.parameter.shape)
-        return short * short * (2 * long + short) * self.group["ns_steps"]
+        short, long = sorted(self.parameter.shape[-2:])
+        return self.parameter.numel() * short * (2 * long + short) // (long or 1) * self.group["ns_steps"]
+
+    def orthogonalized(self, update: Tensor) -> Tensor:
+        """It writes over a stack."""
+        if update.ndim == 2:
+            return _torch.optimizers.orthogonalized(update, self.group)
+        for expert in update:
+            expert.copy_(_torch.optimizers.orthogonalized(expert, self.group))
+        return update
 
     def apply(self, update: Tensor) -> None:
         rate, shard = float(self.group["lr"]), local_tensor(self.parameter)
         shard.mul_(1 - rate * self.group["weight_decay"])
-        shard.add_(update, alpha=-_torch.optimizers.muon_rate(rate, self.group, self.parameter.shape))
+        shard.add_(update, alpha=-_torch.optimizers.muon_rate(rate, self.group, self.parameter.shape[-2:]))
+
+
+def _is_cut(parameter: Tensor) -> bool:
+    """Whether ranks hold parts of one matrix, or could share the work on it."""
+    if not isinstance(parameter, DTensor):
+        return False
+    return parameter.ndim == 2 or any(getattr(one, "dim", 0) for one in parameter.placements)
 
 
 def _rounds(matrices: Sequence[_Matrix], ranks: int) -> Iterator[list[list[_Matrix]]]:

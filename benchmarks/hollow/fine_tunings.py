@@ -45,10 +45,10 @@ class FineTuning:
     tokens: int = 4096
     lora: bool = False
     breaks: bool = False
-    # The rest is for yafsdp alone.
+    # The rest is for yafsdp alone. By default it recomputes what FSDP2 does, so that their peaks compare.
     liger: bool = False
     shard: dict[str, Any] = field(default_factory=dict)
-    options: dict[str, Any] = field(default_factory=dict)
+    options: dict[str, Any] = field(default_factory=lambda: {"peak_memory": None})
 
     def as_run_by(self, contender: str) -> FineTuning:
         return self if contender == "yafsdp" else replace(self, liger=contender == "fsdp2-liger", shard={}, options={})
@@ -95,6 +95,7 @@ def count_fine_tuning(job: FineTuning, contender: str) -> Any:
 _LLAMA, _MIXTURE = FineTuning("llama3-8b", 32, rows=2), FineTuning("qwen3-30b-a3b", 4)
 FINE_TUNINGS = {
     "sft-llama": _LLAMA,
+    "sft-llama-spare": replace(_LLAMA, options={}),
     "sft-llama-liger": replace(_LLAMA, liger=True),
     "sft-llama-lora": replace(_LLAMA, lora=True),
     "sft-llama-breaks": replace(_LLAMA, breaks=True),

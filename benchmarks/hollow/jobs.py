@@ -34,6 +34,7 @@ class Job:
     microbatches: int = 1
     env: dict[str, str] = field(default_factory=dict)
     rows: int = 1
+    steps_in_backward: bool = False
     # For FSDP2 alone: whether nothing is compiled, and whether blocks have torchtitan's selective checkpointing.
     eager: bool = False
     selective: bool = False
@@ -59,6 +60,7 @@ JOBS = {
     "64-auto": Job(mesh=(64,), options={"peak_memory": "auto"}),
     "64-ordered": Job(mesh=(64,), env={"NCCL_LAUNCH_ORDER_IMPLICIT": "1"}),
     "8": Job(),
+    "4-in-backward": Job(shape=replace(LLAMA_3_8B, checkpointed_layers=32), mesh=(4,), steps_in_backward=True),
     "8-monitor": Job(monitor=True),
     "hf-autocast": Job("hf", tokens=4096, inputs="packed", autocast=True),
     "hf-param-dtype": Job("hf", tokens=4096, inputs="packed"),
@@ -82,6 +84,9 @@ class Training:
         self._forward = self._with_fsdp2(mesh) if contender == "fsdp2" else self._with_yafsdp(mesh)
         self.model.to_empty(device="cuda")
         self._optimizer = torch.optim.AdamW(self.model.parameters(), fused=True)
+        for parameter in self.model.parameters() if job.steps_in_backward else ():
+            own = torch.optim.AdamW([parameter], fused=True)
+            parameter.register_post_accumulate_grad_hook(lambda _, own=own: (own.step(), own.zero_grad()) and None)
 
     def forward_backward(self) -> None:
         for left in reversed(range(self.job.microbatches)):
@@ -91,6 +96,8 @@ class Training:
                 loss.backward()
 
     def update(self) -> None:
+        if self.job.steps_in_backward:
+            return
         torch.nn.utils.clip_grad_norm_(self.model.parameters(), 1.0)
         self._optimizer.step()
         self._optimizer.zero_grad()

@@ -166,6 +166,8 @@ class _Packer(TokenRewriter[Grid]):
     def _return(self, output: Node) -> None:
         results = list(arguments(output)[0])
         for place, node in enumerate(results):
+            if isinstance(node, Node) and self.editor.source(node) in self.local and self.labels:
+                raise self._refusal(node, "its result leaves a layer of experts and the graph")
             if isinstance(node, Node) and (grid := self._tokens_of(node)):
                 if _torch.graphs.maybe_written(node) or not isinstance(example(node), Tensor):
                     raise self._refusal(node, "its result is changed in place and leaves the graph")

@@ -84,7 +84,7 @@ def test_a_node_can_be_made_to_run_last():
     order = []
     early, late = leaf() * 2, leaf() * 2
     early.register_hook(lambda _: order.append("early")), late.register_hook(lambda _: order.append("late"))
-    autograd.run_last_in_backward(late)
+    autograd.run_as_number(late.grad_fn, 0)
     (early + late).sum().backward()
     assert order == ["early", "late"]
 

@@ -152,3 +152,11 @@ def test_context_ranks_divide_the_compute_and_the_activations(plan, tmp_path):
     assert shared["tokens_per_second"] == pytest.approx(alone["tokens_per_second"], rel=0.01)
     assert alone["tokens_per_second"] == pytest.approx(8 * 8192 / alone["step_seconds"])
     assert shared["peak_bytes"] < alone["peak_bytes"] / 3 and shared["bytes_sent"] > alone["bytes_sent"]
+
+
+def test_adapters_and_narrow_state_are_counted(plan):
+    usual, narrow, lora = (plan("--json", *flags) for flags in ((), ("--optimizer-bytes", 2), ("--lora-rank", 8)))
+    adapters = LAYERS * 8 * (4 * 2 * WIDTH + 3 * (WIDTH + MLP))
+    assert usual["resident_bytes"] == 2 * narrow["resident_bytes"] == 12 * PARAMETERS / 8
+    assert lora["resident_bytes"] == (4 * PARAMETERS + 12 * adapters) / 8
+    assert lora["bytes_sent"] < 0.75 * usual["bytes_sent"]

@@ -2,6 +2,7 @@
 
 import re
 from dataclasses import replace
+from unittest import mock
 
 import pytest
 import torch
@@ -10,9 +11,11 @@ from benchmarks import hollow
 from benchmarks.hollow import world
 from benchmarks.hollow.fine_tunings import FineTuning
 from benchmarks.hollow.jobs import hugging_face_llama
+from benchmarks.hollow.real_run import draw_lengths
 from tests.harness import whole
 from tests.hollow.test_transport import of_weights
 from tests.integrations.common import on_ranks
+from yafsdp_compile import explain, full_weights
 from yafsdp_compile.backend.compiled_unit import compiled_units
 from yafsdp_compile.llama import LlamaShape
 
@@ -20,7 +23,7 @@ pytestmark = pytest.mark.extras
 trl = pytest.importorskip("trl")
 
 from benchmarks.hollow import sft  # noqa: E402
-from yafsdp_compile.integrations import SFTTrainer  # noqa: E402
+from yafsdp_compile.integrations import SFTTrainer, real_tokens  # noqa: E402
 
 _ONE_ROW_AT_A_TIME = {"max_length": 4096, "per_device_train_batch_size": 1, "per_device_eval_batch_size": 1}
 _ONE_ROW_AT_A_TIME |= {"train_sampling_strategy": "sequential"}
@@ -68,6 +71,31 @@ def test_any_lengths_compile_once_for_training_and_once_for_evaluation():
     # Inductor has had a limit between each two of these. The model's three kinds of piece each count.
     lengths = [length for length in (1500, 300, 4096, 77) for _ in range(8)]
     assert hollow.run(_compiles_of_the_model, lengths) == [3, 6]
+
+
+def _beside_an_engine(gibibytes):
+    """The card has only so much left. The allocator would refuse what does not fit."""
+    engine = torch.empty(torch.cuda.mem_get_info()[0] - gibibytes * 2**30, dtype=torch.uint8, device="cuda")
+    world.compute_indices()
+    model = hugging_face_llama(LlamaShape(1024, 8, 8, 3584, 32_000, kv_heads=2))
+    lengths = draw_lengths(12, 4096).flatten().tolist()
+    # There is nobody to exchange rows with.
+    with mock.patch.object(real_tokens, "_can_travel", lambda _: False):
+        trainer = sft.train(SFTTrainer, model, lengths, {"max_length": 4096})
+    (plan,) = explain(model).plans
+    peak = torch.cuda.max_memory_allocated() - len(engine)
+    trainer.evaluate(trainer.train_dataset.select(range(128)))
+    model.generate(torch.ones(8, 2048, dtype=torch.int64, device="cuda"), max_new_tokens=2, use_cache=True)
+    assert sum(1 for _ in full_weights(model)) == len([*model.parameters()])
+    return [bool(one.recomputed) for one in plan.treatments[1:-1]], peak, plan.peak - len(engine)
+
+
+@pytest.mark.long
+@pytest.mark.inductor
+def test_spare_memory_is_spent_and_leaves_room_for_all_else():
+    recomputes, peak, planned = hollow.run(_beside_an_engine, 17, timeout=400)
+    assert any(recomputes) and not all(recomputes)
+    assert peak <= planned
 
 
 def _train(stock):

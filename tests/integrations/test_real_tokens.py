@@ -4,8 +4,10 @@ import pytest
 import torch
 from torch._dynamo.utils import counters
 
+from tests.backend.test_flash_attention import with_flash
 from tests.integrations.common import NO_INDUCTOR, SETTINGS, on_ranks, tokenizer, transformers, whole
 from yafsdp_compile import explain
+from yafsdp_compile.simulation.sizes import repeated_operators
 
 pytestmark = pytest.mark.extras
 datasets = pytest.importorskip("datasets")
@@ -29,6 +31,8 @@ MODELS = {
 
 def build(name):
     torch.manual_seed(0)
+    if name == "flash":
+        return with_flash("mistral", 3)
     config = transformers.AutoConfig.for_model(name, **SIZES | MODELS[name])
     model = transformers.AutoModelForCausalLM.from_config(config)
     # GPT-2 would log that it has none, which ends the graph.
@@ -83,6 +87,7 @@ CASES = {
     "DPOTrainer": (dpo, "llama", {}, dict, PACKED, True),
     "a window": (plain, "mistral", {"gradient_checkpointing": True}, dict, PACKED, True),
     "a table of positions": (plain, "gpt2", {}, dict, PACKED, True),
+    "flash attention": (sft, "flash", {}, dict, PACKED, True),
     "LoRA": (sft, "llama", {}, lora, PACKED, True),
     "experts": (sft, "qwen3_moe", {"router_aux_loss_coef": 0.0}, dict, PACKED, True),
     "experts, sinks and a loss of the router's": (sft, "gpt_oss", {"router_aux_loss_coef": 0.1}, dict, PACKED, False),
@@ -92,6 +97,7 @@ CASES = {
     "a convolution": (sft, "lfm2", {}, dict, "The padding is computed, because of", False),
     "a loss of the user's": (plain, "llama", {}, lambda: {"kind": ReadsPadding}, None, False),
 }
+SLOW = "a window", "a table of positions", "experts", "a loss over a batch's pairs"
 
 
 def _case(root, name):
@@ -113,7 +119,8 @@ def _case(root, name):
     return *results, str(explain(trainer.model)), len(deals), counters["stats"]["unique_graphs"]
 
 
-@pytest.mark.parametrize("name", CASES)
+@pytest.mark.long
+@pytest.mark.parametrize("name", [pytest.param(one, marks=[pytest.mark.slow] * (one in SLOW)) for one in CASES])
 def test_every_logged_figure_and_the_weights_follow_ddp(tmp_path, name):
     ddp, ours, report, deals, graphs = on_ranks(_case, 2, tmp_path, name)[1]
     make, *_, note, is_dealt = CASES[name]
@@ -125,3 +132,36 @@ def test_every_logged_figure_and_the_weights_follow_ddp(tmp_path, name):
     ours = {key: pytest.approx(value, rel=1e-4, abs=1e-6) for key, value in ours[0].items()}, ours[1]
     assert ours[0] == ddp[0]
     torch.testing.assert_close(ours[1], ddp[1], rtol=0, atol=1e-5)
+
+
+def _resumed(root):
+    def run(folder, resume=None):
+        settings = SETTINGS | {"bf16": False, "eval_strategy": "no", "max_steps": 5, "save_steps": 3}
+        adapter = peft.LoraConfig(r=3, target_modules=["q_proj"], lora_dropout=0.5, init_lora_weights=False)
+        trainer = sft(True, build("llama"), str(root / folder), settings, peft_config=adapter, **NO_INDUCTOR)
+        trainer.train(resume)
+        return whole(trainer.model), trainer._real.is_proved
+
+    return run("whole"), run("resumed", str(root / "whole/checkpoint-3"))
+
+
+@pytest.mark.long
+def test_a_resumed_run_draws_the_same_dropout(tmp_path):
+    unbroken, resumed = on_ranks(_resumed, 2, tmp_path)[1]
+    torch.testing.assert_close(resumed, unbroken, rtol=0, atol=0)
+
+
+def _recomputed(root, options):
+    settings = SETTINGS | {"bf16": False, "eval_strategy": "no", "save_strategy": "no", "max_steps": 1}
+    trainer = sft(True, build("llama"), str(root), settings, compile_kwargs={"options": {"inductor": False} | options})
+    trainer.train()
+    report = explain(trainer.model)
+    return any(repeated_operators(one.graphs) for one in report.regions), PACKED in str(report)
+
+
+@pytest.mark.long
+@pytest.mark.parametrize(
+    ("options", "expected"), [({}, (False, True)), ({"peak_memory": None, "drop_padding": False}, (True, False))]
+)
+def test_each_default_can_be_turned_off(tmp_path, options, expected):
+    assert on_ranks(_recomputed, 2, tmp_path, options)[0] == expected

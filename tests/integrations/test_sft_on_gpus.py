@@ -21,6 +21,7 @@ pytestmark = [pytest.mark.extras, pytest.mark.inductor, pytest.mark.long]
 LAYERS, STEPS = 3, 3
 FORMS = {
     "padded": {"per_device_train_batch_size": 2},
+    "padding kept": {"per_device_train_batch_size": 2},
     "packed": {"packing": True, "max_length": 90, "per_device_train_batch_size": 2},
 }
 
@@ -44,7 +45,9 @@ def train(kind, folder, form, resume=None):
     # With so large an epsilon, Adam does not magnify the rounding of a gradient near zero.
     args = trl.SFTConfig(str(folder), bf16=True, learning_rate=0.02, adam_epsilon=0.1, report_to="none", **settings)
     data, gradients = datasets.Dataset.from_list(rows), Gradients()
-    trainer = kind(model, args, train_dataset=data, processing_class=tokenizer(), callbacks=[gradients])
+    off = {"options": {"drop_padding": False, "peak_memory": None}}
+    own = {"compile_kwargs": off} if kind is SFTTrainer and form == "padding kept" else {}
+    trainer = kind(model, args, train_dataset=data, processing_class=tokenizer(), callbacks=[gradients], **own)
     trainer.train(resume and str(resume))
     trainer.save_model()
     dist.barrier()
@@ -53,7 +56,7 @@ def train(kind, folder, form, resume=None):
 
 def follows_the_stock_trainer(folder, form):
     expected_losses, expected, _ = train(trl.SFTTrainer, folder / "stock", form)
-    kernel, other = (flex, sequences) if form == "padded" else (sequences, flex)
+    kernel, other = (flex, sequences) if form == "padding kept" else (sequences, flex)
     with (
         mock.patch.object(flex, "block_tables", wraps=flex.block_tables) as tables,
         mock.patch.object(other, "attend", None),
@@ -61,8 +64,8 @@ def follows_the_stock_trainer(folder, form):
         mock.patch.object(tapes._Tape, "play", autospec=True, side_effect=tapes._Tape.play) as backward,
     ):
         losses, gradients, trainer = train(SFTTrainer, folder / "ours", form)
-    # Each layer is checkpointed, and no backward has had to run the kernel once more.
-    assert attention.call_count == 2 * backward.call_count == 2 * LAYERS * STEPS
+    # Only without a plan is each layer recomputed. No backward has had to run the kernel once more.
+    assert attention.call_count / (1 + (kernel is flex)) == backward.call_count == LAYERS * STEPS
     assert tables.call_count == STEPS * (kernel is flex)
     assert not torch._dynamo.utils.counters["graph_break"] and LAYERS in {len(one.bindings) for one in compiled_units}
     assert losses == pytest.approx(expected_losses, rel=1e-3) and len(gradients) == STEPS
@@ -80,6 +83,6 @@ def follows_the_stock_trainer(folder, form):
     torch.testing.assert_close(stored(folder / "resumed"), weights, rtol=0, atol=1e-7)
 
 
-@pytest.mark.parametrize("form", FORMS)
+@pytest.mark.parametrize("form", ["padded", "padding kept", pytest.param("packed", marks=pytest.mark.slow)])
 def test_it_trains_saves_resumes_and_exports(form, tmp_path):
     run_cases(2, functools.partial(follows_the_stock_trainer, tmp_path, form), device="cuda", timeout=590)

@@ -19,6 +19,7 @@ from tests.harness import (
     Traffic,
     assert_matches,
     assert_same_gradients,
+    assert_same_weights,
     batch,
     compile_blocks,
     compiled,
@@ -184,6 +185,39 @@ def gradient_hooks_see_the_averaged_gradient():
     plain_step(model, dist.get_rank(), 0)
     assert len(seen) == 2
     torch.testing.assert_close(whole(seen[0]), whole(model.head.weight.grad))
+
+
+def an_optimizer_in_backward_steps_each_block_before_the_end():
+    """A weight that two graphs read waits for both."""
+
+    def update(parameter):
+        order.append(names[parameter])
+        parameter.data.sub_(parameter.grad, alpha=0.1)
+        parameter.grad = None
+
+    for options in ({}, {"passes": default_passes(), "memory_budget": "1GiB"}):
+        torch.manual_seed(0)
+        model, order = Stack(depth=5), []
+        model.last = nn.Linear(WIDTH, WIDTH)
+        model.last.weight = model.first.weight
+        model.head = nn.Sequential(model.last, model.head)
+        reference, ours = copy.deepcopy(model), compiled(yafsdp.shard(model), options=options)
+        names = {one: name for name, one in model.named_parameters()}
+        for parameter in model.parameters():
+            parameter.register_post_accumulate_grad_hook(update)
+        for number in range(4):
+            order.clear()
+            x = batch(dist.get_rank(), number).requires_grad_()
+            x.register_hook(lambda _: order.append("the input"))
+            ours(x).square().mean().backward()
+            assert sorted(order) == sorted([*names.values(), "the input"])
+            early = order[: order.index("the input")]
+            assert {name[:8] for name in early} == {f"layers.{number}" for number in range(1, 5)}
+            for rank in range(2):
+                reference(batch(rank, number)).square().mean().backward()
+            torch.optim.SGD(reference.parameters(), lr=0.05).step()
+            reference.zero_grad()
+            assert_same_weights(model, reference)
 
 
 def weights_change_behind_our_back():
@@ -398,7 +432,12 @@ GROUPS = {
         freezing_and_thawing_between_steps,
         stepping_before_backward_is_refused,
     ],
-    "updates": [clipping_uses_the_global_norm, optimizer_variants, a_copy_of_the_model_is_its_own_model],
+    "updates": [
+        an_optimizer_in_backward_steps_each_block_before_the_end,
+        clipping_uses_the_global_norm,
+        optimizer_variants,
+        a_copy_of_the_model_is_its_own_model,
+    ],
 }
 
 

@@ -462,19 +462,19 @@ def test_state_passes_between_topologies(tmp_path):
 
 
 def _quantized(folder):
-    from torchao.optim import AdamW8bit
+    import torchao.optim
 
     def job():
         model = shard(nn.Linear(6, 2048, bias=False))
-        return model, AdamW8bit(model.parameters())
+        return model, getattr(torchao.optim, f"AdamW{kind}")(model.parameters())
 
     with torch.compiler.set_stance("force_eager"):
-        for background in (False, True):
+        for kind, background in (("8bit", False), ("8bit", True), ("4bit", False), ("Fp8", False)):
             _train(*(unbroken := job()), range(2))
             save_checkpoint(folder, *unbroken, background=background)
             expected = _train(*unbroken, range(2, 4))
             load_checkpoint(folder, *(resumed := job()))
-            assert type(resumed[1].state[resumed[0].weight]["exp_avg"].to_local()).__name__ == "OptimState8bit"
+            assert type(resumed[1].state[resumed[0].weight]["exp_avg"].to_local()).__name__ == f"OptimState{kind}"
             assert _train(*resumed, range(2, 4)) == expected
 
 

@@ -222,8 +222,9 @@ def after_backward(callback: Callable[[], None]) -> None:
     torch.autograd.Variable._execution_engine.queue_callback(callback)
 
 
-def run_last_in_backward(output: Tensor) -> None:
-    output.grad_fn._set_sequence_nr(0)  # type: ignore[union-attr]
+def run_as_number(node: Any, number: int) -> None:
+    """Of the nodes that are ready, backward runs that with the highest number."""
+    node._set_sequence_nr(number)
 
 
 def profiler_enabled() -> bool:

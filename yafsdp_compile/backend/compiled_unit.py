@@ -88,7 +88,9 @@ class CompiledUnit:
         trained = [records[index] for index in self.unit.trained]
         deferring = {record.deferring for record in trained} == {True}
         token = torch.tensor([number, deferring, *versions(records)], device="cpu")
-        anchor = make_anchor(trained) if trained else torch.empty((), dtype=torch.float32, device=self.unit.device)
+        anchor = (
+            make_anchor(trained, True) if trained else torch.empty((), dtype=torch.float32, device=self.unit.device)
+        )
         first = _torch.autograd.next_node_number()
         outputs = self._compiled(token, anchor, *[args[position] for position in self.unit.kept])
         if number in self._borrowed and (node := _torch.autograd.compiled_node(outputs, first)) is not None:

@@ -49,7 +49,7 @@ class Bounds:
     """They start from a very large batch with memory to spare, and tighten with each layout that is simulated."""
 
     def __init__(self, model: Model, job: Job, hardware: Hardware, most_tokens: float) -> None:
-        self.module, self.hardware = model.build().model, hardware
+        self.module, self.hardware, self.optimizer_bytes = model.build().model, hardware, model.optimizer_bytes
         self.precision = job.dtypes
         self.fronts: dict[object, Front] = {}
         self.exchanged: dict[str, float] = {}
@@ -100,6 +100,7 @@ class Bounds:
 
     def _setup(self, ranks: int, replicas: int, expert_ranks: int | None, offload: bool) -> Setup:
         settings: Any = {"replicas": replicas, "expert_ranks": expert_ranks, "offload": offload}
+        settings["optimizer_bytes"] = self.optimizer_bytes
         return find_setup(self.module, ranks, {"hardware": self.hardware}, self.precision, **settings)
 
     def _transfers(self, setup: Setup, costs: Costs) -> Iterator[_Transfer]:

@@ -137,6 +137,7 @@ def _explain(model: Model, job: Job, hardware: Hardware) -> Report:
             offload=job.offload,
             expert_ranks=job.expert_ranks,
             context_ranks=job.context_ranks,
+            optimizer_bytes=model.optimizer_bytes,
             **vars(job.dtypes),
             **model.keywords,
         )

@@ -11,7 +11,7 @@ from typing import Any
 
 import torch
 
-from yafsdp_compile.cli.parts import Parts
+from yafsdp_compile.cli.parts import Parts, with_adapters
 from yafsdp_compile.cli.transformers_models import assumed_kernels, capped, from_config, language_model, quietly
 from yafsdp_compile.llama import Llama, LlamaShape
 from yafsdp_compile.names import nearest
@@ -58,6 +58,11 @@ class Model:
     notes: tuple[str, ...] = ()
     config: Path | None = None
     has_run: bool = True
+    optimizer_bytes: int | None = None
+
+    def trained_with(self, lora_rank: int | None, optimizer_bytes: int | None) -> Model:
+        build = self.build if lora_rank is None else lambda: with_adapters(self.build(), lora_rank)
+        return replace(self, build=build, optimizer_bytes=optimizer_bytes)
 
 
 def find_model(source: str) -> Model:

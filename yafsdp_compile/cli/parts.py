@@ -34,6 +34,23 @@ def prepare(parts: Parts, targets: Tensor, checkpointed: int, whole_graph: bool)
     return parts.model
 
 
+def with_adapters(parts: Parts, rank: int) -> Parts:
+    """LoRA, as PEFT adds it for "all-linear"."""
+    parts.model.requires_grad_(False)
+    for layer in [one for block in parts.blocks for one in block.modules() if isinstance(one, nn.Linear)]:
+        layer.lora_A = nn.Linear(layer.in_features, rank, bias=False, device="meta")
+        layer.lora_B = nn.Linear(rank, layer.out_features, bias=False, device="meta")
+        _override(layer, _adapted)
+    return parts
+
+
+def _adapted(inner: Callable[..., Tensor]) -> Callable[..., Tensor]:
+    def forward(self: Any, x: Tensor) -> Tensor:
+        return inner(self, x) + self.lora_B(self.lora_A(x)) * 2
+
+    return forward
+
+
 def _compiled(module: nn.Module, chosen: set[nn.Module]) -> Iterator[nn.Module]:
     """The chosen modules, and beside them the outermost ones that hold parameters."""
     for child in module.children():

@@ -22,6 +22,7 @@ from yafsdp_compile.schedule.memory import usable
 def run(arguments: argparse.Namespace) -> int:
     given = {field.name: value for field in fields(Job) if (value := getattr(arguments, field.name))}
     hardware, model = find_hardware(arguments.hardware), find_model(arguments.model)
+    model = model.trained_with(arguments.lora_rank, arguments.optimizer_bytes)
     if arguments.memory_budget is not None:
         given["memory_budget"] = parse_bytes(arguments.memory_budget)
     if (peak := arguments.peak_memory) is not None or arguments.search:

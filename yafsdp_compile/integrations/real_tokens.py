@@ -23,6 +23,7 @@ from yafsdp_compile.sharding import experts, parameter_access
 from yafsdp_compile.weights import ranks
 
 _PLAIN, _SFT, _DPO = "transformers.trainer", "trl.trainer.sft_trainer", "trl.trainer.dpo_trainer"
+_ALIKE = "Every rank must train, with the same arguments."
 # All that a batch passes through on its way to the loss.
 _METHODS = "get_batch_samples", "training_step", "_prepare_inputs", "_prepare_input", "compute_loss", "_compute_loss"
 # Each is a mean over pairs of something that reads one pair.
@@ -74,12 +75,15 @@ class RealBatches:
         self._running: _Prepared | None = None
         self.is_proved = False
 
-    @staticmethod
-    def are_worth_it(batches: Sequence[Any], lengths: Lengths | None) -> bool:
-        """All ranks ask, with their first batches."""
-        padded = [one for one in batches if _mask_of(one) is not None]
-        wastes = any((one["attention_mask"] == 0).any() or _labels_of(one).eq(IGNORED).any() for one in padded)
-        return ranks.meet({"about to run": "the first step"}, bool(padded and (lengths or wastes)), _ALIKE)
+    def are_worth_it(self, batches: Sequence[Any]) -> bool:
+        """All ranks ask, with their first batches. TRL's own head leaves out the tokens without labels."""
+
+        def wastes(mask: Tensor, labels: Tensor) -> bool:
+            is_padded = len(mask) > 1 and bool(self._lengths or (mask == 0).any())
+            return is_padded or (self._loss == _PLAIN and bool((labels == IGNORED).any()))
+
+        vote = any(wastes(mask, _labels_of(one)) for one in batches if (mask := _mask_of(one)) is not None)
+        return ranks.meet({"about to run": "the first step"}, vote, _ALIKE)
 
     def prepare(self, trainer: Any, batches: Sequence[Any], counts_all_labels: bool) -> None:
         """All ranks call it with the microbatches of a step, when the loader has just waited for the device."""
@@ -149,9 +153,6 @@ class RealBatches:
 
     def _sent(self, tensor: Tensor) -> Tensor:
         return tensor.to(self._device, non_blocking=True)
-
-
-_ALIKE = "Every rank must train, with the same arguments."
 
 
 def _mask_of(batch: Any) -> Tensor | None:

@@ -159,8 +159,8 @@ class Trainer(transformers.Trainer):
         if not self._has_begun:
             self._has_begun, loss = True, known_loss(self)
             modules = self._preparer.unpadded(self.model, str(loss).startswith("trl.")) if loss else []
-            if loss and modules and RealBatches.are_worth_it(batches, self._lengths):
-                self._real = RealBatches(self, loss, self._lengths)
+            if loss and modules and (real := RealBatches(self, loss, self._lengths)).are_worth_it(batches):
+                self._real = real
                 for module in modules:
                     listen(module)
         if self._real is not None:

@@ -2,7 +2,9 @@
 
 from __future__ import annotations
 
+import collections
 import functools
+import itertools
 import weakref
 from collections.abc import Sequence
 from typing import Any
@@ -36,6 +38,20 @@ class BackwardPass:
         # The weights whose gradients this rank got by serving others, and those with hooks on their accumulators.
         self.served: set[Record] = set()
         self._hooked = {node.records[i] for node in self.anchors for i in _torch.autograd.hooked_successors(node)}
+
+    def hasten(self, anchors: Sequence[Any]) -> None:
+        """Has hooks get each gradient that one graph alone makes, when the next graph has hidden its reduce."""
+        if not self.fills_grads or not self._hooks_step(anchors):
+            return
+        uses = collections.Counter(record for node in anchors for record in node.records)
+        for earlier, node in itertools.pairwise(one for one in anchors if one.number is not None):
+            if self._hooks_step([node]) and all(uses[record] == 1 for record in node.records):
+                node.is_early = True
+                _torch.autograd.run_as_number(node, earlier.number)
+
+    @staticmethod
+    def _hooks_step(anchors: Sequence[Any]) -> bool:
+        return any(_torch.tensors.is_stepped_in_backward(node.records[0].reference()) for node in anchors)
 
     def writes_grad(self, record: Record) -> bool:
         """Whether we may write `.grad` ourselves, which spares holding a second set of shards."""

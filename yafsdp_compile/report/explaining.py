@@ -44,6 +44,7 @@ def explain(
     placement: Placer | None = None,
     expert_ranks: int | None = None,
     context_ranks: int | None = None,
+    optimizer_bytes: float | None = None,
     **kwargs: Any,
 ) -> Report:
     """Reports what the backend makes of `model(*args, **kwargs)`, and simulates a training step.
@@ -58,17 +59,22 @@ def explain(
         options: as for `torch.compile`.
         replicas: the first dimension of a two-dimensional mesh.
         device: the device type to plan for. If this machine lacks it, the CPU's operators stand in.
+        optimizer_bytes: the optimizer's state for each trained element. By default it is AdamW's.
     """
     if not isinstance(model, nn.Module):
         raise TypeError(f"explain takes an nn.Module, not {type(model).__name__}.")
     precision = Precision(param_dtype, reduce_dtype, wire_dtype)
     settings = replicas, secondary_ranks, device, placement, expert_ranks, context_ranks
     if args or kwargs:
-        setup = find_setup(model, world_size, options, precision, *settings, offload)
+        setup = find_setup(model, world_size, options, precision, *settings, offload, optimizer_bytes)
         trace, holdings = trace_model(model, args, kwargs, setup), setup.holdings
         if not any(region.graphs.weights for region in trace.regions):
             raise ShardingError(f"This call of {type(model).__name__} reads no parameter, so nothing is sharded.")
-    elif precision != Precision() or any(one is not None for one in (world_size, options, *settings, offload or None)):
+    elif (
+        precision != Precision()
+        or {world_size, *settings, offload or None, optimizer_bytes} != {None}
+        or options is not None
+    ):
         raise TypeError(
             "Without inputs, explain reports what has run, and takes no settings. Pass example inputs as well."
         )
@@ -95,6 +101,7 @@ def find_setup(
     expert_ranks: int | None = None,
     context_ranks: int | None = None,
     offload: bool = False,
+    optimizer_bytes: float | None = None,
 ) -> Setup:
     """Checks the settings. Those left out are the ones that the model was sharded with, if it was."""
     parsed = parse_options(options)
@@ -146,6 +153,8 @@ def find_setup(
     buffers = sum(buffer.numel() * buffer.itemsize for buffer in model.buffers())
     weights = find_weights(model, topology.shard_ranks, precision, offload, placement, expert_ranks)
     shares = {one: Share.of(one, weights[id(one)].layout if id(one) in weights else None) for one in model.parameters()}
+    if optimizer_bytes is not None:
+        shares = {one: share._replace(state=optimizer_bytes / one.itemsize) for one, share in shares.items()}
     # A host is taken to have as much to spare for each device as that device has.
     holdings = Holdings.of(shares, buffers, hardware.memory_bytes, hardware.memory_bytes)
     return Setup(parsed, Target(topology, hardware, numel), precision, traced, holdings, weights)

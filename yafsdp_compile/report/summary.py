@@ -45,7 +45,7 @@ class Summary(Trace):
 
     @property
     def resident_bytes(self) -> int:
-        """A rank's shards of weights and AdamW state."""
+        """A rank's shards of weights and optimizer state."""
         return self.holdings.stored
 
     @cached_property

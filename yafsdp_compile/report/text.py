@@ -47,7 +47,7 @@ def render(report: Summary) -> str:
 
 
 def _totals(report: Summary) -> list[str]:
-    step, shards = report.timeline, f"{size(report.resident_bytes)} of weight shards and AdamW state"
+    step, shards = report.timeline, f"{size(report.resident_bytes)} of weight shards and optimizer state"
     parts = f"{seconds(step.compute_seconds)} of compute + {seconds(step.exposed_seconds)} of exposed communication"
     if not report.is_complete:
         return [f"{'No total':<10}because code runs outside graphs. Each rank has {shards}", f"{'Graphs':<10}{parts}"]

@@ -244,9 +244,14 @@ class Runtime:
         if lost_write or (votes and votes[0]):
             raise ShardingError(lost_write or OTHERS_LOST_WRITE)
 
-    def collect_gradients(self) -> BackwardPass:
+    def collect_gradients(self, early: Sequence[Record] | None = None) -> BackwardPass | None:
+        """All, or the `early` ones in mid-backward. Nothing, if those must wait for what other ranks may add."""
         backward = self.backward_pass()
         assert backward is not None
+        if early is not None:
+            with self._lock:
+                self.player.executor.finish_reduces({*early})
+            return None if self.coordinator.contracts.diverged else backward
         self._reduce_held()
         if self.coordinator.contracts.diverged and len(self._passes) == 1:
             # Other ranks may have more to add, and hooks must see the whole mean.
@@ -333,6 +338,8 @@ class Runtime:
         backward.has_ended = False
         call = Call(bound, True, opens, unsent, merges, False, idle, opens * len(backward.anchors))
         coordinator.enter(Request(call, deferring, None, request.rows))
+        if opens and len(self._passes) == 1 and not coordinator.contracts.diverged:
+            backward.hasten([node for anchor in self.anchors if (node := anchor())])
 
     def _forget_passes(self, scope: object = None) -> None:
         """No backward is under way, and a forward only if it has this `scope`."""

@@ -182,8 +182,9 @@ class Executor(Generic[G]):
         self._kept.intersection_update(copy for part in self.weights for copy in part.copies)
         self._read_from = {key: part for key, part in self._read_from.items() if part in self.weights}
 
-    def finish_reduces(self) -> None:
-        for part in list(self._reducing):
+    def finish_reduces(self, keys: set[Any] | None = None) -> None:
+        """All, or at least those of these weights."""
+        for part in [part for part in self._reducing if keys is None or not keys.isdisjoint(part.keys)]:
             self._release_through(part)
         while self._joining:
             self._joining.popleft().finish()

@@ -57,17 +57,19 @@ class MemoryPlan:
 
 
 class Share(NamedTuple):
-    """A rank's part of one parameter. `states` counts the optimizer's tensors of that size.
+    """A rank's part of one parameter. The optimizer's `state` has so many bytes for each of its bytes.
 
     An optimizer that is `batched` makes a temporary for all its parameters at once, and one that is `fused` none.
+    One that steps in backward keeps no gradient.
     """
 
     nbytes: int
     trained: bool
     layout: Layout | None
-    states: int = 2
+    state: float = 2
     batched: bool = False
     fused: bool = True
+    keeps_gradient: bool = True
 
     @classmethod
     def of(cls, parameter: Tensor, layout: Layout | None, *optimizer: Any) -> Share:
@@ -103,11 +105,11 @@ class Holdings:
     @property
     def stored(self) -> int:
         """Shards and optimizer state."""
-        return sum(one.nbytes * (1 + one.trained * one.states) for one in self.shares if one.on_device)
+        return sum(round(one.nbytes * (1 + one.trained * one.state)) for one in self.shares if one.on_device)
 
     @property
     def gradients(self) -> int:
-        return sum(one.nbytes for one in self.shares if one.trained and one.on_device)
+        return sum(one.nbytes for one in self.shares if one.trained and one.on_device and one.keeps_gradient)
 
     @property
     def resident(self) -> int:
