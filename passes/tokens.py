@@ -87,7 +87,8 @@ class Grid:
         """Nothing, if they hold anything else."""
         rows, length = self.rows, self.length
         if rows is None or rows.dim != length.dim:
-            return (rows and rows.dim, length.dim) if length.is_alone and (rows is None or rows.is_alone) else None
+            are_alone = length.is_alone and (rows is None or rows.is_alone)
+            return (None if rows is None else rows.dim, length.dim) if are_alone else None
         is_flat = rows.outer == length.inner == 1 and are_equal(rows.inner, length.length)
         return (rows.dim, rows.dim) if is_flat else None
 

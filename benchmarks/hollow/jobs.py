@@ -85,8 +85,7 @@ class Training:
         self.model.to_empty(device="cuda")
         self._optimizer = torch.optim.AdamW(self.model.parameters(), fused=True)
         for parameter in self.model.parameters() if job.steps_in_backward else ():
-            own = torch.optim.AdamW([parameter], fused=True)
-            parameter.register_post_accumulate_grad_hook(lambda _, own=own: (own.step(), own.zero_grad()) and None)
+            _step_in_backward(parameter)
 
     def forward_backward(self) -> None:
         for left in reversed(range(self.job.microbatches)):
@@ -137,6 +136,15 @@ class Training:
             lambda logits, y: F.cross_entropy(logits.flatten(0, 1).float(), y.flatten()), disable=self.job.eager
         )
         return lambda x, y: loss(model(x), y)
+
+
+def _step_in_backward(parameter: torch.Tensor) -> None:
+    def step(_: torch.Tensor) -> None:
+        optimizer.step()
+        optimizer.zero_grad()
+
+    optimizer = torch.optim.AdamW([parameter], fused=True)
+    parameter.register_post_accumulate_grad_hook(step)
 
 
 def _checkpointed(forward: Any) -> Any:

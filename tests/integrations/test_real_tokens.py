@@ -32,7 +32,8 @@ MODELS = {
 def build(name):
     torch.manual_seed(0)
     if name == "flash":
-        return with_flash("mistral", 3)
+        (model := with_flash("mistral", 3)).resize_token_embeddings(257, mean_resizing=False)
+        return model
     config = transformers.AutoConfig.for_model(name, **SIZES | MODELS[name])
     model = transformers.AutoModelForCausalLM.from_config(config)
     # GPT-2 would log that it has none, which ends the graph.

@@ -208,7 +208,7 @@ def an_optimizer_in_backward_steps_each_block_before_the_end():
         for number in range(4):
             order.clear()
             x = batch(dist.get_rank(), number).requires_grad_()
-            x.register_hook(lambda _: order.append("the input"))
+            x.register_hook(lambda _, order=order: order.append("the input"))
             ours(x).square().mean().backward()
             assert sorted(order) == sorted([*names.values(), "the input"])
             early = order[: order.index("the input")]

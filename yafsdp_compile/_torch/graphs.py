@@ -194,7 +194,7 @@ def is_free(size: Any) -> bool:
     """Whether it is a symbol, and what has been traced holds for all of its values."""
     if not isinstance(size, torch.SymInt) or not (symbol := size.node.expr).is_Symbol:
         return False
-    env = size.node.shape_env
+    env: Any = size.node.shape_env
     asked = [one for one in (env.replace(guard.expr) for guard in env.guards) if symbol in one.free_symbols]
     # A guard that has narrowed a range is true within it, so they are checked against the widest.
     widest = {one: ValueRanges(2, int_oo) for guard in asked for one in guard.free_symbols}

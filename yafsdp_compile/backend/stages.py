@@ -56,9 +56,9 @@ def start_graph(
 ) -> DynamoGraph:
     _torch.dynamo.detach_dynamo_graph(module)
     ends_in_break = bool(_torch.dry_runs.break_reason(module))
-    has_use = options.fits_peak or calls_of(module.graph, padding_ops.real_tokens)
-    has_use = has_use or (options.peak_memory and _trains(module) and not ends_in_break and not context)
-    chunks_loss = options.chunk_loss and bool(has_use and layouts)
+    may_spend = options.peak_memory is not None and _trains(module) and not ends_in_break and not context
+    has_use = options.fits_peak or may_spend or bool(calls_of(module.graph, padding_ops.real_tokens))
+    chunks_loss = options.chunk_loss and has_use and bool(layouts)
     whole = Unit(module, list(inputs), layouts, device)
     values = map(example, module.graph.find_nodes(op="placeholder"))
     told = ((value, getattr(given, padding_ops.LARGEST, {})) for value, given in zip(values, inputs))

@@ -172,11 +172,12 @@ def _on_host(batch: Any) -> dict[str, Any] | None:
     """Its columns there. Nothing, unless it keeps the promises of `RealTokens`."""
     if (mask := _mask_of(batch)) is None:
         return None
-    host = {name: one.cpu() if getattr(one, "shape", None) == mask.shape else None for name, one in batch.items()}
-    real, counts = (mask := host["attention_mask"]) == 1, _labels_of(host) != IGNORED
+    host: Any = {name: one.cpu() if getattr(one, "shape", None) == mask.shape else None for name, one in batch.items()}
+    flags, counts = host["attention_mask"], _labels_of(host) != IGNORED
+    real = flags == 1
     follows_real = F.pad(real[:, :-1], (1, 0), value=True)
     is_one_run = F.pad(real, (1, 1)).diff().sum(1).eq(2).all()
-    is_plain = is_one_run and (real | (mask == 0)).all() and real.sum(1).max() > 1
+    is_plain = is_one_run and (real | (flags == 0)).all() and real.sum(1).max() > 1
     return host if is_plain and not (counts & ~(real & follows_real)).any() else None
 
 
