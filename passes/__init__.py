@@ -8,6 +8,7 @@ from yafsdp_compile.passes.dynamo.cut_at_blocks import cut_at_blocks
 from yafsdp_compile.passes.dynamo.drop_padding import drop_padding
 from yafsdp_compile.passes.dynamo.drop_unlabelled import drop_unlabelled
 from yafsdp_compile.passes.dynamo.expect_gradients import expect_gradients
+from yafsdp_compile.passes.dynamo.factor_adapters import factor_adapters
 from yafsdp_compile.passes.dynamo.fuse_attention import fuse_attention
 from yafsdp_compile.passes.dynamo.group_heads import group_heads
 from yafsdp_compile.passes.dynamo.lift_constants import lift_constants
@@ -43,6 +44,7 @@ __all__ = [
     "drop_plain_masks",
     "drop_unlabelled",
     "expect_gradients",
+    "factor_adapters",
     "fuse_attention",
     "gather_casts",
     "group_heads",

@@ -34,6 +34,20 @@ def all_experts(own: Tensor, ranks: int, group: int) -> Tensor:
     return exchange(copies, None, len(copies), ranks, group, False)
 
 
+@ops.composite("(Tensor stack, Tensor left, Tensor right, float scale) -> Tensor")
+def adapted(stack: Tensor, left: Tensor, right: Tensor, scale: float) -> Tensor:
+    """A stack of experts with LoRA, in its own dtype. `factor_adapters` spares a grouped product this sum."""
+    with torch.autocast(stack.device.type, enabled=False):
+        return torch.baddbmm(stack, left, right, alpha=scale)
+
+
+# A contiguous copy. Inductor would lay out one of its own as it likes, which a grouped product may refuse.
+in_rows = ops.define("in_rows(Tensor factor) -> Tensor")
+ops.library.impl("in_rows", lambda one: one.clone(memory_format=torch.contiguous_format), "CompositeExplicitAutograd")
+torch.library.register_fake(in_rows, lambda factor: factor.new_empty(factor.shape), lib=ops.library)
+torch.library.register_autograd(in_rows, lambda _, gradient: gradient, lib=ops.library)
+
+
 @torch.library.register_fake(route, lib=ops.library)
 def _(counts: Tensor, total: int, ranks: int, group: int) -> tuple[Tensor, Tensor]:
     count = _torch.graphs.unknown_size(counts, SPARE_ROWS)

@@ -13,6 +13,7 @@ from yafsdp_compile.passes.dynamo.cut_at_blocks import cut_at_blocks
 from yafsdp_compile.passes.dynamo.drop_padding import drop_padding
 from yafsdp_compile.passes.dynamo.drop_unlabelled import drop_unlabelled
 from yafsdp_compile.passes.dynamo.expect_gradients import expect_gradients
+from yafsdp_compile.passes.dynamo.factor_adapters import factor_adapters
 from yafsdp_compile.passes.dynamo.fuse_attention import fuse_attention
 from yafsdp_compile.passes.dynamo.group_heads import group_heads
 from yafsdp_compile.passes.dynamo.lift_constants import lift_constants
@@ -32,6 +33,7 @@ from yafsdp_compile.passes.partitioned.write_gradients_in_place import write_gra
 STAGES: dict[str, tuple[Pass, ...]] = {
     # On a `DynamoGraph`, once for each graph that Dynamo traces.
     "dynamo": (
+        factor_adapters,
         cast_grouped_products,
         fuse_attention,
         share_sequences,

@@ -118,7 +118,7 @@ def _cells(row: dict[str, Any]) -> list[str]:
 
 
 def _print_row(job: str, contender: str, cells: list[str]) -> None:
-    print(f"{job:<20}{contender:<15}", *(f"{cell:>11}" for cell in cells), sep="", flush=True)
+    print(f"{job:<28}{contender:<15}", *(f"{cell:>11}" for cell in cells), sep="", flush=True)
 
 
 if __name__ == "__main__":

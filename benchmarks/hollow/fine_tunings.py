@@ -44,6 +44,7 @@ class FineTuning:
     rows: int = 1
     tokens: int = 4096
     lora: bool = False
+    adapts_experts: bool = False
     breaks: bool = False
     # The rest is for yafsdp alone. By default it recomputes what FSDP2 does, so that their peaks compare.
     liger: bool = False
@@ -101,6 +102,7 @@ FINE_TUNINGS = {
     "sft-llama-breaks": replace(_LLAMA, breaks=True),
     "sft-qwen3-moe": _MIXTURE,
     "sft-qwen3-moe-lora": replace(_MIXTURE, lora=True),
+    "sft-qwen3-moe-lora-experts": replace(_MIXTURE, lora=True, adapts_experts=True),
     "sft-qwen3.5": FineTuning("qwen3.5-9b", 8),
     "sft-gemma4": FineTuning("gemma4-31b", 12, rows=2),
     "sft-gpt-oss": FineTuning("gpt-oss-20b", 4, tokens=16384),

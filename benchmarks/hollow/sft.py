@@ -85,7 +85,8 @@ def count(job: FineTuning, contender: str = "yafsdp") -> tuple[dict[str, Any], L
         # The usual targets, which leave stacks of experts alone.
         names = [name for name, one in model.get_decoder().named_modules() if isinstance(one, torch.nn.Linear)]
         targets = sorted({name.rpartition(".")[2] for name in names})
-        arguments["peft_config"] = peft.LoraConfig(r=16, target_modules=targets)
+        stacks = ["experts.gate_up_proj", "experts.down_proj"] if job.adapts_experts else None
+        arguments["peft_config"] = peft.LoraConfig(r=16, target_modules=targets, target_parameters=stacks)
     # Otherwise the stock trainer would take whatever the memory held for padding, and keep its mask.
     world.compute_indices()
     if job.has_pictures:

@@ -22,7 +22,7 @@ _LOOP = "transformers.grouped_mm_fallback"
 
 def cast_grouped_products(graph: DynamoGraph) -> None:
     editor = Editor(graph.module)
-    if any(map(_is_grouped, editor.nodes)):
+    if any(map(is_grouped, editor.nodes)):
         editor.replace_each(_cast)
 
 
@@ -35,12 +35,12 @@ def narrow_dtype(a: Tensor, b: Tensor) -> torch.dtype | None:
     return torch.get_autocast_dtype(b.device.type) if is_aligned else None
 
 
-def _is_grouped(node: Node) -> bool:
+def is_grouped(node: Node) -> bool:
     return node.target in _torch.operators.GROUPED_PRODUCTS or str(node.target).startswith(_LOOP)
 
 
 def _cast(editor: Editor, node: Node) -> Node | None:
-    if not _is_grouped(node) or len(node.args) < 2:
+    if not is_grouped(node) or len(node.args) < 2:
         return None
     (a, b, *rest), is_loop = arguments(node), str(node.target).startswith(_LOOP)
     ends = [*rest, node.kwargs.get("offs")][0]

@@ -29,7 +29,7 @@ HELD, OPTIONAL = "yafsdp_held", "yafsdp_optional"
 _ATTENTION, _SHARE_OF_ATTENTION = (_torch.attention.cpu_forward, attention_ops.attention), 0.1
 # The ranks of a context group have one batch and one plan, so they repeat the same exchanges.
 _EXCHANGES = context_ops.all_to_all, context_ops.own_places, context_ops.resize
-_REPEATABLE = (attention_ops.attention, opaque_ops.kernel, *_EXCHANGES)
+_REPEATABLE = (expert_ops.in_rows, attention_ops.attention, opaque_ops.kernel, *_EXCHANGES)
 
 
 def relax_checkpoints(joint: JointGraph) -> None:

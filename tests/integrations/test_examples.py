@@ -49,3 +49,15 @@ def test_a_recipe_follows_ddp_and_its_model_opens(tmp_path, script, flags):
     assert_follows(*runs)
     assert {("loss", 6), ("eval_loss", 6)} <= runs[0][0].keys()
     assert transformers.AutoTokenizer.from_pretrained(tmp_path / "ours").eos_token == "<eos>"
+
+
+def _experts(folder):
+    runpy.run_path(str(EXAMPLES / "finetune_experts.py"))["main"]([*FLAGS.split(), "--output_dir", str(folder)])
+
+
+def test_the_recipe_for_experts_learns_and_saves_their_adapters(tmp_path):
+    on_ranks(_experts, 2, tmp_path)
+    losses = curve(json.loads((tmp_path / "trainer_state.json").read_text())["log_history"])
+    assert losses["loss", 6] < losses["loss", 1]
+    stored = peft.load_peft_weights(str(tmp_path), device="cpu")
+    assert [bool(one.any()) for name, one in stored.items() if "experts" in name] == [True] * 4 * 4

@@ -80,6 +80,12 @@ def lora():
     return {"peft_config": peft.LoraConfig(r=3, target_modules=["q_proj", "down_proj"], task_type="CAUSAL_LM")}
 
 
+def on_experts():
+    stacks = ["experts.gate_up_proj", "experts.down_proj"]
+    adapter = peft.LoraConfig(r=3, target_modules=["q_proj"], target_parameters=stacks, task_type="CAUSAL_LM")
+    return {"peft_config": adapter, "shard_kwargs": {"expert_ranks": 2}}
+
+
 PACKED = "without their padding"
 # The trainer, the model, more settings and arguments, what `explain` says, and whether rows are dealt.
 CASES = {
@@ -92,6 +98,7 @@ CASES = {
     "LoRA": (sft, "llama", {}, lora, PACKED, True),
     "experts": (sft, "qwen3_moe", {"router_aux_loss_coef": 0.0}, dict, PACKED, True),
     "experts, sinks and a loss of the router's": (sft, "gpt_oss", {"router_aux_loss_coef": 0.1}, dict, PACKED, False),
+    "adapters on divided experts": (sft, "qwen3_moe", {}, on_experts, PACKED, False),
     "padding on the left": (plain, "llama", {}, lambda: {"side": "left"}, PACKED, False),
     "a mean on each rank": (sft, "llama", {"average_tokens_across_devices": False}, dict, PACKED, False),
     "a loss over a batch's pairs": (dpo, "llama", {"loss_type": "aot"}, lora, PACKED, False),
@@ -108,7 +115,8 @@ def _case(root, name):
     dealing.deal = lambda *args: deals.append(None) or deal(*args)
     for ours in (False, True):
         own = {"per_device_train_batch_size": 3} | ({"ddp_find_unused_parameters": False} if not ours else {})
-        trainer = make(ours, build(model), str(root), settings | own, **more(), **NO_INDUCTOR if ours else {})
+        given = more() | NO_INDUCTOR if ours else {key: one for key, one in more().items() if key != "shard_kwargs"}
+        trainer = make(ours, build(model), str(root), settings | own, **given)
         trainer.train()
         logs = ((key, log["step"], value) for log in trainer.state.log_history for key, value in log.items())
         results.append(

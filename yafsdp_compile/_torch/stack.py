@@ -167,6 +167,12 @@ def forward_hooks(module: nn.Module) -> dict[int, Any]:
     return module._forward_hooks
 
 
+def has_hooks(module: nn.Module) -> bool:
+    return bool(
+        module._forward_hooks or module._forward_pre_hooks or module._backward_hooks or module._backward_pre_hooks
+    )
+
+
 def unwrap(module: nn.Module) -> nn.Module:
     while isinstance(module, OptimizedModule):
         module = module._orig_mod

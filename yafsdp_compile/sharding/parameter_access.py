@@ -23,7 +23,7 @@ from yafsdp_compile.passes.expert_ops import all_experts
 from yafsdp_compile.passes.markers import cast_weight, full_weight, gather_now
 from yafsdp_compile.runtime.lazy_weights import LazyWeight, read_weight
 from yafsdp_compile.runtime.runtime import runtime_of
-from yafsdp_compile.sharding import experts, registry
+from yafsdp_compile.sharding import expert_adapters, experts, registry
 from yafsdp_compile.sharding.experts import Experts, OwnExperts
 from yafsdp_compile.sharding.module_methods import overrides, with_layer
 from yafsdp_compile.sharding.weight_attributes import share_attributes
@@ -131,6 +131,7 @@ def install_reads(
         base, dtype, tuple(reads.items()), dry, device, shapes, splits and experts.takes_any_rows(module, reads)
     )
     experts.add_share(module)
+    expert_adapters.install()
 
 
 def trace_for_any_rows(layer: nn.Module) -> None:

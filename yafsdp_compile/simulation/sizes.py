@@ -34,7 +34,8 @@ def at_hint(size: Any) -> int:
         return int(size.node.expr.xreplace(_actual))
     if size.node.hint is not None:
         return int(size.node.hint)
-    expected = getattr(size.node.shape_env, expert_ops.EXPECTED_SIZES, {})
+    known = getattr(size.node.shape_env, expert_ops.EXPECTED_SIZES, {})
+    expected = {key: one for key, one in known.items() if key in size.node.expr.free_symbols}
     if expected and (guess := size.node.expr.subs({key: at_hint(one) for key, one in expected.items()})).is_number:
         return int(guess)
     upper = size.node.shape_env.bound_sympy(size.node.expr).upper  # type: ignore[union-attr]
