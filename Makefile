@@ -9,7 +9,7 @@ IN_CI := not slow and not sweep
 MARKS ?= $(IN_CI) and not long
 BIN := $(VENV)/bin
 PARALLEL := --numprocesses $(JOBS) --maxprocesses 8 --dist worksteal
-CORE := tests/_torch tests/passes tests/backend tests/runtime tests/sharding \
+CORE := tests/_torch tests/passes tests/backend tests/runtime tests/sharding tests/simulation/test_monotony.py \
 	$(foreach name,tracing loops defaults,tests/scenarios/test_$(name).py)
 
 .PHONY: demo test test-passes test-ci test-all test-sweeps test-torch test-torchtitan test-vllm lint docs

@@ -38,6 +38,7 @@ class _Unproved(Exception):
 
 
 def drop_padding(graph: DynamoGraph) -> None:
+    """Computes a padded batch as one row of its real tokens, where that is proved to give the same."""
     if graph.context is not None:
         return
     marks = calls_of(graph.module.graph, padding_ops.real_tokens)

@@ -25,6 +25,7 @@ _SAME_ELEMENTS = ("view", "reshape", "flatten", "contiguous", "to", "bool")
 
 
 def drop_unlabelled(graph: DynamoGraph) -> None:
+    """Gives a fused head only the tokens whose labels count. It follows `chunk_loss`."""
     marks = calls_of(graph.module.graph, padding_ops.real_tokens)
     if len(marks) != 1 or (given := named_arguments(marks[0]))["labels"] is None:
         return

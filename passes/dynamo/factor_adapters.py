@@ -22,6 +22,7 @@ _ALIGNED = 8
 
 
 def factor_adapters(graph: DynamoGraph) -> None:
+    """Applies LoRA's factors to the tokens of a grouped product. It precedes `cast_grouped_products`."""
     sums = [node for node in nodes_of(graph.module) if node.target is expert_ops.adapted]
     if sums:
         turned = [user for node in sums for user in node.users if _is_turn(user)]

@@ -282,6 +282,7 @@ def _measure(group: list[Node], loads: dict[Node, dict[Node, int]]) -> Kernel:
         operands = [
             tensor for arg in first.all_input_nodes if not arg.meta.get("yafsdp_arena") for tensor in tensors_of(arg)
         ]
+        operands = [one for one in operands if one.is_floating_point()] or operands
         kernel.half = operands[-(first.target is loss_ops.add_product)].dtype.itemsize <= 2
     return kernel
 

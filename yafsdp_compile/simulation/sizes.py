@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import math
+import operator
 from collections.abc import Mapping, Sequence
 from typing import Any
 from unittest import mock
@@ -63,7 +64,9 @@ def shape_of(tensor: Tensor) -> torch.Size:
 
 
 def tensors_of(node: Node) -> list[Tensor]:
-    value = node.meta.get("val")
+    # Some versions of torch give no value to a call that keeps a seed, but only to the items of its result.
+    if (value := node.meta.get("val")) is None:
+        return [one for user in node.users if user.target is operator.getitem for one in tensors_of(user)]
     return [item for item in (value if isinstance(value, (list, tuple)) else [value]) if isinstance(item, Tensor)]
 
 
@@ -111,8 +114,15 @@ def chunked_costs(node: Node) -> tuple[float, int, int]:
     return 2 * at_hint(hidden.shape[0]) * classes * width * (1 + sum(wanted[:2])), moved, needs
 
 
+def _call_of(node: Node) -> tuple[Any, tuple[Any, ...]]:
+    """The operator and its arguments. One that may draw, and is recomputed, lies inside a call that keeps the seed."""
+    place = next((place for place, one in enumerate(node.args[:2]) if _torch.tensors.is_operator(one)), None)
+    return (node.target, node.args) if place is None else (node.args[place], node.args[place + 1 :])
+
+
 def is_attention(node: Node) -> bool:
-    return node.target in OUR_ATTENTION or getattr(node.target, "__name__", "").startswith("_scaled_dot_product")
+    target = _call_of(node)[0]
+    return target in OUR_ATTENTION or getattr(target, "__name__", "").startswith("_scaled_dot_product")
 
 
 def flops(node: Node) -> float:
@@ -121,13 +131,14 @@ def flops(node: Node) -> float:
     is_grouped = getattr(packet, "__name__", "") == "_grouped_mm"
     if not (packet in flop_registry or node.target in _OUR_PRODUCTS or is_attention(node) or is_grouped):
         return 0
-    values = map_arg((node.args, node.kwargs, node), lambda arg: arg.meta.get("val"))
+    target, operands = _call_of(node)
+    values = map_arg((operands, node.kwargs, node), lambda arg: arg.meta.get("val"))
     concrete: Any = map_aggregate(values, _concrete)
     args, kwargs, result = concrete
     if node.target in _OUR_PRODUCTS:
         return flop_registry[torch.ops.aten.mm](*args[_OUR_PRODUCTS[node.target]])
     if is_attention(node):
-        return _attention_flops(node, args, kwargs)
+        return _attention_flops(target, args, kwargs)
     if is_grouped:
         # Each row or column meets one expert, however they are routed.
         left, right = args[:2]
@@ -141,14 +152,14 @@ def _concrete(value: Any) -> Any:
     return at_hint(value) if isinstance(value, torch.SymInt) else value
 
 
-def _attention_flops(node: Node, args: Any, kwargs: Any) -> float:
+def _attention_flops(target: Any, args: Any, kwargs: Any) -> float:
     """torch's registry lacks the CPU kernel, and charges for the half that a causal mask skips."""
-    names = [argument.name for argument in _torch.tensors.schema(node.target).arguments]
+    names = [argument.name for argument in _torch.tensors.schema(target).arguments]
     given = {**dict(zip(names, args)), **kwargs}
     query, key, value = given["query"], given["key"], given["value"]
     # Boundaries are not known ahead, so a row counts as one causal document.
-    keys = key.shape[1] / 2 if node.target in OUR_ATTENTION else key.shape[-2] / (2 if given.get("is_causal") else 1)
+    keys = key.shape[1] / 2 if target in OUR_ATTENTION else key.shape[-2] / (2 if given.get("is_causal") else 1)
     scores = math.prod(query.shape[:-1]) * keys * (not given.get("is_flat"))
     # Backward computes the scores again, and then two products for each one in forward.
-    with_keys, with_values = (3, 2) if "backward" in str(node.target) else (1, 1)
+    with_keys, with_values = (3, 2) if "backward" in str(target) else (1, 1)
     return 2 * scores * (with_keys * query.shape[-1] + with_values * value.shape[-1])
