@@ -21,14 +21,14 @@ from yafsdp_compile.passes.tokens import Grid, are_equal
 
 def why_rows_matter(packer: TokenRewriter[Grid], mask: Node) -> str:
     """Nothing, if it is proved. `packer` has rewritten the graph, so only what it has not seen is left to look at."""
-    editor, shape = Editor(packer.editor.module), example(mask).shape
-    if not _torch.graphs.is_free(shape[1]):
+    editor = Editor(packer.editor.module)
+    if not _torch.graphs.is_free(example(mask).shape[1]):
         return "the model's code asks how long the batch is"
+    # Every column of a batch has a length that varies.
     of_batch = set[Node]()
     for node in editor.nodes:
-        value = example(node)
-        is_column = isinstance(value, Tensor) and value.ndim == 2 and all(map(are_equal, value.shape, shape))
-        is_given = node.op == "placeholder" and (is_column or isinstance(value, torch.SymInt))
+        sizes = getattr(example(node), "shape", [example(node)])
+        is_given = node.op == "placeholder" and any(isinstance(size, torch.SymInt) for size in sizes)
         if is_given or of_batch.intersection(map(editor.source, node.all_input_nodes)):
             of_batch.add(node)
 
@@ -44,8 +44,8 @@ def why_rows_matter(packer: TokenRewriter[Grid], mask: Node) -> str:
         if _counts_from_zero(node, of_batch):
             return grid.rows is None
         inputs, proof = tensor_inputs(node), packer.records.get(node)
-        sizes = {*map(editor.source, node.all_input_nodes)} - {*map(editor.source, inputs)}
-        if not proof or proof.draws or (sizes & of_batch and called(node) not in SHAPING):
+        numbers = {*map(editor.source, node.all_input_nodes)} - {*map(editor.source, inputs)}
+        if not proof or proof.draws or (numbers & of_batch and called(node) not in SHAPING):
             return False
         if called(node).startswith("expand") and grid.rows and are_equal(example(inputs[0]).shape[0], 1):
             grid = Grid(None, grid.length) if grid.rows.dim == 0 and grid.rows.is_alone else grid
@@ -56,7 +56,7 @@ def why_rows_matter(packer: TokenRewriter[Grid], mask: Node) -> str:
     for node in editor.nodes:
         operands = [one for one in map(editor.source, node.all_input_nodes) if one not in packer.labels]
         if node.target is loss_ops.head_loss:
-            is_proved = _is_only_divided(node)
+            is_proved = _is_only_divided(node, of_batch)
         elif node in packer.labels and node not in packer.spent and called(node) not in SHAPING:
             # Attention's boundaries are ours, and experts take any rows.
             skips = node.target is attention_ops.attend or packer.local.intersection(operands)
@@ -78,11 +78,14 @@ def _counts_from_zero(node: Node, of_batch: set[Node]) -> bool:
     return bool(index) and is_prefix and args[0] not in of_batch
 
 
-def _is_only_divided(head: Node) -> bool:
-    """Whether the loss is a sum over tokens, divided by something else."""
+def _is_only_divided(head: Node, of_batch: set[Node]) -> bool:
+    """Whether the loss is a sum over tokens, divided by something that the batch has no say in."""
 
     def is_linear(node: Node) -> bool:
-        steps = (user for user in node.users if user.op != "output")
-        return all(called(one) in ("to", "truediv") and node not in one.args[1:] and is_linear(one) for one in steps)
+        return all(
+            called(one) in ("to", "truediv") and of_batch.isdisjoint(one.args[1:]) and is_linear(one)
+            for one in node.users
+            if one.op != "output"
+        )
 
     return arguments(head)[-2] == "sum" and is_linear(head)

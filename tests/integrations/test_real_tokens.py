@@ -2,6 +2,7 @@
 
 import pytest
 import torch
+import torch.nn.functional as F
 from torch._dynamo.utils import counters
 
 from tests.backend.test_flash_attention import with_flash
@@ -29,8 +30,16 @@ MODELS = {
 }
 
 
+def mean_of_own_labels(logits, labels, vocab_size, **_):
+    targets = F.pad(labels, (0, 1), value=-100)[..., 1:].reshape(-1)
+    return F.cross_entropy(logits.view(-1, vocab_size), targets, reduction="sum") / (targets != -100).sum()
+
+
 def build(name):
     torch.manual_seed(0)
+    if name == "own count":
+        (model := build("llama")).loss_function = mean_of_own_labels
+        return model
     if name == "flash":
         (model := with_flash("mistral", 3)).resize_token_embeddings(257, mean_resizing=False)
         return model
@@ -101,6 +110,7 @@ CASES = {
     "adapters on divided experts": (sft, "qwen3_moe", {}, on_experts, PACKED, False),
     "padding on the left": (plain, "llama", {}, lambda: {"side": "left"}, PACKED, False),
     "a mean on each rank": (sft, "llama", {"average_tokens_across_devices": False}, dict, PACKED, False),
+    "a model that counts its own labels": (plain, "own count", {}, dict, PACKED, False),
     "a loss over a batch's pairs": (dpo, "llama", {"loss_type": "aot"}, lora, PACKED, False),
     "a convolution": (sft, "lfm2", {}, dict, "The padding is computed, because of", False),
     "a loss of the user's": (plain, "llama", {}, lambda: {"kind": ReadsPadding}, None, False),
