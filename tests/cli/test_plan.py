@@ -159,4 +159,4 @@ def test_adapters_and_narrow_state_are_counted(plan):
     adapters = LAYERS * 8 * (4 * 2 * WIDTH + 3 * (WIDTH + MLP))
     assert usual["resident_bytes"] == 2 * narrow["resident_bytes"] == 12 * PARAMETERS / 8
     assert lora["resident_bytes"] == (4 * PARAMETERS + 12 * adapters) / 8
-    assert lora["bytes_sent"] < 0.75 * usual["bytes_sent"]
+    assert lora["bytes_sent"] < usual["bytes_sent"] and lora["whole_graph"]

@@ -49,7 +49,7 @@ def _parser() -> argparse.ArgumentParser:
     add("--batch-size", type=_count(1, 2**16), help="sequences on each rank or context group (default: 1)")
     add("--global-batch", type=_count(1, 2**36), metavar="TOKENS", help="in an optimizer step, over all microbatches")
     add("--checkpoint-layers", type=_count(0, 2**16), default=0, help="layers that backward recomputes")
-    add("--lora-rank", type=_count(1, 2**12), help="train only adapters of this rank, on the blocks' linear layers")
+    add("--lora-rank", type=_count(1, 2**12), help="train only adapters of this rank. It implies --whole-graph")
     add("--optimizer-bytes", type=_count(0, 64), help="of state for each trained element (default: AdamW's 8)")
     dtypes = "bf16", "fp16", "fp32"
     add("--precision", "--param-dtype", choices=dtypes, default="bf16", help="of compute and gathers (default: bf16)")

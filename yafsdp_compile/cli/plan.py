@@ -31,6 +31,9 @@ def run(arguments: argparse.Namespace) -> int:
     if arguments.save is not None:
         # A trainer sums gradients in float32, and the file's `param_dtype` alone would narrow that.
         given.setdefault("reduce_dtype", "fp32")
+    if arguments.lora_rank is not None:
+        # A block that is compiled by itself would be cut at its adapted layers, which repeat.
+        given["whole_graph"] = True
     job = Job(**given)
     for path in filter(None, (arguments.html, arguments.save)):
         check_writable(path)
