@@ -23,7 +23,7 @@ from yafsdp_compile import _torch
 from yafsdp_compile.passes import attention_ops, loss_ops, padding_ops
 from yafsdp_compile.passes.dynamo.drop_unlabelled import origin
 from yafsdp_compile.passes.dynamo.editing import Editor
-from yafsdp_compile.passes.dynamo.find_tokens import is_attention, lead_up_to, name_of
+from yafsdp_compile.passes.dynamo.find_tokens import is_attention, lead_up_to, name_of, operands_of
 from yafsdp_compile.passes.dynamo.rows_apart import why_rows_matter
 from yafsdp_compile.passes.dynamo.token_rewriter import TokenRewriter
 from yafsdp_compile.passes.dynamo.token_rules import Recording
@@ -69,6 +69,9 @@ class _Packer(TokenRewriter[Grid]):
         (self.rows, self.length), (self.count,) = example(self.mask).shape, example(self.places).shape
         if graph.ends_in_break or not self.attentions:
             raise _Unproved("the graph breaks" if graph.ends_in_break else "the graph has no attention")
+        for node in self.attentions:
+            if node.target is not attention_ops.attend:
+                raise self._refusal(node, "its mask is not known to hide the padding")
         self.rewrite(lead_up_to(self.attentions, self.editor, self.records, Grid.of_operand, _of_both))
         if reason := why_rows_matter(self, self.mask):
             graph.notes.append(f"Each rank keeps the rows that it loads, because {reason}.")
@@ -96,10 +99,7 @@ class _Packer(TokenRewriter[Grid]):
         return label.dims == (0, 0)
 
     def _attention(self, node: Node) -> None:
-        if node.target is not attention_ops.attend:
-            raise self._refusal(node, "its mask is not known to hide the padding")
-        given = named_arguments(node)
-        operands = [given[name] for name in ("query", "key", "value")]
+        given, operands = named_arguments(node), operands_of(node)
         sizes = [pair for one in operands for pair in zip(self._whole(one).shape[::2], (self.rows, self.length))]
         if origin(self.editor, given["keep"]) is not self.mask or not all(are_equal(*pair) for pair in sizes):
             raise self._refusal(node, "its mask is not known to hide the padding")

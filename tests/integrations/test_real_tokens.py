@@ -35,10 +35,29 @@ def mean_of_own_labels(logits, labels, vocab_size, **_):
     return F.cross_entropy(logits.view(-1, vocab_size), targets, reduction="sum") / (targets != -100).sum()
 
 
+class Square(torch.nn.Module):
+    class Function(torch.autograd.Function):
+        @staticmethod
+        def forward(ctx, x):
+            ctx.save_for_backward(x)
+            return x * x
+
+        @staticmethod
+        def backward(ctx, upstream):
+            return 2 * upstream * ctx.saved_tensors[0]
+
+    def forward(self, x):
+        return self.Function.apply(x)
+
+
 def build(name):
     torch.manual_seed(0)
     if name == "own count":
         (model := build("llama")).loss_function = mean_of_own_labels
+        return model
+    if name == "own activation":
+        for layer in (model := build("qwen3_moe")).model.layers:
+            layer.mlp.experts.act_fn = Square()
         return model
     if name == "flash":
         (model := with_flash("mistral", 3)).resize_token_embeddings(257, mean_resizing=False)
@@ -112,6 +131,7 @@ CASES = {
     "a mean on each rank": (sft, "llama", {"average_tokens_across_devices": False}, dict, PACKED, False),
     "a model that counts its own labels": (plain, "own count", {}, dict, PACKED, False),
     "a loss over a batch's pairs": (dpo, "llama", {"loss_type": "aot"}, lora, PACKED, False),
+    "experts with a function of the user's": (sft, "own activation", {}, dict, "The padding is computed", False),
     "a convolution": (sft, "lfm2", {}, dict, "The padding is computed, because of", False),
     "a loss of the user's": (plain, "llama", {}, lambda: {"kind": ReadsPadding}, None, False),
 }

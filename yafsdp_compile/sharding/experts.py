@@ -114,7 +114,9 @@ def takes_any_rows(module: nn.Module, reads: Mapping[str, object]) -> bool:
 def is_grouped(module: nn.Module) -> bool:
     """Whether it is a layer of experts of transformers' that never asks on the host how many tokens each has."""
     kind = getattr(vars(module).get("config"), "_experts_implementation", None)
-    return kind in ("auto", "grouped_mm") and takes_any_rows(module, {})
+    # Another library's activation may be an `autograd.Function`, which could not be given other rows.
+    homes = (type(one).__module__.partition(".")[0] for one in module.modules())
+    return kind in ("auto", "grouped_mm") and {*homes} <= {"torch", "transformers"} and takes_any_rows(module, {})
 
 
 def on_any_rows(inner: Callable[..., Tensor]) -> Callable[..., Tensor]:

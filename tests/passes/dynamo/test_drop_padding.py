@@ -59,6 +59,10 @@ MODELS = {
     "a mean over rows": (lambda x, keep: (y := attend(x, keep)) - y.mean(0), PADDED),
     "a mean of a row": (lambda x, keep: (y := attend(x, keep)) - y.mean(1, keepdim=True), PADDED),
     "another mask": (lambda x, keep: attend(attend(x, keep), keep.flip(1) | 1), PADDED),
+    "attention in three dimensions": (
+        lambda x, keep: F.scaled_dot_product_attention(y := attend(x, keep), y, y, is_causal=True),
+        PADDED,
+    ),
     "rows for heads": (lambda x, keep: attend(x, keep).transpose(0, 1).reshape(x.shape), PADDED),
     "late in a checkpoint": (
         lambda x, keep: checkpoint(lambda x: attend(x * positions(x), keep).flip(1), x, use_reentrant=False),
