@@ -67,14 +67,13 @@ class _Operator:
 
 
 def work_of(log: Log) -> list[Kernel | Call]:
-    """Kernels take the places of their calls. Of the observer's lines, `enter` stays."""
+    """Kernels take the places of their calls, and the observer's lines go."""
     work, operators = [], [_Operator("")]
     for call in log.calls:
         kind, _, details = call
         last = operators[-1]
         if kind == "enter":
             operators.append(_Operator(details[1]))
-            work.append(call)
         elif kind in ("holds", "allocates"):
             last.extents[details[0] if kind == "holds" else kind].append(int(details[1]))
         elif kind == "given":

@@ -29,7 +29,7 @@ from yafsdp_compile.passes.dynamo.token_rewriter import TokenRewriter
 from yafsdp_compile.passes.dynamo.token_rules import Recording
 from yafsdp_compile.passes.graphs import DynamoGraph
 from yafsdp_compile.passes.markers import any_rows
-from yafsdp_compile.passes.nodes import arguments, called, calls_of, example, named_arguments, users_line
+from yafsdp_compile.passes.nodes import arguments, called, calls_of, example, named_arguments, nodes_of, users_line
 from yafsdp_compile.passes.tokens import Grid, are_equal
 
 
@@ -52,11 +52,10 @@ def drop_padding(graph: DynamoGraph) -> None:
         except _Unproved as reason:
             graph.notes.append(f"The padding is computed, because {reason}.")
     # Layers of experts that were traced for any rows must learn which they have.
-    editor = Editor(graph.module)
-    if any(node.target is any_rows for node in editor.nodes):
-        (packer := _Packer(editor, [], None)).rewrite({})
-        marks += packer.spent
-    return editor.finish(marks) if marks else None
+    if marks or any(node.target is any_rows for node in nodes_of(graph.module)):
+        (packer := _Packer(Editor(graph.module), [], None)).rewrite({})
+        packer.editor.finish([*packer.spent, *marks])
+    return None
 
 
 class _Packer(TokenRewriter[Grid]):

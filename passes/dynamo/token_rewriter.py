@@ -162,7 +162,7 @@ class TokenRewriter(abc.ABC, Generic[Label]):
             if (tokens := found[place]) and place not in given:
                 node.replace_input_with(arg, self._part(arg, tokens, node))
         labels = found[len(inputs) :]
-        if (name := called(node)) in (*_RESHAPES, *_EXPANDS):
+        if (name := called(node)) in SHAPING:
             whole = self.wholes[node].shape
             sizes = [*map(self.editor.size, self._own_shape(labels[0], whole) if labels[0] else whole)]
             is_cast = self.wholes[node].dtype != example(node.args[0]).dtype

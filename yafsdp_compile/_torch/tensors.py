@@ -105,13 +105,6 @@ def _written_arguments(operator: Any) -> list[tuple[int, str]]:
 flatten, unflatten = torch._C._nn.flatten_dense_tensors, torch._C._nn.unflatten_dense_tensors
 
 
-def innermost(tensor: Any) -> list[Tensor]:
-    """The plain tensors that it wraps, or itself."""
-    if not wraps_others(tensor):
-        return [tensor]
-    return [one for name in tensor.__tensor_flatten__()[0] for one in innermost(getattr(tensor, name))]
-
-
 def is_stepped_in_backward(parameter: Tensor | None) -> bool:
     return parameter is not None and bool(parameter._post_accumulate_grad_hooks)
 

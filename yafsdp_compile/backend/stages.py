@@ -56,7 +56,7 @@ def start_graph(
 ) -> DynamoGraph:
     _torch.dynamo.detach_dynamo_graph(module)
     ends_in_break = bool(_torch.dry_runs.break_reason(module))
-    may_spend = options.peak_memory is not None and _trains(module) and not ends_in_break and not context
+    may_spend = _offers_spare(module, options, context) and not ends_in_break
     has_use = options.fits_peak or may_spend or bool(calls_of(module.graph, padding_ops.real_tokens))
     chunks_loss = options.chunk_loss and has_use and bool(layouts)
     whole = Unit(module, list(inputs), layouts, device)
@@ -110,14 +110,15 @@ def _compile_units(graph: DynamoGraph, compiler: Compiler) -> tuple[Run, MemoryP
     return join_pieces(graph.module, graph.steps, runs).forward, plan
 
 
-def _trains(module: GraphModule) -> bool:
+def _offers_spare(module: GraphModule, options: Options, context: Context | None) -> bool:
     results = map(example, module.graph.output_node().all_input_nodes)
-    return any(isinstance(one, torch.Tensor) and one.requires_grad for one in results)
+    trains = any(isinstance(one, torch.Tensor) and one.requires_grad for one in results)
+    return options.peak_memory == "spare" and context is None and trains
 
 
 def _may_spend(graph: DynamoGraph, compiler: Compiler) -> bool:
     """Spare memory is planned only for a graph that holds all of a step's activations, in sizes that are known."""
-    if compiler.options.peak_memory is None or graph.context is not None or not _trains(graph.module):
+    if not _offers_spare(graph.module, compiler.options, graph.context):
         return False
     numels, nodes = [one.numel for one in graph.whole.layouts.values()], nodes_of(graph.module)
     if graph.ends_in_break or sum(numels) + max(numels) < compiler.target(graph.whole).model_numel:

@@ -8,6 +8,7 @@ import transformers
 from torch import Tensor
 
 from yafsdp_compile.errors import ShardingError
+from yafsdp_compile.passes.padding_ops import IGNORED
 
 # They reach other processes only through their accelerator, and each is tested against one process.
 _KNOWN = {
@@ -54,5 +55,5 @@ def _may_deal(name: str) -> bool:
 
 def own_labels(labels: Tensor, rank: int, ranks: int) -> Tensor:
     """Deals the labels that count out to the ranks in turn."""
-    turns = (labels != -100).flatten().cumsum(0).view_as(labels)
-    return labels.masked_fill(turns % ranks != rank % ranks, -100)
+    turns = (labels != IGNORED).flatten().cumsum(0).view_as(labels)
+    return labels.masked_fill(turns % ranks != rank % ranks, IGNORED)

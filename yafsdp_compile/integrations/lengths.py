@@ -56,8 +56,8 @@ def mark_size(tensor: Tensor, dim: int, largest: int | None) -> None:
 def mark_lengths(batch: Any, lengths: Lengths | None, rows: int) -> None:
     """A batch of fewer than its usual `rows` may hold them end to end."""
     if isinstance(batch, Mapping) and isinstance(ids := batch.get("input_ids"), Tensor) and ids.ndim == 2:
-        largest = lengths and lengths.of_rows(rows if len(ids) == 1 and "attention_mask" not in batch else 1)
-        largest = lengths and max(lengths.longest, largest or 0)
+        count = rows if len(ids) == 1 and "attention_mask" not in batch else 1
+        largest = lengths and max(lengths.longest, lengths.of_rows(count))
         for value in batch.values():
             if isinstance(value, Tensor) and value.shape[:2] == ids.shape:
                 mark_size(value, 1, largest)

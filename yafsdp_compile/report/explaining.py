@@ -70,10 +70,8 @@ def explain(
         trace, holdings = trace_model(model, args, kwargs, setup), setup.holdings
         if not any(region.graphs.weights for region in trace.regions):
             raise ShardingError(f"This call of {type(model).__name__} reads no parameter, so nothing is sharded.")
-    elif (
-        precision != Precision()
-        or {world_size, *settings, offload or None, optimizer_bytes} != {None}
-        or options is not None
+    elif precision != Precision() or any(
+        one is not None for one in (world_size, options, *settings, offload or None, optimizer_bytes)
     ):
         raise TypeError(
             "Without inputs, explain reports what has run, and takes no settings. Pass example inputs as well."

@@ -11,6 +11,7 @@ from torch.optim import SGD, Muon, Optimizer
 
 from yafsdp_compile import _torch
 from yafsdp_compile._torch.distributed import local_tensor
+from yafsdp_compile.encodings.base import leaves_of
 from yafsdp_compile.runtime.runtime import Runtime
 from yafsdp_compile.schedule.memory import Holdings, Share
 from yafsdp_compile.sharding import registry
@@ -63,5 +64,5 @@ def _state(optimizer: Optimizer | None, group: Mapping[str, Any], parameter: Ten
 
 def _bytes_on(device: torch.device, values: list[Any]) -> int:
     tensors = {id(one): one for one in _torch.tensors.tree_leaves(values) if isinstance(one, Tensor)}
-    plain = (inner for one in tensors.values() for inner in _torch.tensors.innermost(local_tensor(one)))
+    plain = (inner for one in tensors.values() for inner in leaves_of(local_tensor(one)))
     return sum(one.numel() * one.itemsize for one in plain if one.device.type == device.type)

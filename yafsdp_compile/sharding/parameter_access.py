@@ -138,7 +138,7 @@ def trace_for_any_rows(layer: nn.Module) -> None:
     """Readies a layer of experts after it was sharded."""
     if (mark := registry.mark_of(layer)) is not None and "_yafsdp_reads" in vars(type(layer)):
         given = mark.sharding
-        device = given.runtime.groups.device if given.offload and given.runtime else None
+        device = given.device_if_offloaded
         install_reads(layer, given.precision.param_dtype, {}, device=device, splits=True)
 
 

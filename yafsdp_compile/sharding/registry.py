@@ -13,6 +13,7 @@ from dataclasses import dataclass, field
 from functools import partial
 from typing import Any
 
+import torch
 from torch import Tensor, nn
 from torch.distributed.tensor import DTensor
 from torch.utils.weak import WeakTensorKeyDictionary
@@ -43,6 +44,10 @@ class Sharding:
     @property
     def context_ranks(self) -> int:
         return self.runtime.groups.topology.context_ranks if self.runtime else 1
+
+    @property
+    def device_if_offloaded(self) -> torch.device | None:
+        return self.runtime.groups.device if self.offload and self.runtime else None
 
     def __deepcopy__(self, memo: object) -> Sharding:
         return self

@@ -252,7 +252,7 @@ def _mark(root: nn.Module, sharding: Sharding, ignored: set[int], replicas: set[
         reads = {name: splits.get(id(value)) for name, value in own.items() if id(value) in splits or name in copies}
         if reads or generates(type(module)) or (sharding.runtime is not None and saves_itself(type(module))):
             given = mark.sharding
-            device = given.runtime.groups.device if given.offload and given.runtime else None
+            device = given.device_if_offloaded
             install_reads(module, given.precision.param_dtype, reads, device=device, splits=given.context_ranks > 1)
 
 
