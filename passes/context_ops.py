@@ -110,10 +110,47 @@ def repeat_edge(x: Tensor, dim: int, span: Sequence[int], ranks: int, group: int
 @composite(f"({_PART}) -> Tensor")
 def all_tokens(x: Tensor, dim: int, span: Sequence[int], ranks: int, group: int) -> Tensor:
     """The whole tensor, from each rank's part."""
+    return in_order(_assembled(all_gather(x.contiguous(), ranks, group, 0), dim, span, ranks), order_of(x))
+
+
+def _assembled(parts: Tensor, dim: int, span: Sequence[int], ranks: int) -> Tensor:
     outer, inner, start, length, total = span
-    parts = all_gather(x.contiguous(), ranks, group, 0).unflatten(dim + 1, (outer, (total + ranks - 1) // ranks, inner))
+    parts = parts.unflatten(dim + 1, (outer, (total + ranks - 1) // ranks, inner))
     whole = _resized(parts.movedim(0, dim + 1).flatten(dim + 1, dim + 2), dim + 1, start + length)
-    return in_order(whole.narrow(dim + 1, start, length).flatten(dim, dim + 2), order_of(x))
+    return whole.narrow(dim + 1, start, length).flatten(dim, dim + 2)
+
+
+@composite(f"({_PART}, int new_dim, SymInt[] new_span) -> Tensor")
+def recut(x: Tensor, dim: int, span: Sequence[int], ranks: int, group: int, new_dim: int, new_span: Any) -> Tensor:
+    """This rank's part along another dimension, such as the heads'. The new span is no slice."""
+    outer, inner, _, length, _ = new_span
+    own, at = (length + ranks - 1) // ranks, new_dim + 1
+    parts = _resized(x.unflatten(new_dim, (outer, length, inner)), at, ranks * own).unflatten(at, (ranks, own))
+    parts = all_to_all(parts.movedim(at, 0).flatten(at, at + 2).contiguous(), ranks, group, 0)
+    return in_order(_assembled(parts, dim, span, ranks), order_of(x))
+
+
+@composite(f"(Tensor earlier, {_PART}) -> Tensor")
+def join_slices(earlier: Tensor, x: Tensor, dim: int, span: Sequence[int], ranks: int, group: int) -> Tensor:
+    """The part of two slices that follow each other. The `span` is the second's."""
+    is_earlier = _places(span, ranks, group, x.device) < 0
+    return torch.where(is_earlier.view(x.shape[dim], *[1] * (x.ndim - dim - 1)), earlier, x)
+
+
+@composite("(Tensor x, Tensor weight, Tensor? bias, int dilation, int groups, int ranks=1, int group=0) -> Tensor")
+def causal_conv(
+    x: Tensor, weight: Tensor, bias: Tensor | None, dilation: int, groups: int, ranks: int = 1, group: int = 0
+) -> Tensor:
+    """A convolution over each token and those before it. With `ranks`, `x` is a part, and they share their last few."""
+    reach = (int(weight.shape[2]) - 1) * dilation
+    before = x.new_zeros(*x.shape[:2], reach)
+    if ranks > 1:
+        count = reach if x.shape[2] >= reach else x.shape[2]
+        ends = all_gather(x.narrow(2, x.shape[2] - count, count).contiguous(), ranks, group, 0)
+        first = own_places(torch.arange(1, device=x.device), group) * count
+        ends = torch.cat([before, ends.movedim(0, 2).flatten(2)], 2)
+        before = ends.index_select(2, first + torch.arange(reach, device=x.device))
+    return F.conv1d(torch.cat([before, x], 2), weight, bias, dilation=dilation, groups=groups)
 
 
 @composite(f"(Tensor x, {_GROUP}) -> Tensor")

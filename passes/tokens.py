@@ -42,6 +42,11 @@ class Tokens:
     def at(self, dim: int) -> Tokens:
         return replace(self, dim=dim)
 
+    def over(self, dim: int, size: Any) -> Tokens | None:
+        """For a dimension with more or fewer elements for each token, if they come out even."""
+        inner = _quotient(_torch.graphs.expression(size), self.outer * self.length)
+        return None if inner is None else replace(self, dim=dim, inner=inner)
+
     def fits(self, shape: Sequence[Any]) -> bool:
         return are_equal(shape[self.dim], self.outer * self.length * self.inner)
 
@@ -56,6 +61,12 @@ class Tokens:
         for dim in reversed(range(len(new))):
             inner = _quotient(stride, _product(new[dim + 1 :]))
             if inner is not None and (outer := _quotient(sizes[dim], inner * self.length)) is not None:
+                return replace(self, dim=dim, outer=outer, inner=inner)
+        # sympy may not see that later sizes, such as a number of chunks and their length, multiply to the same.
+        runs = self.outer * _product(old[: self.dim])
+        for dim in range(len(new)):
+            outer = _quotient(runs, _product(new[:dim]))
+            if outer is not None and (inner := _quotient(sizes[dim], outer * self.length)) is not None:
                 return replace(self, dim=dim, outer=outer, inner=inner)
         return None
 

@@ -14,10 +14,10 @@ import torch
 
 from benchmarks.hollow import HollowFailure, run, why_unavailable
 from benchmarks.hollow.counting import GIGABYTES_PER_SECOND, count
-from benchmarks.hollow.fine_tunings import FINE_TUNINGS, PEERS, FineTuning, count_fine_tuning
+from benchmarks.hollow.fine_tunings import FINE_TUNINGS, FULL_SCALE, PEERS, FineTuning, count_fine_tuning
 from benchmarks.hollow.jobs import CONTENDERS, JOBS, LONG_JOBS, Job
 
-_ALL_JOBS: dict[str, Any] = JOBS | LONG_JOBS | FINE_TUNINGS
+_ALL_JOBS: dict[str, Any] = JOBS | LONG_JOBS | FINE_TUNINGS | FULL_SCALE
 # Each column's heading, its key, and its decimals.
 _COUNTS = [
     ("Launches", "launches", 0),
@@ -37,7 +37,7 @@ def main() -> None:
     _print_row("Job", "Contender", [name for name, *_ in _COUNTS] + [f"{r} GB/s*" for r in GIGABYTES_PER_SECOND])
     for name in args.jobs:
         job, rows = _job(name, args), results.setdefault(name, {})
-        entrants = (*PEERS, "yafsdp") if name in FINE_TUNINGS else CONTENDERS
+        entrants = (*PEERS, "yafsdp") if isinstance(job, FineTuning) else CONTENDERS
         for contender in (one for one in entrants if one in args.contenders):
             if (key := repr((job.as_run_by(contender), contender))) not in done:
                 done[key] = _measure(job, contender, args.cold, args.calls and args.calls / f"{name}-{contender}.txt")

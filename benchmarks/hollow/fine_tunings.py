@@ -108,3 +108,12 @@ FINE_TUNINGS = {
     "sft-gpt-oss": FineTuning("gpt-oss-20b", 4, tokens=16384),
     "sft-qwen3-vl": FineTuning("qwen3-vl-8b", 8),
 }
+_DIVIDED = replace(_MIXTURE, layers=48, shard={"expert_ranks": 8}, options={})
+# At their full depth. They run only when they are named.
+FULL_SCALE = {
+    "sft-qwen3-30b": _DIVIDED,
+    "sft-qwen3-30b-lora": replace(_DIVIDED, lora=True, adapts_experts=True),
+    "sft-qwen3.5-256k": FineTuning(
+        "qwen3.5-9b", 32, tokens=2**18, shard={"context_ranks": 8}, options={"peak_memory": "auto"}
+    ),
+}

@@ -92,7 +92,8 @@ def count(job: FineTuning, contender: str = "yafsdp") -> tuple[dict[str, Any], L
     if job.has_pictures:
         collate = trl.trainer.sft_trainer.DataCollatorForLanguageModeling(0)
         arguments["data_collator"] = lambda rows: job.with_pictures(model.config, collate(rows))
-    lengths = [job.tokens] * job.rows * torch.distributed.get_world_size() * (WARM_UP + 3)
+    batches = torch.distributed.get_world_size() // job.shard.get("context_ranks", 1)
+    lengths = [job.tokens] * job.rows * batches * (WARM_UP + 3)
     train(SFTTrainer if contender == "yafsdp" else trl.SFTTrainer, model, lengths, settings, **arguments)
     return figures(*recorder.logs[:2], [recorder.seconds], recorder.logs[2]) | {
         "first_step_s": recorder.starts[1] - recorder.starts[0],

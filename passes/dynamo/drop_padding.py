@@ -71,7 +71,8 @@ class _Packer(TokenRewriter[Grid]):
         for node in self.attentions:
             if node.target is not attention_ops.attend:
                 raise self._refusal(node, "its mask is not known to hide the padding")
-        self.rewrite(lead_up_to(self.attentions, self.editor, self.records, Grid.of_operand, _of_both))
+        seeds = {node: [(one, Grid.of_operand(example(one))) for one in operands_of(node)] for node in self.attentions}
+        self.rewrite(lead_up_to(seeds, self.editor, self.records, _of_both))
         if reason := why_rows_matter(self, self.mask):
             graph.notes.append(f"Each rank keeps the rows that it loads, because {reason}.")
         else:
@@ -99,10 +100,10 @@ class _Packer(TokenRewriter[Grid]):
 
     def _attention(self, node: Node) -> None:
         given, operands = named_arguments(node), operands_of(node)
-        sizes = [pair for one in operands for pair in zip(self._whole(one).shape[::2], (self.rows, self.length))]
+        sizes = [pair for one in operands for pair in zip(self.whole(one).shape[::2], (self.rows, self.length))]
         if origin(self.editor, given["keep"]) is not self.mask or not all(are_equal(*pair) for pair in sizes):
             raise self._refusal(node, "its mask is not known to hide the padding")
-        grid = Grid.of_operand(self._whole(operands[0]))
+        grid = Grid.of_operand(self.whole(operands[0]))
         operands = [self._as_part(one, grid, node) for one in operands]
         query, _, value = map(example, operands)
         is_plain = given["sinks"] is None and not given["cap"] and (given["scale"] is None or given["scale"] > 0)

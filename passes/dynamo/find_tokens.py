@@ -60,14 +60,17 @@ def record_node(node: Node, mode: Any, known: dict[object, Recording | None]) ->
 
 
 def lead_up_to(
-    attentions: Sequence[Node],
+    seeds: Mapping[Node, Sequence[tuple[Node, T]]],
     editor: Editor,
     records: Mapping[Node, Recording | None],
-    label: Callable[[Tensor], T],
     follow: Callable[[Recording, Mapping[int, T]], list[T | None] | None],
+    pieces: Callable[[Node, T], Sequence[tuple[Node, T]]] = lambda *_: (),
 ) -> dict[Node, dict[int, T]]:
-    """The tokens in the results of the nodes that attention's operands are computed from, token by token."""
-    later, wanted = set(attentions), dict[Node, dict[int, T]]()
+    """The tokens in the results of the nodes that the operands of the `seeds` are computed from, token by token.
+
+    If a node joins sequences, `pieces` gives each with its own tokens.
+    """
+    later, wanted = set(seeds), dict[Node, dict[int, T]]()
     for node in editor.nodes:
         if later.intersection(map(editor.source, node.all_input_nodes)):
             later.add(node)
@@ -87,14 +90,15 @@ def lead_up_to(
         wanted.setdefault(node, {}).setdefault(place, tokens)
 
     for node in reversed(editor.nodes):
-        if node in attentions:
-            for operand in operands_of(node):
-                want(operand, label(example(operand)))
+        if node in seeds:
+            for operand, label in seeds[node]:
+                want(operand, label)
         elif node in wanted and not is_blank(node):
             inputs, proof = tensor_inputs(node), records[node]
             found = proof and follow(proof, {len(inputs) + place: one for place, one in wanted[node].items()})
             if not found or not any(found[: len(inputs)]):
-                del wanted[node]
+                for piece, label in pieces(node, next(iter(wanted.pop(node).values()))):
+                    want(piece, label)
             for arg, tokens in zip(inputs, found or ()):
                 if tokens is not None:
                     want(arg, tokens)

@@ -25,6 +25,8 @@ from torch.fx import Node
 from yafsdp_compile import _torch
 from yafsdp_compile._torch.operators import tensors_in
 from yafsdp_compile.passes import attention_ops, context_ops, loss_ops
+from yafsdp_compile.passes.dynamo.causal_convolutions import name_convolutions
+from yafsdp_compile.passes.dynamo.cut_heads import HeadCuts
 from yafsdp_compile.passes.dynamo.editing import Editor
 from yafsdp_compile.passes.dynamo.find_tokens import (
     is_attention,
@@ -32,27 +34,41 @@ from yafsdp_compile.passes.dynamo.find_tokens import (
     name_of,
     operands_of,
     refusal,
+    tensor_inputs,
+)
+from yafsdp_compile.passes.dynamo.head_rules import recurrence_operands
+from yafsdp_compile.passes.dynamo.joined_sequences import (
+    find_pieces,
+    joined,
+    pieces_of,
+    splits_as_slices,
+    without_broadcasts,
 )
 from yafsdp_compile.passes.dynamo.random_draws import agree_on_draws, separate_channel_draw
 from yafsdp_compile.passes.dynamo.token_rewriter import TokenRewriter
 from yafsdp_compile.passes.dynamo.token_rules import Recording
 from yafsdp_compile.passes.dynamo.unreduced_losses import unreduce_loss
 from yafsdp_compile.passes.dynamo.whole_gradients import share_before_custom_backwards, share_inputs
-from yafsdp_compile.passes.graphs import DynamoGraph
+from yafsdp_compile.passes.graphs import Context, DynamoGraph
 from yafsdp_compile.passes.markers import any_rows
 from yafsdp_compile.passes.nodes import arguments, called, constant, example, named_arguments
 from yafsdp_compile.passes.tokens import Tokens, are_equal
 
 # A tensor with so few numbers for each token is cheap to gather, and any operator may then take it.
 _NARROW = 4
+# So is a slice of so few tokens.
+_FEW = 4
+Seeds = dict[Node, list[tuple[Node, Tokens]]]
 
 
 def split_tokens(graph: DynamoGraph) -> None:
     if graph.context is None or graph.context.ranks == 1:
         return
+    name_convolutions(Editor(graph.module))
+    splits_as_slices(Editor(graph.module))
     editor = Editor(graph.module)
-    if attentions := [node for node in editor.nodes if is_attention(node)]:
-        for size in (example(one).shape[-2] for node in attentions for one in operands_of(node)):
+    if seeds := _find_seeds(editor, graph.context):
+        for size in (example(one).shape[tokens.dim] for each in seeds.values() for one, tokens in each):
             # A part of one token would fix the length in mid-pass, and the labels before that would keep its symbol.
             if _torch.dry_runs.size_hint(size) <= graph.context.ranks:
                 constant(size)
@@ -60,8 +76,21 @@ def split_tokens(graph: DynamoGraph) -> None:
         editor.replace_each(lambda *at: unreduce_loss(*at) or separate_channel_draw(*at))
     else:
         _report_no_attention(graph, editor)
-    if attentions or any(node.target is any_rows for node in editor.nodes):
-        _Splitter(graph, Editor(graph.module), attentions).run()
+    if seeds or any(node.target is any_rows for node in editor.nodes):
+        _Splitter(graph, editor := Editor(graph.module), _find_seeds(editor, graph.context)).run()
+
+
+def _find_seeds(editor: Editor, context: Context) -> Seeds:
+    """The nodes that show where their operands have the tokens. In a model with no attention, recurrent layers do."""
+    found = {node: [(one, 2) for one in operands_of(node)] for node in editor.nodes if is_attention(node)}
+    for node in editor.nodes if not found and context.is_most_of_model else ():
+        if node.target is context_ops.causal_conv:
+            found[node] = [(arguments(node)[0], 2)]
+        elif operands := recurrence_operands(node):
+            found[node] = [(operands[name], 1) for name in "qkv"]
+    return {
+        node: [(one, Tokens.whole(dim, example(one).shape[dim])) for one, dim in each] for node, each in found.items()
+    }
 
 
 def _report_no_attention(graph: DynamoGraph, editor: Editor) -> None:
@@ -78,15 +107,24 @@ def _report_no_attention(graph: DynamoGraph, editor: Editor) -> None:
 
 
 class _Splitter(TokenRewriter[Tokens]):
-    def __init__(self, graph: DynamoGraph, editor: Editor, attentions: Sequence[Node]) -> None:
-        super().__init__(editor, attentions)
+    def __init__(self, graph: DynamoGraph, editor: Editor, seeds: Seeds) -> None:
+        super().__init__(editor, [*seeds])
         assert graph.context is not None
-        self.graph, self.context = graph, graph.context
+        self.graph, self.context, self.seeds = graph, graph.context, seeds
         self.ranks, self.group = graph.context.ranks, (graph.context.ranks, graph.context.group)
-        self._tokens = max((_hint(example(one)[:, 0, :, 0]) for one in attentions if example(one).ndim == 4), default=1)
+        shapes = [(example(one).shape, tokens.dim) for each in seeds.values() for one, tokens in each[:1]]
+        self._tokens = max((_torch.dry_runs.size_hint(shape[0] * shape[dim]) for shape, dim in shapes), default=1)
+        self._lengths = {tokens.length for each in seeds.values() for _, tokens in each}
+        self._pieces = find_pieces(editor, self._lengths)
+        self._recuts: dict[tuple[Node, Tokens, bool], Node] = {}
 
     def run(self) -> None:
-        self.rewrite(lead_up_to(self.attentions, self.editor, self.records, _along_length, Recording.follow))
+        wanted = lead_up_to(self.seeds, self.editor, self.records, Recording.follow, pieces_of)
+        if self._pieces & wanted.keys():
+            wanted = lead_up_to(self.seeds, self.editor, self.records, without_broadcasts, pieces_of)
+        self.heads = HeadCuts(self, self.ranks, wanted, self._is_narrow)
+        self.heads.lengths.update(self._lengths)
+        self.rewrite(wanted)
         self.editor.finish(self.spent)
         self.graph.draws_apart |= self.draws
         if self.attentions:
@@ -107,35 +145,87 @@ class _Splitter(TokenRewriter[Tokens]):
         return not label.dim
 
     def _by_own_rule(self, node: Node) -> bool:
-        return any(rule(node) for rule in (self._index, self._head, self._reduction))
+        return any(rule(node) for rule in (self._index, self._head, self._reduction, self._convolution, self._join))
 
     def _refusal(self, node: Node, reason: str, *remedy: str) -> Exception:
         return refusal(node, reason, *remedy)
 
+    def _rewrite(self, node: Node, wanted: dict[int, Tokens] | None) -> None:
+        if node in self.heads.cuts:
+            return self._by_heads(node)
+        inputs = tensor_inputs(node)
+        for place, tokens in self.heads.exits.get(node, {}).items():
+            self._recut(node, inputs[place], tokens)
+        return super()._rewrite(node, wanted)
+
+    def _by_heads(self, node: Node) -> None:
+        inputs, cuts, proof = tensor_inputs(node), self.heads.cuts[node], self.records[node]
+        for place, one in enumerate(inputs):
+            if (proof is None or place in proof.read) and (proof is None or self._tokens_of(one)):
+                self._recut(node, one, cuts[place])
+        results = cuts[len(inputs) :]
+        if proof is not None:
+            return self._one_by_one(node, {place: cut for place, cut in enumerate(results) if cut})
+        self.editor.evaluate(node)
+        self.labels[node] = results
+        # What a kernel saves for backward has no reader.
+        return self.spent.update(user for user in node.users if user.target is operator.getitem and not user.users)
+
+    def _recut(self, user: Node, node: Node, new: Tokens | None) -> None:
+        """Gives the user an operand with another cut, or with none."""
+        if (old := self._tokens_of(node)) == new:
+            return
+        self._refuse_writes(user, [node])
+        if old is None or new is None:
+            user.replace_input_with(node, self._part(node, new, user) if new else self._gathered(node, user))
+            return
+        if old.dim == new.dim or new.length != new.total:
+            raise refusal(user, "its operands hold different tokens, or hold them in another dimension")
+        key = node, new, torch.is_grad_enabled()
+        if key not in self._recuts or _torch.tensors.was_written(self.whole(node)):
+            part = self.editor.add(user, context_ops.recut, node, *self._span(old), *self._span(new)[:2])
+            self.wholes[part], self._recuts[key] = self.whole(node), part
+            self._label(part, [new])
+        user.replace_input_with(node, self._recuts[key])
+
     def _on_all_tokens(self, node: Node, parts: Sequence[Node], written: Sequence[Node]) -> None:
         is_unknown = self.records[node] is None
-        if is_unknown or not all(self._is_narrow(self._whole(one)) for one in parts):
-            raise refusal(
-                node, "the backend cannot look inside it" if is_unknown else "it is not known to treat them one by one"
-            )
+        if is_unknown or not all(self._is_narrow(self.whole(one)) or _is_short(self._tokens_of(one)) for one in parts):
+            cuts = {place: self._tokens_of(one) for place, one in enumerate(tensor_inputs(node))}
+            if self.heads.add(node, {place: tokens for place, tokens in cuts.items() if tokens}):
+                return self._by_heads(node)
+            mixes = "it is not known to treat them one by one, nor heads or channels"
+            raise refusal(node, "the backend cannot look inside it" if is_unknown else mixes)
+        self._refuse_writes(node, parts)
+        for part in parts:
+            node.replace_input_with(part, self._gathered(part, node))
+        return self._keep_whole(node)
+
+    def _refuse_writes(self, node: Node, parts: Sequence[Node]) -> None:
+        """For operands in whose place the node gets copies."""
+        proof, inputs = self.records[node], tensor_inputs(node)
+        written = [inputs[place] for place in proof.written] if proof else []
         # A view of the gathered copy would not see a write to the part, nor the part one to the view.
         changed = {
             _torch.tensors.storage_id(one) for one in tensors_in(self.wholes[node]) if _torch.tensors.was_written(one)
         }
         if set(written).intersection(parts) or any(
-            _torch.tensors.storage_id(self._whole(one)) in changed for one in parts
+            _torch.tensors.storage_id(self.whole(one)) in changed for one in parts
         ):
             raise refusal(node, "some of them are changed in place", "Compute a new tensor.")
-        for part in parts:
-            node.replace_input_with(part, self._gathered(part, node))
-        self._keep_whole(node)
 
     def _is_narrow(self, value: Tensor) -> bool:
         return not (value.is_floating_point() or value.is_complex()) or _hint(value) <= _NARROW * self._tokens
 
     def _keep_whole(self, node: Node) -> None:
         if self.attentions:
-            agree_on_draws(self.editor, self.context, self.wholes[self.attentions[0]].device, node, self.records[node])
+            agree_on_draws(
+                self.editor,
+                self.context,
+                tensors_in(self.wholes[self.attentions[0]])[-1].device,
+                node,
+                self.records[node],
+            )
 
     def _span(self, tokens: Tokens) -> tuple[Any, ...]:
         return tokens.dim, [*map(self.editor.size, tokens.span)], *self.group
@@ -145,13 +235,47 @@ class _Splitter(TokenRewriter[Tokens]):
         return self.editor.add(user, context_ops.all_tokens, node, *self._span(tokens)) if tokens else node
 
     def _attention(self, node: Node) -> None:
+        if is_attention(node):
+            self._attend_across(node)
+        elif not self._convolution(node):
+            self._on_all_tokens(node, [], [])
+
+    def _convolution(self, node: Node) -> bool:
+        if node.target is not context_ops.causal_conv:
+            return False
+        x, *rest = arguments(node)
+        if any(self._tokens_of(one) for one in rest if isinstance(one, Node)):
+            raise refusal(node, "its weights are computed from the tokens")
+        part = self._as_part(x, tokens := _along_length(self.whole(x)), node)
+        self._replace(node, self.editor.add(node, node.target, part, *rest, *self.group), [tokens])
+        return True
+
+    def _join(self, node: Node) -> bool:
+        """Slices that follow each other in one sequence lie where their whole would."""
+        pieces = joined(node)
+        if len(labels := [*filter(None, map(self._tokens_of, pieces))]) != len(pieces) or len(pieces) < 2:
+            return False
+        result, first = pieces[0], labels[0]
+        length = first.length
+        for tokens in labels[1:]:
+            if tokens != replace(first, start=sympy.expand(first.start + length), length=tokens.length):
+                return False
+            length = sympy.expand(length + tokens.length)
+        if not first.is_alone or not are_equal(self.wholes[node].shape[first.dim], length):
+            return False
+        for piece, tokens in zip(pieces[1:], labels[1:]):
+            result = self.editor.add(node, context_ops.join_slices, result, piece, *self._span(tokens))
+        self._replace(node, self.editor.keep_order(result, self.wholes[node]), [replace(first, length=length)])
+        return True
+
+    def _attend_across(self, node: Node) -> None:
         operands, given = operands_of(node), named_arguments(node)
-        lengths = [_along_length(self._whole(one)) for one in operands]
+        lengths = [_along_length(self.whole(one)) for one in operands]
         parts = [self._as_part(one, tokens, node) for one, tokens in zip(operands, lengths)]
         masks: list[Any] = [given.get(name) for name in ("ranges", "keep", "attn_mask")]
         if any(one and self._tokens_of(one) and example(one).is_floating_point() for one in masks):
             raise refusal(node, "its bias is computed from the tokens")
-        query, key, value = map(self._whole, operands)
+        query, key, value = map(self.whole, operands)
         is_grouped = are_equal(key.shape[1], value.shape[1]) and all(
             are_equal(query.shape[0], x.shape[0]) for x in (key, value)
         )
@@ -183,7 +307,7 @@ class _Splitter(TokenRewriter[Tokens]):
         dim = sum(one is None or isinstance(one, slice) for one in index[:place])
         is_slice = isinstance(part, slice)
         size = self.wholes[node].shape[dim] if is_slice else 1
-        if is_slice and are_equal(size, self._whole(source).shape[tokens.dim]):
+        if is_slice and are_equal(size, self.whole(source).shape[tokens.dim]):
             new = tokens.at(dim)
         else:
             first = _torch.graphs.expression(example((part.start or 0) if is_slice else part))
@@ -196,6 +320,9 @@ class _Splitter(TokenRewriter[Tokens]):
             if not tokens.is_alone or (is_slice and part.step not in (None, 1)) or are_equal(size, 0):
                 return False
             length = _torch.graphs.expression(size)
+            # A stream of its own, such as the text's, is dealt out anew. It would else cost as much as all tokens.
+            if is_slice and length != 1 and length in self.heads.lengths and node not in self._pieces:
+                return False
             new = replace(tokens, dim=dim, start=sympy.expand(tokens.start + first), length=length)
             if _torch.tensors.was_written(self.wholes[node]):
                 raise refusal(node, "it takes some from a tensor that is changed in place", "Compute a new tensor.")
@@ -224,7 +351,7 @@ class _Splitter(TokenRewriter[Tokens]):
             return False
         given, shape = (
             dict(zip(("input", "dim", "keepdim"), node.args)) | node.kwargs,
-            self._whole(arguments(node)[0]).shape,
+            self.whole(arguments(node)[0]).shape,
         )
         named: Any = given.get("dim", given.get("axis"))
         dims = [dim % len(shape) for dim in _torch.tensors.tree_leaves(named) if dim is not None] or range(len(shape))
@@ -267,6 +394,11 @@ class _Splitter(TokenRewriter[Tokens]):
                         results[place] = self._gathered(node, output)
         output.args = (tuple(results),)
         self.graph.is_split = bool(self.attentions)
+
+
+def _is_short(tokens: Tokens | None) -> bool:
+    """Whether it is a slice of a few, such as a convolution leaves in a cache."""
+    return tokens is not None and tokens.length != tokens.total and (tokens.length <= _FEW) is sympy.true
 
 
 def _along_length(operand: Tensor) -> Tokens:

@@ -95,8 +95,11 @@ class TokenRewriter(abc.ABC, Generic[Label]):
     def _tokens_of(self, node: Node) -> Label | None:
         return self.labels.get(self.editor.source(node), [None])[0]
 
-    def _whole(self, node: Node) -> Any:
+    def whole(self, node: Node) -> Any:
         return self.wholes.get(self.editor.source(node), example(node))
+
+    def is_size(self, node: Node) -> bool:
+        return isinstance(self.wholes[node], _SIZES)
 
     def _pass_on(self, node: Node) -> None:
         """A checkpoint, or one of its inputs or results."""
@@ -122,7 +125,7 @@ class TokenRewriter(abc.ABC, Generic[Label]):
             self._replace(node, self.editor.add(node, make, sizes, dtype=whole.dtype, device=whole.device), [wanted[0]])
         elif not wanted and not self.labels.keys() & sources:
             self._keep_whole(node)
-        elif isinstance(self.wholes[node], _SIZES):
+        elif self.is_size(node):
             self._keep_size(node)
         elif node.target is operator.getitem and isinstance(example(node.args[0]), (tuple, list)):
             self.editor.evaluate(node)

@@ -6,8 +6,9 @@ dimension that is cut, or `None` for a tensor that stays whole. An operator with
 
 from __future__ import annotations
 
+import functools
 from collections.abc import Iterator, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 import torch
@@ -37,9 +38,11 @@ _RESHAPES = frozenset(["_reshape_alias", "_unsafe_view", "squeeze", "unsqueeze",
 # These work along the dimensions that their argument `dim` names, and may drop or add those.
 _ALONG = _names(
     """_log_softmax _safe_softmax _softmax all amax amin any argmax argmin cat cumprod cumsum flip gather glu
-    linalg_vector_norm logsumexp max mean min prod roll scatter scatter_add select slice sort split
-    split_with_sizes stack std sum topk unbind unsafe_split var var_mean"""
+    linalg_vector_norm logcumsumexp logsumexp max mean min prod roll scatter scatter_add select slice
+    sort split split_with_sizes stack std sum topk unbind unsafe_split var var_mean"""
 )
+# These work on the last two dimensions.
+_ON_MATRICES = _names("""linalg_solve_triangular tril triu""")
 _PRODUCTS: dict[str, list[Cut]] = {
     "mm": [(0, None, 0), (None, 1, 1)],
     "bmm": [(0, 0, 0), (1, None, 1), (None, 2, 2)],
@@ -59,6 +62,13 @@ class Recording:
     @property
     def written(self) -> frozenset[int]:
         return frozenset(place for place, one in enumerate(self.inputs) if _torch.tensors.was_written(one))
+
+    @functools.cached_property
+    def read(self) -> frozenset[int]:
+        """The inputs that give more than a dtype or a device."""
+        operands = (one for step in self.operations if step.name not in _FILLED for one in step.operands)
+        used = {*map(id, (*operands, *tensors_in(self.result)))}
+        return frozenset(place for place, one in enumerate(self.inputs) if id(one) in used)
 
     @property
     def draws(self) -> list[Operation]:
@@ -99,6 +109,11 @@ def _linked(operation: Operation, tensor: Tensor, tokens: Tokens) -> list[tuple[
     if name in _RESHAPES and tensors[0].itemsize == tensors[1].itemsize:
         other = tensors[1 - place]
         return [(other, new)] if (new := tokens.reshaped(tensor.shape, other.shape)) else None
+    if name == "repeat" and (dim := tokens.dim + (1 - 2 * place) * (tensors[1].ndim - tensors[0].ndim)) >= 0:
+        # Each copy along the tokens' own dimension is one more run of them.
+        times = _torch.graphs.expression(operation.arguments["repeats"][tokens.dim if place else dim])
+        outer = tokens.outer / times if place else tokens.outer * times
+        return [(tensors[1 - place], replace(tokens, dim=dim, outer=outer))] if outer.is_integer else None
     cut = next((cut for cut in _cuts(operation, operands) if cut[place] == tokens.dim), None)
     if cut is None or (operands and all(dim is None for dim in cut[: len(operands)])):
         return None
@@ -139,9 +154,8 @@ def _cuts(operation: Operation, operands: Sequence[Tensor]) -> Iterator[Cut]:
         yield from ((dim, dim) for dim in range(first.ndim) if not any(given["pad"][2 * (first.ndim - 1 - dim) :][:2]))
     elif name in ("view_as_complex", "view_as_real"):
         yield from ((dim, dim) for dim in range(min(first.ndim, result.ndim)))
-    elif name == "repeat":
-        extra = result.ndim - first.ndim
-        yield from ((dim, dim + extra) for dim in range(first.ndim))
+    elif name in _ON_MATRICES:
+        yield from ([_broadcast(one, result, dim) for one in tensors] for dim in range(result.ndim - 2))
     elif name in _ALONG and (dims := given.get("dim", given.get("dims"))) not in (None, [], ()):
         count = max(one.ndim for one in tensors)
         along = {dim % count for dim in (dims if isinstance(dims, (list, tuple)) else [dims])}

@@ -50,7 +50,10 @@ def test_a_long_loop_is_given_up_and_the_break_is_noted(compile_counting):
         return x
 
     (run, graphs), notes = compile_counting(lambda x: loop(x).cos()), []
-    with tracing.ending_loops(lambda turns, nodes: len(nodes) > 9), tracing.noting_breaks(lambda *x: notes.append(x)):
+    with (
+        tracing.ending_loops(lambda turns, nodes: len([*nodes]) > 9),
+        tracing.noting_breaks(lambda *x: notes.append(x)),
+    ):
         assert torch.equal(run(X), loop(X).cos())
     ((message, lines),) = notes
     assert graphs == [["cos"]] and "A long loop" in message and __file__ in lines[-1]

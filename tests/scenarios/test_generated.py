@@ -42,6 +42,7 @@ class Layer:
     checkpointed: str = "no"
     graph_break: str = "no"
     attention: str = "no"
+    mixer: str = "no"
 
 
 @dataclass(frozen=True)
@@ -111,6 +112,42 @@ MASKS = {
     "unproved": lambda tokens: tokens[:, None] >= tokens[None, :],
 }
 
+
+def convolved(x, scale):
+    kernel = scale * torch.arange(6.0 * x.shape[3]).sin().view(-1, 1, 3)
+    rows = x.transpose(2, 3).flatten(1, 2)
+    rows = nn.functional.conv1d(rows, kernel, padding=4, dilation=2, groups=len(kernel))[..., : x.shape[2]]
+    return rows.unflatten(1, (x.shape[1], -1)).transpose(2, 3)
+
+
+def linear_attention(x, scale):
+    return (x[..., None] * (x.cos()[..., None] * x[..., None, :]).cumsum(2)).mean(3) * scale
+
+
+def state_space(x, scale):
+    """In chunks of two tokens, with a decay for each head."""
+    decay, state, results = (scale * torch.arange(1.0, 3)).sigmoid().view(2, 1, 1), 0, []
+    for chunk in nn.functional.pad(x, (0, 0, 0, 2 - x.shape[2] % 2)).unflatten(2, (-1, 2)).unbind(2):
+        results.append(state + chunk.cumsum(2))
+        state = results[-1][:, :, -1:] * decay
+    return torch.cat(results, 2)[:, :, : x.shape[2]]
+
+
+def with_sinks(x, scale):
+    scores = (x @ x.mT).masked_fill(~causal(x[0, 0]), -torch.inf)
+    sinks = (scale * torch.arange(2.0)).view(1, 2, 1, 1).expand(-1, -1, x.shape[2], -1)
+    return torch.cat([scores, sinks], -1).softmax(-1)[..., :-1] @ x
+
+
+def joint_attention(x, scale):
+    both = torch.cat([scale * torch.arange(6.0).view(1, 2, 3, 1).expand(-1, -1, -1, x.shape[3]).sin(), x], 2)
+    text, patches = nn.functional.scaled_dot_product_attention(both, both, both).split([3, x.shape[2]], 2)
+    return patches + text.mean(2, keepdim=True)
+
+
+# Each takes and gives [1, 2 heads, tokens, width].
+MIXERS = {one.__name__: one for one in (convolved, linear_attention, state_space, with_sinks, joint_attention)}
+
 LAYERS = st.builds(
     Layer,
     kind=one_of("plain", "tied", "repeated", "mirrored", "scaled", "concatenated"),
@@ -120,6 +157,7 @@ LAYERS = st.builds(
     checkpointed=one_of("no", "no", "non-reentrant", "reentrant"),
     graph_break=one_of("no", "no", "no", "no", "no", "inside", "after"),
     attention=one_of("no", "no", *MASKS),
+    mixer=one_of("no", "no", "no", *MIXERS),
 )
 MICROBATCHES = st.builds(
     Microbatch,
@@ -171,7 +209,7 @@ class Block(nn.Module):
     def __init__(self, layer, width):
         super().__init__()
         self.kind, self.breaks = layer.kind, layer.graph_break == "inside"
-        self.mask = MASKS.get(layer.attention)
+        self.mask, self.mixer = MASKS.get(layer.attention), MIXERS.get(layer.mixer)
         self.norm = nn.LayerNorm(width)
         self.up, self.down = nn.Linear(width, layer.hidden), nn.Linear(layer.hidden, width, bias=False)
         self.scale = nn.Parameter(torch.tensor(0.5))
@@ -189,6 +227,8 @@ class Block(nn.Module):
             heads = torch.stack([hidden, hidden.flip(-1).sin()])[None]
             hidden = nn.functional.scaled_dot_product_attention(heads, heads, heads, self.mask(tokens))
             hidden = hidden.view(2, -1).mean(0).view(heads.shape[2:])
+        if self.mixer is not None:
+            hidden = self.mixer(torch.stack([hidden, hidden.cos()])[None], self.scale).tanh().mean((0, 1))
         if self.breaks:
             torch._dynamo.graph_break()
         return x + hidden @ down
@@ -355,7 +395,11 @@ UNEQUAL_BLOCKS = Case((Layer("mirrored", hidden=7), Layer("mirrored", hidden=8))
 
 
 DIVIDED = Case(
-    (Layer(attention="documents"), Layer(attention="padded", checkpointed="non-reentrant")),
+    (
+        Layer(attention="documents"),
+        Layer(attention="padded", checkpointed="non-reentrant"),
+        *(Layer(hidden=7, mixer=name) for name in MIXERS),
+    ),
     (Step(), Step()),
     context=True,
     watcher="hook",

@@ -182,6 +182,7 @@ def trace_autograd(
 
     `compile_graph(module, inputs, is_backward=..., is_inference=..., ...)` gets each ATen graph.
     """
+    from torch._decomp import get_decompositions
     from torch._dynamo.backends.common import aot_autograd
     from torch._inductor.compile_fx import compile_fx
 
@@ -219,6 +220,8 @@ def trace_autograd(
                 inference_compiler=lambda *args: compile_graph(*args, is_inference=True),
                 partition_fn=partition,
                 keep_inference_input_mutations=True,
+                # Its fake result has other strides than its real one, on which a later `view` would fail.
+                decompositions=get_decompositions([torch.ops.aten.softplus_backward]),
             )(module, inputs)
         with config.patch({**inductor_patches, "custom_partitioner_fn": Partitioner()}):
             return compile_fx(module, inputs, inner_compile=compile_donating)  # type: ignore[return-value]

@@ -16,6 +16,8 @@ from torch.utils._pytree import tree_leaves
 
 # The public `grouped_mm` calls the first.
 GROUPED_PRODUCTS = torch._grouped_mm, torch.nn.functional.grouped_mm, torch.ops.aten._grouped_mm.default
+# What Dynamo traces `F.pad` to.
+PAD = torch._C._nn.pad
 
 
 @dataclass(frozen=True, eq=False)

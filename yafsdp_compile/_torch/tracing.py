@@ -69,7 +69,7 @@ class _Loop:
     turns: int = 0
 
 
-def ending_loops(is_too_long: Callable[[int, list[Node]], bool]) -> Any:
+def ending_loops(is_too_long: Callable[[int, Iterator[Node]], bool]) -> Any:
     """Breaks the graph in a loop whose turns bring no new input, once those turns and their nodes are too many."""
     usual, loops = VariableTracker.next_variable, dict[int, _Loop]()
 
@@ -81,7 +81,7 @@ def ending_loops(is_too_long: Callable[[int, list[Node]], bool]) -> Any:
             loop.turns += 1
             # Asking at every turn would take the square of the length.
             if not loop.turns % 4:
-                added = [*itertools.islice(reversed(nodes), max(len(nodes) - loop.nodes, 0))]
+                added = itertools.islice(reversed(nodes), max(len(nodes) - loop.nodes, 0))
                 if is_too_long(loop.turns, added):
                     explanation = "Unrolled, it would take the longer to compile the longer the input is."
                     unimplemented(gb_type="A long loop runs uncompiled", context="", explanation=explanation, hints=[])

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import functools
 import weakref
 from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
@@ -43,12 +44,15 @@ def shard_if_needed() -> None:
 
 
 @contextlib.contextmanager
-def tracing_context(model: object, variables: Mapping[str, Any] | None = None) -> Iterator[None]:
+def tracing_context(model: object, variables: Mapping[str, Any] | None = None, splits: bool = False) -> Iterator[None]:
+    """`splits` says that a model which is not sharded will have its tokens divided."""
     modules = [*model.modules()] if isinstance(model, nn.Module) else registry.marked_modules()
     # transformers sets and resets a context variable in each checkpointed layer, which would keep those uncompiled.
     resets = isinstance(model, nn.Module) and any(vars(one).get("gradient_checkpointing") is True for one in modules)
     as_parameters = _torch.dynamo.weights_as_parameters(parameter_behind)
-    kernels, loops = _torch.tracing.replacing_disabled(as_one_node), _torch.tracing.ending_loops(is_too_long)
+    splits = splits or any(mark and mark.sharding.context_ranks > 1 for mark in map(registry.mark_of, modules))
+    kernels = _torch.tracing.replacing_disabled(as_one_node)
+    loops = _torch.tracing.ending_loops(functools.partial(is_too_long, splits))
     attention, towers = flash_attention.traceable(modules), vision_towers.traceable(modules, variables or {}, _roots)
     with _torch.dynamo.tracing_modules(resets), as_parameters, attention, towers, kernels, loops:
         yield

@@ -115,7 +115,7 @@ class _Tracer:
         setup = self.setup
         splits = setup.target.topology.context_ranks > 1
         stand_in = StandIn(model, self.convert, setup.precision, setup.weights, self.eager_read, splits)
-        context = tracing_context(stand_in.memo[id(model)])
+        context = tracing_context(stand_in.memo[id(model)], splits=splits)
         self.weights = stand_in.weights
         args, kwargs = [stand_in.copy(arg) for arg in args], {k: stand_in.copy(v) for k, v in kwargs.items()}
         if (dtype := setup.precision.param_dtype) is not None:

@@ -83,18 +83,13 @@ HANDLED = {
     "checkpoint": lambda self, y, ids: checkpoint(lambda z: z.view(2, z.size(1), 3, 4).mean(1), y, use_reentrant=False),
 }
 REFUSED = {
-    "cumsum": lambda self, y, ids: y.cumsum(1),
     "conv1d": lambda self, y, ids: F.conv1d(y.mT, self.head.weight[..., None].expand(-1, -1, 2)),
-    "softmax": lambda self, y, ids: y.softmax(1),
-    "roll": lambda self, y, ids: y.roll(1, 1),
-    "sub": lambda self, y, ids: y[:, 1:] - y[:, :-1],
     "matmul": lambda self, y, ids: y @ y.mT,
     "batch_norm": lambda self, y, ids: F.batch_norm(y.mT, None, None, training=True),
     "layer_norm": lambda self, y, ids: F.layer_norm(y, y.shape[1:]),
     "reshape": lambda self, y, ids: y.reshape(2, WIDTH, -1) @ self.places[: y.shape[1]],
-    "getitem": lambda self, y, ids: y[:, ::2],
-    "cat": lambda self, y, ids: torch.cat([y, y], 1),
-    "flip": lambda self, y, ids: y.flip(1),
+    "flip": lambda self, y, ids: y.flip(1, 2),
+    "fft_rfft": lambda self, y, ids: torch.fft.rfft(y, dim=1).abs(),
 }
 
 
