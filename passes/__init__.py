@@ -16,11 +16,13 @@ from yafsdp_compile.passes.dynamo.simplify_masks import drop_plain_masks, replac
 from yafsdp_compile.passes.dynamo.split_tokens import split_tokens
 from yafsdp_compile.passes.graphs import DynamoGraph, Graphs, JointGraph
 from yafsdp_compile.passes.joint.allow_recomputing import allow_recomputing, relax_checkpoints
+from yafsdp_compile.passes.joint.bound_rows import bound_rows
 from yafsdp_compile.passes.joint.read_parts import read_parts
 from yafsdp_compile.passes.joint.save_or_recompute import recompute_expansions, recompute_weights, save_exchanges
 from yafsdp_compile.passes.partitioned.apply_plan import apply_plan
 from yafsdp_compile.passes.partitioned.gather_casts import gather_casts
 from yafsdp_compile.passes.partitioned.localize_reads import localize_reads
+from yafsdp_compile.passes.partitioned.overlap_exchanges import overlap_exchanges
 from yafsdp_compile.passes.partitioned.schedule import schedule
 from yafsdp_compile.passes.partitioned.tile_mlps import tile_mlps
 from yafsdp_compile.passes.partitioned.write_gradients_in_place import write_gradients_in_place
@@ -35,6 +37,7 @@ __all__ = [
     "ScheduleError",
     "allow_recomputing",
     "apply_plan",
+    "bound_rows",
     "capture_weights",
     "cast_grouped_products",
     "chunk_loss",
@@ -51,6 +54,7 @@ __all__ = [
     "lift_constants",
     "localize_reads",
     "ops",
+    "overlap_exchanges",
     "read_parts",
     "recompute_expansions",
     "recompute_weights",

@@ -24,11 +24,11 @@ def instruction_of(node: Node) -> Instruction:
     if node.target in context_ops.EXCHANGES:
         return Instruction("exchange", ranks=first, row_bytes=rest[1], in_context=True)
     if node.target is expert_ops.route:
-        return Instruction("exchange", ranks=rest[0])
-    if node.target is expert_ops.exchange:
+        return Instruction("exchange", ranks=rest[1])
+    if node.target in expert_ops.MOVES:
         rows = given.meta["val"]
         return Instruction(
-            "exchange", ranks=rest[1], row_bytes=_torch.dry_runs.size_hint(rows.shape[-1]) * rows.itemsize
+            "exchange", ranks=rest[2], row_bytes=_torch.dry_runs.size_hint(rows.shape[-1]) * rows.itemsize
         )
     if node.target in ops.GRADIENT_WRITES:
         adds = node.target is ops.write_rows and rest[3:] == [True]

@@ -42,6 +42,15 @@ def replay(work: list[Kernel | Call], hardware: Hardware = H100) -> Times:
     return Times(*(second - first for first, second in zip(clock.run(work), clock.run(work))))
 
 
+def exposed_seconds(work: list[Kernel | Call], communicator: int, hardware: Hardware = H100) -> float:
+    """How much sooner the device would be done without that communicator's collectives, if no host held it up."""
+    others = [
+        one for one in work if getattr(one, "kind", "") != "nccl" or Collective.of(one).communicator != communicator
+    ]
+    hardware = replace(hardware, launch_seconds=0.0)
+    return replay(work, hardware).step - replay(others, hardware).step
+
+
 class _Clock:
     def __init__(self, hardware: Hardware, streams: set[int]) -> None:
         self.hardware, self.costs = hardware, Costs(hardware, MeshPlan.of(1))

@@ -21,7 +21,7 @@ from unittest import mock
 import torch
 
 from benchmarks.hollow.building import TORCH, cached, compile_library
-from benchmarks.hollow.log import Log, library, recording
+from benchmarks.hollow.log import Log, filled, library, recording
 from benchmarks.hollow.triton_extents import ANYTHING, Reach, reaches
 
 
@@ -59,7 +59,9 @@ def _observer() -> ctypes.CDLL:
 def _marked(run: Any, describe: Any) -> Any:
     def marked(kernel: Any, *args: Any, **options: Any) -> Any:
         tensors, found = describe(kernel, args, options)
-        lines = [f"enter 0 triton {kernel.fn.__name__}", f"moves 0 {_moved(tensors, found)}", *_lines(tensors, found)]
+        is_bounded = getattr(kernel.fn, "__module__", "") == "yafsdp_compile.kernels.rows.bounded"
+        moved = sum(filled(one) * one.itemsize for one in tensors.values()) if is_bounded else _moved(tensors, found)
+        lines = [f"enter 0 triton {kernel.fn.__name__}", f"moves 0 {moved}", *_lines(tensors, found)]
         lines += _flex_sizes(kernel, args)
         library().hollow_note("\n".join(lines).encode())
         try:

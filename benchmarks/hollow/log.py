@@ -5,9 +5,10 @@ from __future__ import annotations
 import contextlib
 import ctypes
 import functools
+import math
 from collections.abc import Iterator
 from dataclasses import dataclass, field
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 # By their numbers in nccl.h.
 _DTYPES = "int8 uint8 int32 uint32 int64 uint64 float16 float32 float64 bfloat16 float8_e4m3 float8_e5m2"
@@ -134,3 +135,12 @@ def recording() -> Iterator[Log]:
     finally:
         lines = map(str.split, library().hollow_stop().decode().splitlines())
         log.calls += [Call(kind, int(stream), tuple(details)) for kind, stream, *details in lines]
+
+
+# For each number of rows that a rank's experts have room for, how many an even routing fills.
+FILLED: dict[int, int] = {}
+
+
+def filled(tensor: Any) -> int:
+    """The elements that a kernel touches if it reads on the device how many rows there are."""
+    return math.prod(FILLED.get(size, size) for size in tensor.shape)

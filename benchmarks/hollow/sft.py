@@ -17,10 +17,11 @@ import transformers
 import trl
 from torch._dynamo.utils import counters
 
-from benchmarks.hollow import Log, recording, world
-from benchmarks.hollow.counting import WARM_UP, figures
+from benchmarks.hollow import Log, clock, recording, world
+from benchmarks.hollow.counting import GIGABYTES_PER_SECOND, WARM_UP, figures
 from benchmarks.hollow.extents import observing
 from benchmarks.hollow.fine_tunings import FineTuning
+from benchmarks.hollow.work import work_of
 from yafsdp_compile.backend.compiled_unit import compiled_units
 from yafsdp_compile.integrations import SFTTrainer
 
@@ -95,7 +96,13 @@ def count(job: FineTuning, contender: str = "yafsdp") -> tuple[dict[str, Any], L
     batches = torch.distributed.get_world_size() // job.shard.get("context_ranks", 1)
     lengths = [job.tokens] * job.rows * batches * (WARM_UP + 3)
     train(SFTTrainer if contender == "yafsdp" else trl.SFTTrainer, model, lengths, settings, **arguments)
-    return figures(*recorder.logs[:2], [recorder.seconds], recorder.logs[2]) | {
+    found = figures(*recorder.logs[:2], [recorder.seconds], step := recorder.logs[2])
+    if "expert_ranks" in job.shard:
+        # Only tokens are reduce-scattered in bfloat16.
+        (tokens,) = {one.communicator for one in step.collectives if (one.name, one.dtype) == ("scatter", "bfloat16")}
+        hardware = clock.with_one_link(GIGABYTES_PER_SECOND[0] * 1e9)
+        found["exposed_exchanges_ms"] = 1e3 * clock.exposed_seconds(work_of(step), tokens, hardware)
+    return found | {
         "first_step_s": recorder.starts[1] - recorder.starts[0],
         "graphs": counters["stats"]["unique_graphs"],
         "graph_breaks": list(counters["graph_break"]),

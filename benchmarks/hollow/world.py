@@ -14,11 +14,15 @@ import torch.distributed as dist
 from torch.distributed import distributed_c10d
 from torch.utils._pytree import tree_leaves
 
-from benchmarks.hollow.log import library
+from benchmarks.hollow.log import FILLED, filled, library
 from yafsdp_compile._torch.dynamo import never_traced
+from yafsdp_compile.collectives import tokens
+from yafsdp_compile.distributed.meetings import maximum
 from yafsdp_compile.distributed.streams import HostFlags
+from yafsdp_compile.runtime import experts
 
 _OVERRIDES, _INDICES = torch.library.Library("aten", "IMPL"), torch.library.Library("aten", "IMPL")
+_ROUTING = torch.library.Library("yafsdp", "IMPL")
 _MOST_INDEX_BYTES = 1 << 20
 _INDEXING = (
     "add all any arange bitwise_and bitwise_not bitwise_or cat clamp copy cumsum div eq fill floor_divide ge gt index "
@@ -116,8 +120,22 @@ def _route_evenly() -> None:
         if a.dtype != torch.bfloat16:
             torch.cuda.current_stream().synchronize()
         stream, (m, k), n = torch.cuda.current_stream().cuda_stream, a.shape[-2:], b.shape[-1]
-        library().hollow_note(f"gemm {stream} {m} {n} {k}".encode())
-        return a.new_empty((m, n) if b.ndim == 3 else (len(ends), m, n))
+        result = a.new_empty((m, n) if b.ndim == 3 else (len(ends), m, n))
+        library().hollow_note(f"gemm {stream} {FILLED.get(m, m)} {n} {FILLED.get(k, k)}".encode())
+        if FILLED.keys() & {m, k}:
+            library().hollow_note(f"moves 0 {sum(filled(one) * one.itemsize for one in (a, b, result))}".encode())
+        return result
+
+    def sort_choices(chosen: torch.Tensor, sizes: torch.Tensor, rows: int, own: int, group: int) -> Any:
+        FILLED[rows] = int(sizes[2].max())
+        return experts.sort_choices(chosen, sizes, rows, own, group)
+
+    def among_hosts(group: Any, counts: list[int]) -> list[int]:
+        """Every rank has as many tokens as this one."""
+        return [max(maximum(group, counts))] * len(counts)
+
+    tokens.maximum = among_hosts
+    _ROUTING.impl("sort_choices", sort_choices, "CUDA")
 
     with warnings.catch_warnings():
         warnings.simplefilter("ignore")

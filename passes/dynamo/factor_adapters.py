@@ -8,6 +8,7 @@ from __future__ import annotations
 import functools
 from typing import Any
 
+import torch
 import torch.nn.functional as F
 from torch.fx import Node
 
@@ -26,18 +27,24 @@ def factor_adapters(graph: DynamoGraph) -> None:
     sums = [node for node in nodes_of(graph.module) if node.target is expert_ops.adapted]
     if sums:
         turned = [user for node in sums for user in node.users if _is_turn(user)]
+        cast = [user for node in (*sums, *turned) for user in node.users if _is_cast(user)]
         Editor(graph.module).replace_each(_factor)
-        Editor(graph.module).finish([*sums, *turned])
+        Editor(graph.module).finish([*sums, *turned, *cast])
 
 
 def _is_turn(node: Any) -> bool:
     return called(node) == "transpose" and {one % 3 for one in node.args[1:]} == {1, 2}
 
 
+def _is_cast(node: Any) -> bool:
+    return called(node) == "to" and [*map(type, node.args[1:])] == [torch.dtype] and not node.kwargs
+
+
 def _factor(editor: Editor, node: Node) -> Node | None:
     if not is_grouped(node) or len(node.args) < 2:
         return None
     x, stack, *rest = arguments(node)
+    dtype, stack = example(stack).dtype, stack.args[0] if _is_cast(stack) else stack
     stack, add = stack.args[0] if (is_turned := _is_turn(stack)) else stack, functools.partial(editor.add, node)
     given = [*rest, *(value for name, value in node.kwargs.items() if name == "offs")]
     if (
@@ -49,6 +56,7 @@ def _factor(editor: Editor, node: Node) -> Node | None:
         return None
 
     def turned(one: Node) -> Node:
+        one = one if example(one).dtype == dtype else add("to", one, dtype)
         return add("transpose", one, 1, 2) if is_turned else one
 
     def product(rows: Node, matrices: Node) -> Node:

@@ -10,7 +10,7 @@ from torch.fx import Node
 from torch.utils.checkpoint import CheckpointPolicy
 
 from yafsdp_compile import _torch
-from yafsdp_compile.passes import attention_ops, context_ops, expert_ops, loss_ops, opaque_ops, ops
+from yafsdp_compile.passes import attention_ops, context_ops, expert_ops, loss_ops, opaque_ops, ops, row_ops
 from yafsdp_compile.passes.graphs import JointGraph
 from yafsdp_compile.passes.joint.save_or_recompute import READS, RECOMPUTED, WEIGHTS_REGION, forward_nodes
 from yafsdp_compile.passes.nodes import (
@@ -29,7 +29,8 @@ HELD, OPTIONAL = "yafsdp_held", "yafsdp_optional"
 _ATTENTION, _SHARE_OF_ATTENTION = (_torch.attention.cpu_forward, attention_ops.attention), 0.1
 # The ranks of a context group have one batch and one plan, so they repeat the same exchanges.
 _EXCHANGES = context_ops.all_to_all, context_ops.own_places, context_ops.resize
-_REPEATABLE = (expert_ops.in_rows, attention_ops.attention, opaque_ops.kernel, *_EXCHANGES)
+_ON_ROWS = expert_ops.in_rows, row_ops.take_rows, row_ops.sum_rows, row_ops.add_rows, row_ops.gate_rows
+_REPEATABLE = (*_ON_ROWS, attention_ops.attention, opaque_ops.kernel, *_EXCHANGES)
 
 
 def relax_checkpoints(joint: JointGraph) -> None:

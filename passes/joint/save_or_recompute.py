@@ -86,13 +86,14 @@ def save_exchanges(joint: JointGraph) -> None:
 
     Otherwise each rank would decide by its own batch, and wait for the others.
 
-    sizes, theirs = route(counts)    MUST_SAVE
+    sizes = route(chosen)            MUST_SAVE
     rows = exchange(rows, sizes)     MUST_SAVE
+    order = sort_choices(rows)       MUST_SAVE
     """
-    for target in expert_ops.EXCHANGES:
+    for target in (expert_ops.route, expert_ops.exchange, expert_ops.sort_choices):
         for node in calls_of(joint.module.graph, target):
             if node.meta.get("partitioner_tag") != "is_backward":
-                for one in (node, *(node.users if target is expert_ops.route else ())):
+                for one in (node, *(() if target is expert_ops.exchange else node.users)):
                     one.meta["recompute"] = CheckpointPolicy.MUST_SAVE
 
 

@@ -75,7 +75,7 @@ class _Lowering:
         return is_table and node.target is aten.embedding.default and node.args[0] is read
 
     def _is_exchange(self, node: Node) -> bool:
-        moves_tokens = node.target in (expert_ops.exchange, context_ops.all_to_all)
+        moves_tokens = node.target in (*expert_ops.MOVES, context_ops.all_to_all)
         return moves_tokens or any(self._is_lookup(node, arg) for arg in node.all_input_nodes)
 
     def _add_arena(self) -> None:
@@ -104,12 +104,15 @@ class _Lowering:
 
     def _write_gradients(self, following: Sequence[Event], begin: int) -> None:
         """Each as soon as it exists and its stage has begun, which frees what it was computed from."""
-        due: dict[int, list[tuple[int, int, Node]]] = {}
+        # A write claims all of the arena between its gradients, so each bucket has its own.
+        due: dict[tuple[int, int], list[tuple[int, int, Node]]] = {}
         for event in (event for event in following if event.kind == "reduce_start"):
             for index, offset in zip(*self._layout(event)):
                 gradient = arguments(self.marker_of[index])[1]
-                due.setdefault(max(begin, self.position[gradient] + 1), []).append((index, offset, gradient))
-        for position, writes in due.items():
+                due.setdefault((max(begin, self.position[gradient] + 1), event.bucket), []).append(
+                    (index, offset, gradient)
+                )
+        for (position, _), writes in due.items():
             self._insert(position, ops.write_gradients, *map(list, zip(*writes)))
 
     def _emit(self, events: Sequence[Event], position: int) -> None:

@@ -172,7 +172,8 @@ def _probed_as(dtype: torch.dtype) -> torch.dtype:
 
 
 def _is_collective(node: Node) -> bool:
-    return node.target is expert_ops.exchange or getattr(node.target, "namespace", None) in _COLLECTIVES
+    moves = *expert_ops.MOVES, expert_ops.exchange_wait
+    return node.target in moves or getattr(node.target, "namespace", None) in _COLLECTIVES
 
 
 def _is_gradient(node: Node) -> bool:

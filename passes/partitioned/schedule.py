@@ -116,7 +116,7 @@ def _is_always_exchanged(backward: bool, node: Node) -> bool:
     """Whether backward repeats an exchange of a context group depends on its batch, so no plan may count that."""
     is_repeated = backward and node.meta.get("partitioner_tag") == "is_forward"
     in_context = node.target is context_ops.all_to_all and not is_repeated
-    return in_context or node.target is expert_ops.exchange
+    return in_context or node.target in expert_ops.MOVES
 
 
 def _weights_read(node: Node) -> dict[int, list[Node]]:

@@ -9,7 +9,6 @@ import torch
 import yafsdp_compile as yafsdp
 from tests.harness import assert_matches, compiled, run_cases, run_on
 from tests.scenarios.test_current_models import SIZES, matches, operators
-from tests.scenarios.test_long_context import with_lora
 from tests.tiers import tiered
 from yafsdp_compile.backend.compiled_unit import compiled_units
 from yafsdp_compile.passes.dynamo.head_rules import RECURRENCES
@@ -60,6 +59,17 @@ def build(kind, **changes):
         if hasattr(module, "A_log"):
             torch.nn.init.constant_(module.A_log, -2)
     return model
+
+
+def with_lora(model):
+    """PEFT refuses two of a Mamba layer's modules."""
+    import peft
+
+    names = {name.rpartition(".")[2] for name, one in model.named_modules() if type(one) is torch.nn.Linear}
+    targets = sorted(name for name in names - {"out_proj", "lm_head"} if not name.isdigit())
+    return peft.get_peft_model(
+        model, peft.LoraConfig(r=2, lora_alpha=1, target_modules=targets, init_lora_weights=False)
+    )
 
 
 def divides(kind, config=(), lora=False, operator="sum_over_ranks", length=21, shard=(), **settings):

@@ -354,5 +354,5 @@ def test_explain_counts_tokens_on_the_link_and_fewer_weights():
     assert {weight.ranks for region in report.regions for weight in region.graphs.weights} == {2, 8}
     spans = [span for span in report.timeline.spans if span.lane == "tokens"]
     assert len(spans) == 2 * 5 and not any(span.lane == "tokens" for span in usual.timeline.spans)
-    (exchange, *_) = report.regions[0].graphs.forward.graph.find_nodes(op="call_function", target=expert_ops.exchange)
+    exchange = next(node for node in report.regions[0].graphs.forward.graph.nodes if node.target in expert_ops.MOVES)
     assert instruction_of(exchange).ranks == 4 and "tokens" in report.to_html()

@@ -29,7 +29,7 @@ class BoundGather:
         self.groups, self.records, self._encoder = arena.groups, part.keys, encoder
         # This rank's part of each full weight, those of them to cast the shard into, and the kept copies.
         self._own: list[tuple[Record, Tensor]] = []
-        self._casts: list[tuple[Record, Tensor]] = []
+        self._casts: dict[object, list[tuple[Record, Tensor]]] = {}
         self._keeps: list[tuple[Tensor, Tensor]] = []
         self._restores: list[tuple[Tensor, Tensor]] = []
         # For each weight that travels encoded, this rank's piece of each part.
@@ -54,16 +54,18 @@ class BoundGather:
                 (self._keeps if keep else self._restores).append((record.kept_like(share, layout.dtype), share))
             if (own := _own_part(record, arena, layout, offset)) is not None:
                 self._own.append((record, own))
-                self._casts += [] if record.offload or (is_kept and from_kept) else self._own[-1:]
+                if not record.offload and not (is_kept and from_kept):
+                    # torch copies a list in one kernel only if its dtypes and layouts are alike.
+                    self._casts.setdefault((record.dtype, own.dtype, own.is_contiguous()), []).append((record, own))
         self._offloaded = part.offloaded
         self._gathers = [Gather(transport, group, rows) for group, rows in transfers.items()]
         for group in transfers:
             arena.register(group)
 
     def job(self, upload: Copy | None) -> Job[None]:
-        casts, shards = _with_shards(self._casts)
-        if casts:
-            _torch.tensors.foreach_copy_(casts, shards)
+        for casts, shards in map(_with_shards, self._casts.values()):
+            if casts:
+                _torch.tensors.foreach_copy_(casts, shards)
         if self._restores:
             _torch.tensors.foreach_copy_([own for _, own in self._restores], [kept for kept, _ in self._restores])
         if self.encoded:

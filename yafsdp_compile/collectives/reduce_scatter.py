@@ -12,7 +12,7 @@ from torch import Tensor
 from yafsdp_compile import _torch
 from yafsdp_compile.collectives.arena import Arena
 from yafsdp_compile.collectives.embedding_rows import RowReduce, Tables
-from yafsdp_compile.collectives.transport import Transport, average_replicas
+from yafsdp_compile.collectives.transport import Alone, Transport, average_replicas
 from yafsdp_compile.distributed.process_groups import Groups
 from yafsdp_compile.distributed.streams import Copy, Job, Task, host_empty
 from yafsdp_compile.distributed.watchdog import labelled
@@ -45,6 +45,8 @@ class _Batch:
         self._terms = members[0].layout.expert_ranks
         self._is_reordered = any(member.layout.cut for member in members)
         self.reduce = transport.reducer(groups, arena, [one.rows for one in members], members[0].layout.sum_dtype)
+        if isinstance(self.reduce, Alone) and self.reduce.factor.itemsize > 2:
+            self.reduce.factor, self._terms = self.reduce.factor / self._terms, 1
         self._has_second_level = self.reduce.has_second_level
         self.scalars = [member.rows for member in members if not member.layout.shape]
         self.records = [members[position].record for chunk in self.reduce.chunks for position in chunk]

@@ -18,26 +18,36 @@ import torch.distributed as dist
 from torch import Tensor
 
 from yafsdp_compile import _torch
-from yafsdp_compile.distributed.meetings import attendance
+from yafsdp_compile.distributed.meetings import attendance, maximum
 from yafsdp_compile.distributed.process_groups import Groups
-from yafsdp_compile.distributed.streams import Job
+from yafsdp_compile.distributed.streams import Job, Task
 from yafsdp_compile.distributed.watchdog import POLL_SECONDS, labelled
 
-Collective = Literal["all_to_all", "all_gather", "reduce_scatter", "all_reduce"]
+Collective = Literal["all_to_all", "all_gather", "reduce_scatter", "all_reduce", "among_hosts"]
 
 
 class TokenExchange(NamedTuple):
-    """Among so many `ranks`. The tensors are contiguous, and uneven `splits` count the elements received and sent."""
+    """Among so many `ranks`. The tensors are contiguous, and uneven `splits` count the elements received and sent.
+
+    `among_hosts` is the highest of each number, with no device. If there are `tasks`, it joins them, and does not wait.
+    """
 
     collective: Collective
     ranks: int
     result: Tensor
     source: Tensor
     splits: tuple[list[int], list[int]] | None = None
+    tasks: list[Task[None]] | None = None
 
     def run(self, groups: Groups, group: Any = None) -> None:
-        job = self._job(group or groups.neighbours(self.ranks), not groups.streams.queues)
-        labelled("token_exchange", (), lambda: groups.streams.run(job).wait())
+        labelled("token_exchange", (), lambda: self._run(groups, group or groups.neighbours(self.ranks)))
+
+    def _run(self, groups: Groups, group: Any) -> None:
+        if self.collective == "among_hosts":
+            self.result.copy_(self.source.new_tensor(maximum(groups.host_group(self.ranks), self.source.tolist())))
+        else:
+            task = groups.streams.run(self._job(group, not groups.streams.queues))
+            task.wait() if self.tasks is None else self.tasks.append(task)
 
     def _job(self, group: Any, asynchronous: bool) -> Job[None]:
         result, source = self.result.view(-1), self.source.view(-1)
@@ -92,7 +102,7 @@ class Journal:
         self._page.is_closed = True
 
     def run(self, exchange: TokenExchange) -> None:
-        collective, ranks, result, source, splits = exchange
+        collective, ranks, result, source, splits, _ = exchange
         numels = result.numel(), source.numel()
         self._page.entries.append(_Entry(self._collectives(), collective, ranks, source.dtype, numels, splits))
         exchange.run(self._groups)
@@ -157,6 +167,7 @@ class Journal:
                 [one.splits[way][place] if one and one.splits else 0 for one in entries] for way in (1, 0)
             )
             splits, numels = (receiving, sending), (sum(receiving), sum(sending))
-        result, source = (torch.zeros(numel, dtype=dtype, device=self._groups.device) for numel in numels)
+        device = "cpu" if collective == "among_hosts" else self._groups.device
+        result, source = (torch.zeros(numel, dtype=dtype, device=device) for numel in numels)
         TokenExchange(collective, ranks, result, source, splits).run(self._groups)
         self.has_sent_zeros = True

@@ -54,7 +54,7 @@ class Transport:
 
     def reducer(self, groups: Groups, arena: Arena, rows: Sequence[Tensor], dtype: torch.dtype) -> Reduce:
         kind = Direct if self.p2p else Ring if all(one.dtype == dtype for one in rows) else Exchange
-        return kind(self, groups, arena, rows, dtype)
+        return (kind if groups.ranks > 1 else Alone)(self, groups, arena, rows, dtype)
 
 
 class Gather:
@@ -69,6 +69,8 @@ class Gather:
 
     def start(self) -> Job[None]:
         group, rank, packed = self.group, self.group.rank(), []
+        if group.size() == 1:
+            return
         if self._small:
             packed = [self._small[0].new_empty(group.size(), sum(self._widths))]
             torch.cat(self._small_pieces, out=packed[0][rank])
@@ -127,6 +129,21 @@ class Reduce:
             torch.cat(pieces, out=out)
         else:
             torch.div(pieces[0] if len(pieces) == 1 else torch.cat(pieces, out=out), ranks, out=out)
+
+
+class Alone(Reduce):
+    """Nobody else has these weights, as where a rank has its experts to itself. It multiplies them by its `factor`."""
+
+    def _prepare(self, large: list[int], rest: list[int]) -> list[list[int]]:
+        # With a dimension, it makes a product as wide as itself.
+        self.factor = self.rows[0].new_ones(1, dtype=self.dtype)
+        return [[*range(len(self.rows))]]
+
+    def _average(self, means: Tensor) -> Job[list[Tensor]]:
+        for rows, out in zip(self.rows, means.split([one.shape[1] for one in self.rows])):
+            torch.mul(rows[0], self.factor, out=out)
+        yield []
+        return [means]
 
 
 class Ring(Reduce):

@@ -75,7 +75,7 @@ def agree(
         if own.compares_batches:
             theirs = _swap(group, mine := [batch[0] if batch else -1, digest(batch)], 1)
             differs = theirs[0] == mine[0] and theirs != mine
-        highest, negated_lowest, any_differs, *counts = _maximum(
+        highest, negated_lowest, any_differs, *counts = maximum(
             group, [fingerprint, -fingerprint, differs, *votes, *padding]
         )
         if any_differs:
@@ -104,7 +104,7 @@ def _swap(group: dist.ProcessGroup, values: list[int], distance: int) -> list[in
     return theirs.tolist()
 
 
-def _maximum(group: dist.ProcessGroup, values: list[int]) -> list[int]:
+def maximum(group: dist.ProcessGroup, values: list[int]) -> list[int]:
     """An all-reduce in log2(ranks) exchanges on the calling thread, where gloo's ring takes two per rank."""
     for step in range((group.size() - 1).bit_length()):
         values = list(map(max, values, _swap(group, values, 2**step)))

@@ -106,6 +106,7 @@ class Groups:
         attendance[self.side].compares_batches |= context_ranks > 1
         self._connect(self.shard)
         self._made: dict[tuple[int, bool], dist.ProcessGroup] = {}
+        self._on_hosts: dict[int, dist.ProcessGroup] = {}
         self.token_ranks: set[int] = set()
         self.secondary = None if plan.secondary_ranks is None else self.neighbours(plan.secondary_ranks)
 
@@ -136,6 +137,15 @@ class Groups:
     def token_group(self, count: int) -> dist.ProcessGroup:
         self.token_ranks.add(count)
         return self.neighbours(count)
+
+    def host_group(self, count: int) -> dist.ProcessGroup:
+        """A group of those neighbours on CPUs."""
+        if count not in self._on_hosts:
+            ranks = dist.get_process_group_ranks(own := self.neighbours(count))
+            self._on_hosts[count] = _torch.distributed.unlisted_gloo_group(
+                f"yafsdp/{own.group_name}", ranks, self.timeout
+            )
+        return self._on_hosts[count]
 
     def _new_group(self, places: list[list[int]]) -> Any:
         ranks = self.mesh.mesh.flatten().tolist()

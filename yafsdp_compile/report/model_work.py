@@ -31,7 +31,8 @@ class Work(NamedTuple):
     """One rank's. `values` are the sizes of the latest calls.
 
     `flops` take each row for one causal document. Of those, `by_boundaries` are in attention that may have seen another
-    number of keys: `seen` times as many. That is on its way from the device.
+    number of keys: `seen` times as many. That is on its way from the device, as is the `load`: how many times its
+    even share of the rows the rank had in its fullest layer of divided experts, or 0.
     """
 
     tokens: int
@@ -40,6 +41,7 @@ class Work(NamedTuple):
     values: dict[Any, int]
     by_boundaries: float
     seen: Tensor
+    load: Tensor
 
     @property
     def true_flops(self) -> float:
@@ -53,7 +55,7 @@ class Tally:
         self._count = functools.lru_cache(4096)(_count)
         # For each of attention's boundaries: it, its pairs of a query and a key, and their FLOPs. Layers share them.
         self._pairs: dict[tuple[object, ...], list[Any]] = {}
-        self._assumed = 0.0
+        self._assumed, self.loads = 0.0, list[Tensor]()
 
     def note(self, unit: CompiledUnit, records: tuple[Record, ...], args: Sequence[Any]) -> None:
         values = tuple(
@@ -87,7 +89,9 @@ class Tally:
         shares = [pairs * (each / self._assumed) for _, pairs, each in self._pairs.values()]
         seen = torch.stack(shares).sum().to("cpu", non_blocking=True) if shares else torch.ones((), device="cpu")
         self._pairs, self._assumed, latest = {}, 0.0, dict(pair for *_, values in calls for pair in values)
-        return Work(tokens[main], flops.total(), times[main], latest, by_boundaries, seen)
+        loads, self.loads = self.loads, []
+        load = torch.stack(loads).max().to("cpu", non_blocking=True) if loads else torch.zeros((), device="cpu")
+        return Work(tokens[main], flops.total(), times[main], latest, by_boundaries, seen, load)
 
 
 def _seen_pairs(ranges: Tensor, keep: Tensor | None, rows: int, keys: int) -> Tensor:

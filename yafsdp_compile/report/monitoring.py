@@ -28,6 +28,7 @@ from yafsdp_compile.parameters.records import Record
 from yafsdp_compile.progress import Progress
 from yafsdp_compile.report.explaining import explain
 from yafsdp_compile.report.model_work import Tally, Work
+from yafsdp_compile.runtime import experts
 from yafsdp_compile.schedule.hardware import peak_flops
 from yafsdp_compile.sharding import registry
 from yafsdp_compile.simulation import sizes
@@ -41,6 +42,7 @@ class _Totals(NamedTuple):
     waited: float = 0
     tokens: float = 0
     flops: float = 0
+    load: float = 0
 
 
 def monitor(model: nn.Module, every: int | None = 10, peak_flops: float | None = None) -> Monitor:
@@ -77,6 +79,7 @@ class Monitor:
         self._is_training = False
         listeners.append(self._hear)
         attention.listeners.append(self._hear_attention)
+        experts.listeners.append(self._hear_routing)
 
     def read(self) -> dict[str, float]:
         """The means since the last reading, or nothing until every rank has timed a step. Any rank may read alone."""
@@ -91,6 +94,7 @@ class Monitor:
         if self._hear in listeners:
             listeners.remove(self._hear)
             attention.listeners.remove(self._hear_attention)
+            experts.listeners.remove(self._hear_routing)
             self._hook.remove()
         self._let_go()
 
@@ -116,6 +120,10 @@ class Monitor:
         if self._is_training and self._model() is not None:
             self._tally.note_attention(*args)
 
+    def _hear_routing(self, load: torch.Tensor) -> None:
+        if self._is_training and self._model() is not None:
+            self._tally.loads.append(load)
+
     def _end_step(self, optimizer: torch.optim.Optimizer, *_: object) -> None:
         if (model := self._model()) is None:
             # Hooks cannot be removed while the optimizer goes through them.
@@ -137,7 +145,8 @@ class Monitor:
         self._running.append((self._stopwatch.lap(), work))
         while self._running and self._running[0][0].has_ended:
             lap, work = self._running.popleft()
-            self._totals = _Totals(*map(operator.add, self._totals, (1, *lap.seconds(), work.tokens, work.true_flops)))
+            step = 1, *lap.seconds(), work.tokens, work.true_flops, float(work.load)
+            self._totals = _Totals(*map(operator.add, self._totals, step))
             record = json.dumps([self._totals, _peak_bytes(groups.device), self._predicted])
             groups.side.get_group_store().set(f"{self._key} {groups.side.rank()}", record)
             is_due = self._every and self._totals.steps % self._every == 0 and Progress.is_wanted()
@@ -172,6 +181,7 @@ class Monitor:
             "peak_bytes": max(peaks),
             "slowest_rank": int(groups.mesh.mesh.flatten()[slowest]),
             "slowest_rank_lag_seconds": statistics.median_high(waits) - waits[slowest],
+            **({"expert_imbalance": load} if (load := max(mean.load for mean in means)) else {}),
             **predicted[0],
         }
 
@@ -207,6 +217,8 @@ def _line(figures: dict[str, float]) -> str:
         for key, (words, show) in forms.items()
         if key in figures
     ]
+    if "expert_imbalance" in figures:
+        parts.append(f"busiest experts at {figures['expert_imbalance']:.2f}x")
     return (
         f"{', '.join(parts)}, slowest rank {figures['slowest_rank']} by {seconds(figures['slowest_rank_lag_seconds'])}"
     )

@@ -74,7 +74,7 @@ class Costs:
     def cheapest(self, layout: Layout) -> Layout:
         """The layout whose reduce is quickest in a bucket of the usual size, so alike for all weights of a dtype."""
         numel = natural_bucket_bytes(self.prices()) // layout.dtype.itemsize
-        both = layout, layout.narrowed()
+        both = (layout, layout.narrowed())[layout.ranks == 1 :]
         return min(
             both,
             key=lambda one: self.for_experts(one.expert_ranks).reduce(one).seconds(numel * one.gradient_dtype.itemsize),

@@ -15,8 +15,8 @@ from torch.distributed.tensor import DTensor
 from yafsdp_compile import _torch
 from yafsdp_compile.errors import ShardingError
 from yafsdp_compile.names import listing
-from yafsdp_compile.passes import expert_ops
 from yafsdp_compile.passes.markers import any_rows, rows_like
+from yafsdp_compile.sharding.routing import at_experts
 
 _CONTRACT = (
     "A layer of experts is a module with an attribute num_experts, parameters of its own whose first dimension is that "
@@ -143,23 +143,7 @@ def methods(base: Any, name: str, share: Experts, dry: bool) -> dict[str, Any]:
         args = (*args, *[kwargs[keyword] for keyword in keywords[len(args) :]])
         if not dry and not isinstance(_torch.tensors.own_parameters(layer)[name], DTensor):
             return base.forward(layer, *args)
-        return _at_experts(lambda *routed: base.forward(layer._yafsdp_share, *routed), own, ranks, group, *args)
+        return at_experts(base.forward, layer._yafsdp_share, own, ranks, group, *args)
 
     forward.__signature__ = signature  # type: ignore[attr-defined]
     return {"forward": forward, "_yafsdp_own_experts": own}
-
-
-def _at_experts(
-    compute: Callable[..., Tensor], own: int, ranks: int, group: int, tokens: Tensor, chosen: Tensor, weights: Tensor
-) -> Tensor:
-    """Each token travels once for each of its experts. The router's weights stay, and are applied on its return."""
-    each, experts = chosen.shape[-1], chosen.reshape(-1).long()
-    order = experts.argsort(stable=True)
-    counts = experts.new_zeros(own * ranks).scatter_add(0, experts, torch.ones_like(experts))
-    sizes, theirs = expert_ops.route(counts, experts.shape[0], ranks, group)
-    rows = tokens.reshape(-1, tokens.shape[-1])[order // each]
-    rows = expert_ops.exchange(rows, sizes, theirs.shape[0], ranks, group, False)
-    rows = compute(rows, theirs.unsqueeze(1), weights.new_ones(theirs.shape[0], 1))
-    rows = expert_ops.exchange(rows, sizes, experts.shape[0], ranks, group, True)
-    rows = torch.empty_like(rows).index_copy(0, order, rows).view(*chosen.shape, rows.shape[-1])
-    return (rows * weights.unsqueeze(-1)).sum(-2).to(tokens.dtype).view(*tokens.shape[:-1], rows.shape[-1])

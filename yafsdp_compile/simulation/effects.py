@@ -135,13 +135,20 @@ class SimulatedEffects:
         self.exchange((nbytes, self.topology.shard_ranks))
 
     def exchange(self, tokens: tuple[int, int]) -> None:
-        """Tokens queue behind the collectives that have started, and compute waits for them."""
-        nbytes, ranks = tokens
+        self.wait_for_tokens(self.send_tokens(*tokens))
+
+    def send_tokens(self, nbytes: int, ranks: int) -> float:
+        """They queue behind the collectives that have started. Returns when they will have come."""
         self.close_span()
         start, end = self.network.send(self.now, self.costs.exchange(ranks), nbytes)
         self.spans.append(Span("tokens", "tokens", start, end, self.backward, self.region, None, ()))
-        self.spans.append(Span("wait", "wait for tokens", self.now, end, self.backward, self.region, None, ()))
-        self.now = self.began = end
+        return end
+
+    def wait_for_tokens(self, end: float) -> None:
+        self.close_span()
+        if end > self.now:
+            self.spans.append(Span("wait", "wait for tokens", self.now, end, self.backward, self.region, None, ()))
+            self.now = self.began = end
 
     def deliver(self, content: Content) -> None:
         part, shards = content.part, self._shard_bytes(content.part, offloaded=False)

@@ -13,7 +13,7 @@ from dataclasses import dataclass, field, replace
 import torch
 from torch.fx import Graph, Node
 
-from yafsdp_compile.passes import context_ops, loss_ops, ops
+from yafsdp_compile.passes import context_ops, expert_ops, loss_ops, ops
 from yafsdp_compile.passes.graphs import Graphs
 from yafsdp_compile.passes.nodes import reads_data, view_chain
 from yafsdp_compile.passes.programs import instruction_of
@@ -25,6 +25,7 @@ from yafsdp_compile.simulation.sizes import (
     at_ceiling,
     chunked_costs,
     exchanged_bytes,
+    filled_bytes,
     flops,
     is_attention,
     nbytes,
@@ -158,7 +159,7 @@ def find_kernels(graph: Graph, backward: bool) -> Kernels:
             end, size = last_use.get(result, position), nbytes(result)
             if end == position and _fuses(group[0]):
                 continue
-            kernel.moved += size
+            kernel.moved += filled_bytes(result)
             if size in reusable:
                 reusable.remove(size)
             else:
@@ -236,7 +237,7 @@ def _inline(graph: Graph) -> tuple[dict[Node, dict[Node, int]], dict[Node, int]]
         for arg in node.all_input_nodes:
             if not tensors_of(arg) or "yafsdp_arena" in arg.meta:
                 continue
-            size = nbytes(node if _name(node) in _LOOKUPS and arg is node.args[0] else arg)
+            size = filled_bytes(node if _name(node) in _LOOKUPS and arg is node.args[0] else arg)
             owner = _owner(arg)
             functions[node] |= functions[owner] if owner in inlined else set()
             for source, part in inlined.get(owner, {owner: size}).items():
@@ -276,7 +277,7 @@ def _measure(group: list[Node], loads: dict[Node, dict[Node, int]]) -> Kernel:
     if first.target in loss_ops.CHUNKED:
         kernel.flops, kernel.moved, kernel.allocated = chunked_costs(first)
         kernel.freed = kernel.allocated
-    elif first.target is loss_ops.reading:
+    elif first.target in (loss_ops.reading, expert_ops.exchange_wait):
         kernel.moved = 0
     if kernel.flops:
         operands = [

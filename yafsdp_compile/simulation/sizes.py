@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import math
 import operator
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 from unittest import mock
 
@@ -35,12 +35,17 @@ def at_hint(size: Any) -> int:
         return int(size.node.expr.xreplace(_actual))
     if size.node.hint is not None:
         return int(size.node.hint)
-    known = getattr(size.node.shape_env, expert_ops.EXPECTED_SIZES, {})
-    expected = {key: one for key, one in known.items() if key in size.node.expr.free_symbols}
-    if expected and (guess := size.node.expr.subs({key: at_hint(one) for key, one in expected.items()})).is_number:
-        return int(guess)
+    if (guess := _routed(size, expert_ops.EXPECTED_SIZES, at_hint)) is not None:
+        return guess
     upper = size.node.shape_env.bound_sympy(size.node.expr).upper  # type: ignore[union-attr]
     return int(upper) if upper < 2**40 else _UNKNOWN_SIZE
+
+
+def _routed(size: Any, table: str, value: Callable[[Any], int]) -> int | None:
+    """A size that follows from a routing, by one of the shape environment's tables."""
+    known = getattr(size.node.shape_env, table, {})
+    given = {key: value(one) for key, one in known.items() if key in size.node.expr.free_symbols}
+    return int(guess) if given and (guess := size.node.expr.subs(given)).is_number else None
 
 
 def at_most(symbols: Sequence[torch.SymInt], ceilings: Sequence[int]) -> Any:
@@ -54,6 +59,9 @@ def at_values(values: Mapping[Any, int]) -> Any:
 
 
 def at_ceiling(size: Any) -> int:
+    """Memory is planned for these sizes, and time for those `at_hint`."""
+    if isinstance(size, torch.SymInt) and (room := _routed(size, expert_ops.PLANNED_SIZES, at_ceiling)) is not None:
+        return room
     if _ceilings and isinstance(size, torch.SymInt) and size.node.expr.free_symbols <= _ceilings.keys():
         return max(int(size.node.expr.subs(_ceilings)), at_hint(size))
     return at_hint(size)
@@ -75,15 +83,24 @@ def nbytes(node: Node) -> int:
     return sum(map(tensor_bytes, tensors_of(node)))
 
 
+def filled_bytes(node: Node) -> int:
+    """Without the room that an even routing leaves empty."""
+    is_routed = _torch.graphs.depends_on_data
+    return sum(tensor_bytes(one, at_hint if is_routed(one) else at_ceiling) for one in tensors_of(node))
+
+
 def exchanged_bytes(node: Node) -> int:
     """Of all ranks' parts, as a collective is priced."""
+    if node.target in expert_ops.MOVES:
+        rows, count = node.all_input_nodes[0].meta["val"], map_arg(node.args[3], lambda one: one.meta["val"])
+        return max(at_hint(rows.shape[0]), at_hint(count)) * shape_of(rows)[1:].numel() * rows.itemsize
     return nbytes(node if node.target is context_ops.all_gather else node.all_input_nodes[0])
 
 
-def tensor_bytes(tensor: Tensor) -> int:
+def tensor_bytes(tensor: Tensor, value: Callable[[Any], int] = at_ceiling) -> int:
     """Elements that an `expand` repeats count once."""
     strides = tensor.stride() if tensor.layout == torch.strided else (1,) * tensor.ndim
-    sizes = (size if at_hint(stride) else min(size, 1) for size, stride in zip(map(at_ceiling, tensor.shape), strides))
+    sizes = (size if at_hint(stride) else min(size, 1) for size, stride in zip(map(value, tensor.shape), strides))
     return math.prod(sizes) * tensor.dtype.itemsize
 
 

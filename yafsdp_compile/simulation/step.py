@@ -9,7 +9,7 @@ from typing import NamedTuple
 import torch
 from torch.fx import GraphModule
 
-from yafsdp_compile.passes import ops
+from yafsdp_compile.passes import expert_ops, ops
 from yafsdp_compile.passes.graphs import Graphs
 from yafsdp_compile.passes.programs import INSTRUCTIONS, instruction_of, program_of
 from yafsdp_compile.schedule.calls import Binding, Call, Range
@@ -172,13 +172,18 @@ class _Simulation:
             for part in filter(executor.weights.__contains__, () if backward else call_plan.reusable):
                 effects.compare(part)
             executor.enter(call, call_plan)
+        arrival = 0.0
         for kernel in graph.kernels.kernels:
+            if kernel.node.target is expert_ops.exchange_wait:
+                effects.wait_for_tokens(arrival)
             instruction = instruction_of(kernel.node) if kernel.node.target in INSTRUCTIONS else None
             if instruction is None or instruction.writes:
                 self._compute(kernel, executor.write(instruction.weights, instruction.offsets) if instruction else None)
             elif instruction.kind == "exchange":
                 self._compute(kernel, None)
-                executor.run(instruction, (sizes.exchanged_bytes(kernel.node), instruction.ranks))
+                arrival = effects.send_tokens(sizes.exchanged_bytes(kernel.node), instruction.ranks)
+                if kernel.node.target is not expert_ops.exchange_start:
+                    effects.wait_for_tokens(arrival)
             else:
                 effects.close_span()
                 self._hold(kernel.allocated)
