@@ -73,4 +73,4 @@ def _pads_start(node: Node, reach: int) -> bool:
     sizes: Any = given["pad"]
     is_zero = given.get("mode", "constant") == "constant" and given.get("value") in (None, 0)
     is_kept = bool(node.args) and not any(map(_torch.graphs.maybe_written, (node, *node.all_input_nodes)))
-    return is_zero and is_kept and [*map(constant, sizes)] == [reach, 0] + [0] * (len(sizes) - 2)
+    return bool(is_zero and is_kept and [*map(constant, sizes)] == [reach, 0] + [0] * (len(sizes) - 2))

@@ -44,7 +44,7 @@ def pieces_of(node: Node, tokens: Tokens) -> list[tuple[Node, Tokens]]:
 
 def find_pieces(editor: Editor, lengths: Collection[Any]) -> set[Node]:
     """What is joined to a sequence with one of these lengths."""
-    found = set()
+    found = set[Node]()
     for node, piece in [(one, piece) for one in editor.nodes for piece in joined(one)]:
         sizes = (size for size, own in zip(example(node).shape, example(piece).shape) if not are_equal(size, own))
         found.update(editor.source(piece) for size in sizes if _torch.graphs.expression(size) in lengths)

@@ -221,7 +221,7 @@ def trace_autograd(
                 partition_fn=partition,
                 keep_inference_input_mutations=True,
                 # Its fake result has other strides than its real one, on which a later `view` would fail.
-                decompositions=get_decompositions([torch.ops.aten.softplus_backward]),
+                decompositions=get_decompositions([torch.ops.aten.softplus_backward]),  # type: ignore[arg-type]
             )(module, inputs)
         with config.patch({**inductor_patches, "custom_partitioner_fn": Partitioner()}):
             return compile_fx(module, inputs, inner_compile=compile_donating)  # type: ignore[return-value]

@@ -15,6 +15,7 @@ from typing import Any, NamedTuple
 
 from yafsdp_compile.cli.jobs import MOST_TOKENS, Job, explain_job
 from yafsdp_compile.cli.models import Model
+from yafsdp_compile.passes import expert_ops
 from yafsdp_compile.passes.programs import INSTRUCTIONS, instruction_of
 from yafsdp_compile.report import Report
 from yafsdp_compile.report.explaining import find_setup
@@ -52,7 +53,8 @@ class Bounds:
         self.module, self.hardware, self.optimizer_bytes = model.build().model, hardware, model.optimizer_bytes
         self.precision = job.dtypes
         self.fronts: dict[object, Front] = {}
-        self.exchanged: dict[str, float] = {}
+        # The bytes for each token, by the kind of exchange and its ranks.
+        self.exchanged: dict[tuple[str, int], float] = {}
         self.setup = functools.cache(self._setup)
         batch = max(1, int(min(max(most_tokens, _PROBE_TOKENS), MOST_TOKENS) // job.seq_len))
         probe = Job(job.ranks, job.seq_len, batch, job.checkpoint_layers, job.precision, peak_memory=_PLENTY)
@@ -64,8 +66,9 @@ class Bounds:
         if len(kinds := _exchanges(job)) == 1:
             modules = (module for region in report.regions for module in region.graphs.modules.values())
             nodes = (node for module in modules for node in module.graph.nodes if node.target in INSTRUCTIONS)
-            nbytes = sum(sizes.exchanged_bytes(node) for node in nodes if instruction_of(node).kind == "exchange")
-            (kind,) = kinds
+            exposed = (node for node in nodes if node.target is not expert_ops.exchange_start)
+            nbytes = sum(sizes.exchanged_bytes(node) for node in exposed if instruction_of(node).kind == "exchange")
+            (kind,) = kinds.items()
             self.exchanged[kind] = min(nbytes / job.rank_tokens, self.exchanged.get(kind, math.inf))
 
     def seconds(self, job: Job) -> float:
@@ -95,8 +98,15 @@ class Bounds:
 
     def _scaled(self, job: Job, costs: Costs) -> Front:
         exchanges = _exchanges(job).items()
-        waits = sum(self.exchanged.get(kind, 0.0) * costs.exchange(ranks).per_byte for kind, ranks in exchanges)
+        waits = sum(self._least_bytes(kind, ranks) * costs.exchange(ranks).per_byte for kind, ranks in exchanges)
         return [(peak * job.rank_tokens, (time + waits) * job.rank_tokens) for peak, time in self.token_front]
+
+    def _least_bytes(self, kind: str, ranks: int) -> float:
+        """A token reaches fewer ranks of its experts if there are fewer, but a larger share of them."""
+        known = ((count, nbytes) for (other, count), nbytes in self.exchanged.items() if other == kind)
+        return max(
+            (nbytes * (min(ranks / count, 1) if kind == "expert_ranks" else 1) for count, nbytes in known), default=0
+        )
 
     def _setup(self, ranks: int, replicas: int, expert_ranks: int | None, offload: bool) -> Setup:
         settings: Any = {"replicas": replicas, "expert_ranks": expert_ranks, "offload": offload}

@@ -8,6 +8,7 @@ from dataclasses import asdict, dataclass, replace
 import torch
 
 from yafsdp_compile import _torch
+from yafsdp_compile.cli.linear_attention import without_loops
 from yafsdp_compile.cli.models import Model
 from yafsdp_compile.cli.parts import prepare
 from yafsdp_compile.cli.transformers_models import causes, quietly, refusal
@@ -126,7 +127,7 @@ def _explain(model: Model, job: Job, hardware: Hardware) -> Report:
     tokens = torch.empty(job.batch_size, job.seq_len, dtype=torch.int64, device="meta")
     module = prepare(model.build(), torch.empty_like(tokens), job.checkpoint_layers, job.whole_graph)
     # What Dynamo gave up on would run eagerly, and its compute would go uncounted.
-    with _torch.dry_runs.patient_dynamo(recompiles=4 * model.layers + 256):
+    with _torch.dry_runs.patient_dynamo(recompiles=4 * model.layers + 256), without_loops(module):
         report = explain(
             module,
             tokens,

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import itertools
 import math
+import time
 from collections.abc import Callable, Collection
 from dataclasses import dataclass, field, replace
 from functools import cached_property
@@ -21,6 +22,8 @@ from yafsdp_compile.simulation.peak_planner import TooLittleMemory
 
 TOLERANCE = 0.01
 FEWEST_TRIALS, MOST_TRIALS = 3, 14
+# Of the processor. After that no further layout is tried.
+MOST_SECONDS = 200
 # In a rank's microbatch, if no global batch is given. More gains next to nothing.
 _MOST_FREE_TOKENS = 2**14
 _MOST_RANKS = 2**14
@@ -60,6 +63,7 @@ class Search:
     trials: list[Trial] = field(default_factory=list)
     ceiling: float = 0.0
     notes: list[str] = field(default_factory=list)
+    start: float = field(default_factory=time.process_time)
 
     @property
     def fitting(self) -> list[Trial]:
@@ -89,7 +93,8 @@ class Search:
         while speeds := {one: speed for one in left if (speed := one.tokens / self.bounds.seconds(one))}:
             best = max(speeds, key=lambda one: (-len(one.flags(job)) if nearest else 0, speeds[one]))
             found = [one.tokens_per_second for one in self.fitting]
-            if len(self.trials) == stop or (len(found) >= FEWEST_TRIALS and speeds[best] <= (1 + TOLERANCE) * found[0]):
+            is_over = len(self.trials) == stop or (not nearest and time.process_time() - self.start > MOST_SECONDS)
+            if is_over or (len(found) >= FEWEST_TRIALS and speeds[best] <= (1 + TOLERANCE) * found[0]):
                 self.ceiling = max(self.ceiling, speeds[best])
                 return
             self.show(f"Trying {' '.join(best.flags(self.job)) or 'the plain layout'}", len(self.trials) / stop)

@@ -146,8 +146,8 @@ def assumed_kernels(stored: dict[str, Any]) -> Iterator[str]:
         yield "Every expert is priced for every token, as transformers runs Llama 4. Other kernels are faster."
     if "linear_attention" in layers or "mamba" in layers + kind or kind == "qwen3_next":
         yield (
-            "Linear attention and state-space layers are priced as transformers' plain PyTorch code. With "
-            "flash-linear-attention or mamba-ssm installed, a run takes less time and memory."
+            "Linear attention and state-space layers are priced as plain PyTorch code, and the gated delta rule as "
+            "its products alone. With flash-linear-attention or mamba-ssm installed, a run takes less memory."
         )
 
 
