@@ -13,7 +13,9 @@ from benchmarks.hollow.jobs import Training
 from tests.harness import WIDTH, Stack, compiled
 from tests.hollow.common import ORDERED, run, small, warmed_up
 from tests.sharding.test_experts import moe
+from tests.sharding.test_routing import Layer, routing
 from yafsdp_compile import full_weights, shard
+from yafsdp_compile.collectives import tokens
 from yafsdp_compile.collectives.all_gather import Gathering
 from yafsdp_compile.collectives.reduce_scatter import Reducing
 from yafsdp_compile.weights import ranks
@@ -94,6 +96,31 @@ def races_of_divided_experts():
 
 def test_divided_experts_have_no_race():
     assert hollow.run(races_of_divided_experts) == []
+
+
+def races_and_waits_with_room_for_any_routing():
+    """The other ranks have more tokens, so this one pads its own."""
+    model = compiled(shard(Layer("silu", checkpoints=True).cuda(), expert_ranks=4))
+    given = [one.cuda() for one in routing(0, 0)]
+
+    @mock.patch.object(tokens, "maximum", lambda _, counts: [count or 11 for count in counts])
+    def steps():
+        for _ in range(WARM_UP):
+            with torch.autocast("cuda", torch.bfloat16):
+                loss = model(*given).sum()
+            loss.backward()
+            model.zero_grad()
+
+    steps()
+    with hollow.observing() as log:
+        steps()
+    return first_races(log), log.host_waits
+
+
+@pytest.mark.extras
+def test_room_for_any_routing_has_no_race_and_no_host_wait():
+    pytest.importorskip("transformers")
+    assert hollow.run(races_and_waits_with_room_for_any_routing) == ([], 0)
 
 
 def races_of_a_sender_with_two_streams():

@@ -2,6 +2,7 @@
 
 import copy
 import functools
+import itertools
 
 import pytest
 import torch
@@ -99,9 +100,12 @@ def under_autocast():
     reference = build("qwen3_moe", num_experts_per_tok=EXPERTS).to(device())
     model = compiled(yafsdp.shard(copy.deepcopy(reference), expert_ranks=2), inductor=True)
     for one, ranks in ((model, [dist.get_rank()]), (reference, range(2))):
-        for rank in ranks:
+        # In any one batch, rounding alone may put a gradient a tenth off.
+        for rank, number in itertools.product(ranks, range(4)):
             with torch.autocast(device(), torch.bfloat16):
-                ids = torch.randint(67, (2, 7), generator=torch.Generator().manual_seed(rank)).to(device())
+                ids = torch.randint(67, (2, 7), generator=torch.Generator().manual_seed(rank + 10 * number)).to(
+                    device()
+                )
                 loss = one(input_ids=ids, labels=ids).loss / len(ranks)
             loss.backward()
     for ours, (name, theirs) in zip(model.parameters(), reference.named_parameters()):

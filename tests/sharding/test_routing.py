@@ -160,6 +160,9 @@ def collectives_of(kind, checkpoints=False, lora=False, capacity=None, steps=3, 
         reference = peft.get_peft_model(reference, config)
     unsharded = copy.deepcopy(reference).cuda()
     model = yafsdp.shard(copy.deepcopy(unsharded), mesh=new_mesh(), expert_ranks=2)
+    # Autocast does not cast grouped products, and ours and FSDP2's are narrow.
+    for stack in (one for one in unsharded.parameters() if one.ndim == 3):
+        stack.data = stack.data.bfloat16()
     groups = runtime_of(registry.record_of(next(model.parameters()))).groups
     groups.capacity, model = capacity or groups.capacity, compiled(model, **settings)
     with exchanges() as run:

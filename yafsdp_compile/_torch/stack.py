@@ -167,6 +167,14 @@ def forward_hooks(module: nn.Module) -> dict[int, Any]:
     return module._forward_hooks
 
 
+def drop_forward_hooks(module: nn.Module, home: str) -> None:
+    """Those whose functions come from the Python module of that name."""
+    for hooks in (module._forward_pre_hooks, module._forward_hooks):
+        for key in [key for key, hook in hooks.items() if getattr(hook, "__module__", None) == home]:
+            del hooks[key]
+            module._forward_hooks_always_called.pop(key, None)
+
+
 def has_hooks(module: nn.Module) -> bool:
     return bool(
         module._forward_hooks or module._forward_pre_hooks or module._backward_hooks or module._backward_pre_hooks

@@ -12,6 +12,7 @@ from torch.distributed.tensor import DTensor
 from yafsdp_compile import _torch
 from yafsdp_compile.encodings import four_bits
 from yafsdp_compile.encodings.base import Encoding
+from yafsdp_compile.encodings.four_bit_stacks import FourBitStack, shape_of
 from yafsdp_compile.encodings.packed import Flattened
 from yafsdp_compile.encodings.wrapped import Wrapped, is_wrapper
 from yafsdp_compile.errors import ShardingError
@@ -52,6 +53,8 @@ def _encoding(parameter: Tensor, layout: Layout, mesh: DeviceMesh | None, module
     if parameter.layout != torch.strided:
         raise ValueError(f"its layout is {parameter.layout}")
     if four_bits.is_four_bit(parameter):
+        if len(shape := shape_of(parameter)) == 3 and shape[0] == getattr(module, "num_experts", None):
+            return FourBitStack.of(parameter)
         if not isinstance(module, nn.Linear):
             raise ValueError("its module is no linear layer")
         return four_bits.FourBits.of(

@@ -13,12 +13,11 @@ from torch import Tensor, nn
 from torch.overrides import TorchFunctionMode
 
 from yafsdp_compile import _torch
-from yafsdp_compile.encodings.base import Encoding
 from yafsdp_compile.encodings.choosing import is_plain
 from yafsdp_compile.parameters.records import Precision
 from yafsdp_compile.report.planned_shards import Weight, ignored_parameters
 from yafsdp_compile.schedule.layout import Layout
-from yafsdp_compile.sharding.experts import add_share
+from yafsdp_compile.sharding.experts import add_share, encoding_of
 from yafsdp_compile.sharding.parameter_access import Read, install_reads
 from yafsdp_compile.sharding.weight_attributes import attributes_of
 
@@ -45,7 +44,7 @@ class StandIn(TorchFunctionMode):
         replicated = ignored_parameters(model, "replicated")
         for parameter in model.parameters():
             weight = weights.get(id(parameter))
-            is_encoded = weight is not None and isinstance(weight.read, Encoding)
+            is_encoded = weight is not None and encoding_of(weight.read) is not None
             value = convert(weight.plain if weight and is_encoded else parameter)
             if id(parameter) in replicated:
                 value = value.to(precision.resolve(value.dtype)[0])

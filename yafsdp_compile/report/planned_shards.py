@@ -56,9 +56,9 @@ def find_weights(
     for name, original in wanted.items():
         form, parameter = forms[id(original)], parameters[name]
         dtype = torch.uint8 if isinstance(form.encoding, Packed) else original.dtype
-        plain = torch.empty(form.shape, dtype=dtype, device="meta")
+        plain = torch.empty(form.encoding.plain_shape if form.encoding else form.shape, dtype=dtype, device="meta")
         layout = replace(form.layout(precision, plain, ranks, name), offload=is_offloaded(parameter, offload))
-        read = Experts(form.expert_ranks, 0, form.shape) if form.expert_ranks > 1 else form.encoding
+        read = Experts(form.expert_ranks, 0, form.shape, form.encoding) if form.expert_ranks > 1 else form.encoding
         found[id(parameter)] = Weight(layout, read, plain)
     return found
 

@@ -125,7 +125,7 @@ class _Tracer:
         # Fake tensors draw nothing on the device, so it need not be started.
         states = random_states.get(device := torch.device("cpu") if self.mode else setup.device)
         try:
-            with _torch.dry_runs.scratch_dynamo() as breaks, context:
+            with _torch.dry_runs.scratch_dynamo() as breaks, context, _torch.dynamo.quick_tracing():
                 compiled = stand_in.compiled(self.backend)
                 with self.mode or contextlib.nullcontext():
                     compiled(*args, **kwargs)

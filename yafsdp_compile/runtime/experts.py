@@ -13,7 +13,6 @@ from torch.distributed.device_mesh import DeviceMesh
 from yafsdp_compile import _torch
 from yafsdp_compile.collectives.tokens import TokenExchange
 from yafsdp_compile.distributed.process_groups import Groups
-from yafsdp_compile.distributed.streams import Task
 from yafsdp_compile.distributed.watchdog import labelled
 from yafsdp_compile.errors import ShardingError
 from yafsdp_compile.kernels.rows import sum_rows
@@ -106,7 +105,7 @@ def _start(
 ) -> Callable[[], Tensor]:
     """Gives a function that waits for the result."""
     going, coming = [[count // ranks] * ranks] * 2 if sizes is None else sizes[:2].tolist()
-    is_to_all, shape, tasks = going[0] < 0, rows.shape[1:], list[Task[None]]()
+    is_to_all, shape = going[0] < 0, rows.shape[1:]
     going = coming[:1] if is_to_all else going
     if back:
         source, result = rows[: sum(coming)], rows.new_empty(sum(going), *shape)
@@ -114,7 +113,7 @@ def _start(
         source, result = _outgoing(rows, None if is_to_all else places, sum(going)), rows.new_empty(count, *shape)
         result[sum(coming) :].zero_()
     tokens = TokenExchange(
-        "all_to_all", ranks, result if back else result[: sum(coming)], source.contiguous(), tasks=tasks
+        "all_to_all", ranks, result if back else result[: sum(coming)], source.contiguous(), tasks=[]
     )
     if is_to_all:
         tokens = tokens._replace(collective="reduce_scatter" if back else "all_gather")
@@ -124,7 +123,8 @@ def _start(
     expert_groups[group].runtime.exchange(tokens)
 
     def finish() -> Tensor:
-        labelled("token_exchange", (), tasks[0].wait)
+        # This function holds what is sent until then, so that the compute cannot reuse its memory.
+        labelled("token_exchange", (), (tokens.tasks or [])[0].wait)
         return (
             result[:count] if is_to_all or places is None or not back else sum_rows(result, None, places, None, False)
         )

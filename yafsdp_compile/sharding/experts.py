@@ -13,6 +13,9 @@ from torch import Tensor, nn
 from torch.distributed.tensor import DTensor
 
 from yafsdp_compile import _torch
+from yafsdp_compile.encodings.base import Encoding
+from yafsdp_compile.encodings.four_bit_stacks import shape_of
+from yafsdp_compile.encodings.four_bits import is_four_bit
 from yafsdp_compile.errors import ShardingError
 from yafsdp_compile.names import listing
 from yafsdp_compile.passes.markers import any_rows, rows_like
@@ -26,11 +29,15 @@ _CONTRACT = (
 
 @dataclass(frozen=True)
 class Experts:
-    """How a stack of experts is divided. `shape` is that of this rank's share, and `group` the number of its ranks."""
+    """How a stack of experts is divided. `shape` is that of this rank's share, and `group` the number of its ranks.
+
+    The `encoding` is that of the whole stack.
+    """
 
     ranks: int
     group: int
     shape: tuple[int, ...]
+    encoding: Encoding | None = None
 
 
 class OwnExperts:
@@ -49,6 +56,10 @@ class OwnExperts:
 
     def __deepcopy__(self, memo: object) -> None:
         """The copy of the layer makes its own."""
+
+
+def encoding_of(read: object) -> Encoding | None:
+    return read.encoding if isinstance(read, Experts) else read if isinstance(read, Encoding) else None
 
 
 def add_share(layer: nn.Module) -> None:
@@ -83,15 +94,15 @@ def find_layers(
         if (
             len(chosen) < len([*layer.parameters()])
             or [*layer.buffers()]
-            or any(type(p) is not nn.Parameter for p in chosen)
+            or any(type(p) is not nn.Parameter and not is_four_bit(p) for p in chosen)
         ):
             raise ShardingError(
-                f"{name} has buffers, or parameters that are quantized, split or left whole, so its experts cannot be "
-                f"divided. Leave expert_ranks out."
+                f"{name} has buffers, or parameters that are split, left whole or quantized by another library than "
+                f"bitsandbytes, so its experts cannot be divided. Leave expert_ranks out."
             )
-        if (count := len(chosen[0])) % ranks:
+        if (count := shape_of(chosen[0])[0]) % ranks:
             raise ShardingError(f"expert_ranks={ranks} does not divide the {count} experts of {listing([name])}.")
-        shapes.update({id(one): (count // ranks, *one.shape[1:]) for one in chosen})
+        shapes.update({id(one): (count // ranks, *shape_of(one)[1:]) for one in chosen})
     return shapes if ranks > 1 else {}
 
 
@@ -101,7 +112,9 @@ def expert_counts(root: nn.Module) -> list[int]:
 
 def _is_layer(module: nn.Module) -> bool:
     own, count = [*module.parameters(recurse=False)], vars(module).get("num_experts")
-    is_stack = len(own) == len([*module.parameters()]) and all(one.ndim > 1 and len(one) == count for one in own)
+    is_stack = len(own) == len([*module.parameters()]) and all(
+        one.ndim > 1 and shape_of(one)[0] == count for one in own
+    )
     return bool(own) and is_stack and len(inspect.signature(module.forward).parameters) == 3
 
 

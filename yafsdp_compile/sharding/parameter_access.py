@@ -16,6 +16,7 @@ from torch.distributed.tensor import DTensor, Placement
 from yafsdp_compile import _torch
 from yafsdp_compile._torch.tensors import PARAMETERS
 from yafsdp_compile.encodings.base import Encoding, decoded
+from yafsdp_compile.encodings.four_bit_stacks import FourBitStack
 from yafsdp_compile.encodings.packed import Packed
 from yafsdp_compile.errors import ShardingError, no_storage_message
 from yafsdp_compile.parameters.records import Record
@@ -106,6 +107,7 @@ def _describe(record: Record, module: nn.Module, read: Read) -> Tensor:
     shape, dtype = record.live.shape if is_divided else record.shape, record.layout.dtype
     if isinstance(record.encoding, Packed):
         shape, dtype = record.encoding.shape, record.encoding.dtype
+        shape = (record.shape[0], *shape[1:]) if isinstance(module, OwnExperts) else shape
     message = "A weight was read for its shape, dtype or device, and then kept. Read it again."
     return _Description(shape, dtype, record.groups.device, message).requires_grad_(record.live.requires_grad)
 
@@ -172,7 +174,9 @@ def _parameter_property(
 ) -> property:
     mesh, placements = (read.mesh, read.placements) if isinstance(read, TensorParallel) else (None, None)
     shape = read.shape if isinstance(read, (TensorParallel, Experts)) else None
-    encoding, is_usual = read.number if isinstance(read, Encoding) else None, read is None
+    whole, is_usual = experts.encoding_of(read), read is None
+    packed = whole if isinstance(whole, FourBitStack) else None
+    encoding = whole and (packed.of_experts(shape[0]) if packed and shape else whole).number
     stack = (read.ranks, read.group) if isinstance(read, Experts) else None
 
     def get(module: nn.Module) -> Any:
@@ -187,6 +191,8 @@ def _parameter_property(
             return None
         # Inside `unsharded`, a weight that tensor parallelism splits is on that one mesh dimension.
         is_shard = isinstance(parameter, DTensor) and (mesh is None or parameter.device_mesh.ndim > 1)
+        if packed is not None and not dry and not is_shard:
+            return packed.dequantize(packed.plain(parameter))
         if not is_dynamo_compiling():
             weight = _read_eagerly(module, name, is_shard, dtype, shape)
         elif dry or is_shard:

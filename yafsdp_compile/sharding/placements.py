@@ -54,7 +54,13 @@ def choose_forms(
     for name, parameter in parameters.items():
         key, shape, holders, split = id(parameter), tuple(parameter.shape), 1, None
         if key in encodings:
-            forms[key] = Form(encodings[key].plain_shape, encoding=encodings[key])
+            (rows, *rest), holders = encodings[key].plain_shape, (key in shares and expert_ranks) or 1
+            if holders > 1 and rows % ranks:
+                raise ShardingError(
+                    f"{name} is quantized, so its {rows} experts must be a multiple of the {ranks} ranks that share "
+                    f"it. Use a mesh with replicas, or leave expert_ranks out."
+                )
+            forms[key] = Form((rows // holders, *rest), encoding=encodings[key], expert_ranks=holders)
             continue
         if key in shares:
             shape, holders, split = shares[key], expert_ranks or 1, (0, expert_ranks or 1)

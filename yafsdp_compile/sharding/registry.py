@@ -26,7 +26,7 @@ from yafsdp_compile.parameters.records import Precision, Record
 from yafsdp_compile.runtime.experts import expert_groups
 from yafsdp_compile.runtime.runtime import Runtime
 from yafsdp_compile.sharding import host_meshes
-from yafsdp_compile.sharding.experts import Experts
+from yafsdp_compile.sharding.experts import Experts, encoding_of
 from yafsdp_compile.sharding.placements import Placer
 
 _MARK = "_yafsdp_mark"
@@ -180,7 +180,7 @@ def _add_record(parameter: DTensor, mark: Mark, attribute: str, read: object) ->
     name, dims = mark.name(attribute), runtime.groups.mesh.ndim
     if getattr(parameter, "_mean_for", None) is not None:
         raise mean_gradient(f"The place of {name}")
-    encoding = read if isinstance(read, Encoding) else None
+    encoding = encoding_of(read)
     cut = _find_cut(name, parameter, dims, encoding)
     if mark.sharding.offload != (host_meshes.original_of(parameter) is not None):
         raise ShardingError(

@@ -108,8 +108,8 @@ def _is_wrapped(forward: Any) -> bool:
 
 @torch.compiler.assume_constant_result
 def _has_kernel(device: torch.device) -> bool:
-    """On other cards torch's grouped product makes the host wait anyway. A dry run may have none."""
-    return not torch.cuda.is_available() or torch.cuda.get_device_capability(device)[0] in (9, 10)
+    """On other cards torch's grouped product makes the host wait anyway."""
+    return torch.cuda.get_device_capability(device)[0] in (9, 10)
 
 
 @torch.compiler.assume_constant_result

@@ -18,6 +18,7 @@ from torch.distributed.tensor import DTensor
 from yafsdp_compile import _torch
 from yafsdp_compile.distributed.meetings import agree, digest
 from yafsdp_compile.encodings.choosing import is_plain
+from yafsdp_compile.encodings.four_bit_stacks import unparametrize
 from yafsdp_compile.encodings.four_bits import FourBits
 from yafsdp_compile.errors import ShardingError
 from yafsdp_compile.names import listing, nearest
@@ -94,6 +95,8 @@ def shard(
     refusals.refuse_precision(precision)
     if not isinstance(offload, bool):
         raise TypeError(f"offload must be True or False, not {offload!r}.")
+    if expert_ranks is not None:
+        unparametrize(root)
     ignored, replicated = _ids(root, "ignore", ignore), _ids(root, "replicate", replicate)
     if both := [name for name, value in root.named_parameters() if id(value) in ignored & replicated]:
         raise ValueError(f"Both ignore and replicate hold {listing(both)}. Choose one.")
@@ -173,12 +176,12 @@ def _convert(
     remedy = "Build the same model on every rank, and pass shard() the same arguments."
     agree(groups.side, digest(intent), lambda: intent, remedy)
     for value in fresh.values():
-        if (form := forms[id(value)]).encoding is not None:
-            reads[id(value)] = form.encoding
-        elif form.expert_ranks > 1:
+        if (form := forms[id(value)]).expert_ranks > 1:
             group = ExpertGroup.of(runtime, form.expert_ranks)
             splitters[group.ranks] = splitters.get(group.ranks) or Splitter(group.groups, group.groups.mesh, group.mesh)
-            reads[id(value)] = Experts(group.ranks, group.number, form.shape)
+            reads[id(value)] = Experts(group.ranks, group.number, form.shape, form.encoding)
+        elif form.encoding is not None:
+            reads[id(value)] = form.encoding
         elif isinstance(value, DTensor):
             reads[id(value)] = TensorParallel(value.device_mesh, value.placements, form.shape)
 
