@@ -70,7 +70,7 @@ def all_experts(own: Tensor, ranks: int, group: int) -> Tensor:
 def adapted(stack: Tensor, left: Tensor, right: Tensor, scale: float) -> Tensor:
     """A stack of experts with LoRA, in its own dtype. `factor_adapters` spares a grouped product this sum."""
     with torch.autocast(stack.device.type, enabled=False):
-        return torch.baddbmm(stack, left, right, alpha=scale)
+        return torch.baddbmm(stack, left.to(stack.dtype), right.to(stack.dtype), alpha=scale)
 
 
 # A contiguous copy. Inductor would lay out one of its own as it likes, which a grouped product may refuse.

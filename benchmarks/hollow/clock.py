@@ -42,13 +42,13 @@ def replay(work: list[Kernel | Call], hardware: Hardware = H100) -> Times:
     return Times(*(second - first for first, second in zip(clock.run(work), clock.run(work))))
 
 
-def exposed_seconds(work: list[Kernel | Call], communicator: int, hardware: Hardware = H100) -> float:
-    """How much sooner the device would be done without that communicator's collectives, if no host held it up."""
-    others = [
-        one for one in work if getattr(one, "kind", "") != "nccl" or Collective.of(one).communicator != communicator
-    ]
+def without_host(work: list[Kernel | Call], communicator: int, hardware: Hardware = H100) -> tuple[float, float]:
+    """The seconds of a step that no host holds up, and those of them that the communicator's collectives cost."""
+    calls = (one for one in work if isinstance(one, Call) and one.kind == "nccl")
+    theirs = {id(call) for call in calls if Collective.of(call).communicator == communicator}
     hardware = replace(hardware, launch_seconds=0.0)
-    return replay(work, hardware).step - replay(others, hardware).step
+    step = replay(work, hardware).step
+    return step, step - replay([one for one in work if id(one) not in theirs], hardware).step
 
 
 class _Clock:

@@ -101,7 +101,8 @@ def count(job: FineTuning, contender: str = "yafsdp") -> tuple[dict[str, Any], L
         # Only tokens are reduce-scattered in bfloat16.
         (tokens,) = {one.communicator for one in step.collectives if (one.name, one.dtype) == ("scatter", "bfloat16")}
         hardware = clock.with_one_link(GIGABYTES_PER_SECOND[0] * 1e9)
-        found["exposed_exchanges_ms"] = 1e3 * clock.exposed_seconds(work_of(step), tokens, hardware)
+        times = clock.without_host(work_of(step), tokens, hardware)
+        found |= {"without_host_ms": 1e3 * times[0], "exposed_exchanges_ms": 1e3 * times[1]}
     return found | {
         "first_step_s": recorder.starts[1] - recorder.starts[0],
         "graphs": counters["stats"]["unique_graphs"],

@@ -50,7 +50,7 @@ def _factor(editor: Editor, node: Node) -> Node | None:
     if (
         stack.target is not expert_ops.adapted
         or len(given) != 1
-        or node.kwargs.keys() - {"offs"}
+        or any(value is not None for name, value in node.kwargs.items() if name != "offs")
         or example(x).ndim != 2
     ):
         return None

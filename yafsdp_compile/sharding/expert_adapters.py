@@ -66,6 +66,9 @@ def _are_plain(wrappers: list[Any], layer: nn.Module) -> bool:
 def _factors(wrapper: Any, name: str) -> tuple[Tensor, Tensor, float]:
     """In PEFT's matrices, A has the experts outside the rank, and B inside it."""
     a, b, count = wrapper.lora_A[name].weight, wrapper.lora_B[name].weight, wrapper.num_experts
+    if torch.compiler.is_dynamo_compiling() and torch.is_autocast_enabled(a.device.type) and a.dtype == torch.float32:
+        # Cast at once, they travel narrow.
+        a, b = (one.to(torch.get_autocast_dtype(a.device.type)) for one in (a, b))
     a, b = a.reshape(count, -1, a.shape[1]), b.reshape(b.shape[0], -1, count).permute(2, 0, 1)
     left, right = (b, a) if wrapper._did_swap_in_out_features else (a.transpose(1, 2), b.transpose(1, 2))
     return left, right, float(wrapper.scaling[name])
@@ -96,5 +99,5 @@ class _WithAdapters:
             }
             return _WithAdapters(value, own)
         for left, right, scale in self._yafsdp_factors.get(name, ()):
-            value = adapted(value, left.to(value.dtype), right.to(value.dtype), scale)
+            value = adapted(value, left, right, scale)
         return value
