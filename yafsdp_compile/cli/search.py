@@ -92,11 +92,14 @@ class Search:
         stop = len(self.trials) + (FEWEST_TRIALS if nearest else MOST_TRIALS)
         while speeds := {one: speed for one in left if (speed := one.tokens / self.bounds.seconds(one))}:
             best = max(speeds, key=lambda one: (-len(one.flags(job)) if nearest else 0, speeds[one]))
+            # Bounds know nothing yet of what tokens cost on the link, so the first trial sends none if it can.
+            plain = [one for one in speeds if not (nearest or self.trials or one.expert_ranks or one.context_ranks)]
             found = [one.tokens_per_second for one in self.fitting]
             is_over = len(self.trials) == stop or (not nearest and time.process_time() - self.start > MOST_SECONDS)
             if is_over or (len(found) >= FEWEST_TRIALS and speeds[best] <= (1 + TOLERANCE) * found[0]):
                 self.ceiling = max(self.ceiling, speeds[best])
                 return
+            best = max(plain, key=speeds.__getitem__, default=best)
             self.show(f"Trying {' '.join(best.flags(self.job)) or 'the plain layout'}", len(self.trials) / stop)
             left.remove(best)
             try:
