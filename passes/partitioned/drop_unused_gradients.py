@@ -123,6 +123,9 @@ def _simplify(node: Node, idle: set[Node], masks: dict[Node, int], sizes: Any, i
         other = next((arg for arg in node.all_input_nodes if arg not in idle and masks.get(arg)), None)
         if other and other.meta["val"].dtype == value.dtype and _torch.graphs.lie_alike(other.meta["val"], value):
             return other
+    if node.target is expert_ops.exchange_wait:
+        node.update_arg(1, arguments(arguments(node)[0])[0])
+        return None
     if node.target is ops.write_matmul:
         *places, a, b, transposed = arguments(node)
         a, b = a.meta["val"], b.meta["val"]

@@ -14,7 +14,7 @@ from yafsdp_compile.simulation.sizes import at_hint, tensors_of
 
 transformers, peft = pytest.importorskip("transformers"), pytest.importorskip("peft")
 parametrize = pytest.importorskip("bitsandbytes.nn.parametrize")
-pytestmark = [pytest.mark.extras, pytest.mark.long]
+pytestmark = pytest.mark.extras
 STACKS = "gate_up_proj", "down_proj"
 
 
@@ -79,6 +79,7 @@ def bad_sizes_are_named():
         yafsdp.shard(model, mesh=new_mesh(), expert_ranks=2)
 
 
+@pytest.mark.long
 def test_a_model(tmp_path):
     run_cases(2, functools.partial(follows_one_process, tmp_path), bad_sizes_are_named, timeout=300)
 
@@ -102,6 +103,7 @@ def under_the_trainer(folder):
     torch.testing.assert_close(results[1:], [results[0]] * 2, rtol=1e-3, atol=1e-5)
 
 
+@pytest.mark.slow
 def test_the_trainer_follows_ddp_and_resumes(tmp_path):
     base(num_hidden_layers=2).save_pretrained(tmp_path)
     run_cases(2, functools.partial(under_the_trainer, tmp_path), timeout=400)

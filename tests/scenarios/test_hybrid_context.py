@@ -82,7 +82,7 @@ def divides(kind, config=(), lora=False, operator="sum_over_ranks", length=21, s
 case = functools.partial
 
 
-@pytest.mark.parametrize("kind", tiered(KINDS, long=["NemotronH", "Llama4"], rest="slow"))
+@pytest.mark.parametrize("kind", tiered(KINDS, long=["NemotronH"], rest="slow"))
 def test_architectures(kind):
     run_cases(2, case(divides, kind))
 

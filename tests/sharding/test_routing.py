@@ -13,6 +13,7 @@ from torch.utils.checkpoint import checkpoint
 import yafsdp_compile as yafsdp
 from tests.harness import WIDTH, assert_matches, batch, compiled, new_mesh, run_cases, whole
 from tests.sharding.test_experts import Sparse, divided, moe, uneven_step
+from tests.tiers import tiered
 from yafsdp_compile.collectives.tokens import Journal
 from yafsdp_compile.passes import expert_ops, row_ops
 from yafsdp_compile.runtime.runtime import runtime_of
@@ -68,6 +69,20 @@ def shared_experts_run_beside_the_exchanges(**settings):
     assert hidden_products(graphs.forward) == [1, 1] and any(hidden_products(graphs.backward))
 
 
+class WithPenalty(Shared):
+    def forward(self, x):
+        return super().forward(x), self.router(x).square().mean()
+
+
+def the_experts_result_may_get_no_gradient():
+    def step(model, rank, number):
+        result, penalty = model(batch(rank, number))
+        (loss := penalty + result.sum() if number == 0 else penalty).backward()
+        return loss
+
+    assert_matches(WithPenalty, step, divided(mesh=new_mesh()), steps=2)
+
+
 def the_monitor_tells_of_uneven_routing():
     for chosen, expected in (([0, 3], 1.0), ([0, 2, 3], 4 / 3), ([0, 1], 2.0)):
         model = divided(mesh=new_mesh())(moe(1, Fixed, chosen=chosen)())
@@ -80,9 +95,14 @@ def the_monitor_tells_of_uneven_routing():
         monitor.close()
 
 
+@pytest.mark.long
 def test_on_two_ranks():
     run_cases(
-        2, a_token_travels_to_a_rank_once, shared_experts_run_beside_the_exchanges, the_monitor_tells_of_uneven_routing
+        2,
+        a_token_travels_to_a_rank_once,
+        shared_experts_run_beside_the_exchanges,
+        the_experts_result_may_get_no_gradient,
+        the_monitor_tells_of_uneven_routing,
     )
 
 
@@ -204,10 +224,9 @@ ON_GPUS = {
 }
 
 
-@pytest.mark.long
 @pytest.mark.extras
 @pytest.mark.inductor
-@pytest.mark.parametrize("name", ON_GPUS)
+@pytest.mark.parametrize("name", tiered(ON_GPUS, long=["room for any routing"], rest="slow"))
 def test_on_gpus(name):
     pytest.importorskip("transformers")
     run_cases(2, *ON_GPUS[name], device="cuda", timeout=500)

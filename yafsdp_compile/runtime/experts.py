@@ -125,9 +125,9 @@ def _start(
     def finish() -> Tensor:
         # This function holds what is sent until then, so that the compute cannot reuse its memory.
         labelled("token_exchange", (), (tokens.tasks or [])[0].wait)
-        return (
-            result[:count] if is_to_all or places is None or not back else sum_rows(result, None, places, None, False)
-        )
+        if is_to_all or places is None or not back:
+            return result[:count]
+        return sum_rows(result, None, places, None, False)
 
     return finish
 
