@@ -149,7 +149,9 @@ def causal_conv(
         ends = all_gather(x.narrow(2, x.shape[2] - count, count).contiguous(), ranks, group, 0)
         first = own_places(torch.arange(1, device=x.device), group) * count
         ends = torch.cat([before, ends.movedim(0, 2).flatten(2)], 2)
-        before = ends.index_select(2, first + torch.arange(reach, device=x.device))
+        # Its derivative adds atomically, which not every card can do in 16 bits.
+        ends = ends.to(torch.promote_types(x.dtype, torch.float32))
+        before = ends.index_select(2, first + torch.arange(reach, device=x.device)).to(x.dtype)
     return F.conv1d(torch.cat([before, x], 2), weight, bias, dilation=dilation, groups=groups)
 
 

@@ -64,7 +64,9 @@ def test_a_pass_that_returns_its_result_is_refused():
 
 
 def test_a_pipeline_must_lower_the_markers():
-    with pytest.raises(ScheduleError, match=r"\[gather_casts, localize_reads, schedule\].*Keep `apply_plan`"):
+    with pytest.raises(
+        ScheduleError, match=r"\[gather_casts, overlap_exchanges, localize_reads, schedule\].*Keep `apply_plan`"
+    ):
         run_passes(chain(), pinned()[: default_passes().index(apply_plan)])
 
 

@@ -175,7 +175,7 @@ joint:
 
 def test_save_exchanges():
     def exchanging(model, x):
-        return expert_ops.exchange(x.tanh() * model.w.sum(), x.new_ones(2, 2).long(), 4, 2, 0, False)
+        return expert_ops.exchange(x.tanh() * model.w.sum(), x.new_ones(2, 2).long(), None, 4, 2, 0, False)
 
     joint = after(passes.save_exchanges, Function(exchanging, w=(8,)), torch.randn(4, 8))
     assert_expected_inline(

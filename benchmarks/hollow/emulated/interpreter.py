@@ -44,6 +44,14 @@ def install() -> None:
 
     InterpreterBuilder.cast_impl, InterpreterBuilder.binary_op = cast_any, binary_any
     InterpreterBuilder.create_dot = lambda builder, a, b, *rest: dot(builder, _widened(a), _widened(b), *rest)
+    # It gives a flag and a vector of flags the dtype of the numbers that they came from.
+    load, store = InterpreterBuilder.create_masked_load, InterpreterBuilder.create_masked_store
+    InterpreterBuilder.create_masked_load = lambda builder, at, mask, *rest: load(builder, at, _flags(mask), *rest)
+    InterpreterBuilder.create_masked_store = lambda builder, at, x, mask, *rest: store(
+        builder, at, x, _flags(mask), *rest
+    )
+    options = interpreter.interpreter_builder.options
+    object.__setattr__(options, "allowed_dot_input_precisions", (*options.allowed_dot_input_precisions, "bf16x3"))
     for name in _FUNCTIONS.split():
         setattr(libdevice, name, functools.wraps(getattr(libdevice, name))(_elementwise(getattr(torch, name))))
     # It would copy the operands to the host and back.
@@ -57,6 +65,10 @@ def install() -> None:
         for name, kernel in [*vars(module).items()]:
             if type(kernel) is InterpretedFunction:
                 setattr(module, name, _Traceable(kernel.fn, **kernel.kwargs))
+
+
+def _flags(mask: Any) -> Any:
+    return TensorHandle(mask.data.astype(bool), tl.int1)
 
 
 class _Traceable(InterpretedFunction, JITFunction):

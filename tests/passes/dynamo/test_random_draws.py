@@ -22,6 +22,7 @@ SHARED = {
     "in place": lambda x: F.dropout1d(x.mT, inplace=True).mT,
     "dropout2d": lambda x: F.dropout2d(x.mT[..., None])[..., 0].mT,
     "dropout3d of one row": lambda x: F.dropout3d(x.permute(2, 0, 1)[..., None])[..., 0].permute(1, 2, 0),
+    "feature_alpha_dropout": lambda x: F.feature_alpha_dropout(x.mT, training=True).mT,
     "a large mask of weights": lambda x: x @ F.dropout(x.new_ones(WIDTH, 30)),
     "flags": lambda x: x * torch.empty(WIDTH, dtype=torch.bool).bernoulli_(),
     "beside dropout": lambda x: x * torch.rand(WIDTH) + 0 * F.dropout(x),
@@ -122,7 +123,7 @@ class Noisy(torch.autograd.Function):
 @pytest.mark.parametrize(
     ("after", "message"),
     [
-        (lambda self, y, ids: F.feature_alpha_dropout(y.mT, training=True), "feature_alpha_dropout"),
+        (lambda self, y, ids: F.feature_alpha_dropout(y[:, None], training=True), "feature_alpha_dropout"),
         (lambda self, y, ids: y * Noisy.apply(self.head.bias), "random numbers"),
     ],
 )
