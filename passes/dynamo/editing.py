@@ -43,6 +43,10 @@ class Editor:
                     torch.set_grad_enabled(bool(node.args[0]))
                 yield node
 
+    def caller(self, node: Node) -> Node | None:
+        """The checkpoint in whose body it lies."""
+        return self._calls.get(node.graph)
+
     def outermost(self, node: Node) -> Node:
         """For an input of a checkpoint's body, what the checkpoint is given."""
         if node.op != "placeholder" or node.graph not in self._calls:

@@ -63,13 +63,18 @@ class Recutter(TokenRewriter[Tokens]):
     def _refusal(self, node: Node, reason: str, *remedy: str) -> Exception:
         return refusal(node, reason, *remedy)
 
+    def _prepare(self, node: Node) -> None:
+        """A checkpoint comes after its body, so it gets its operands when that begins. A result may keep its cut."""
+        caller = self.editor.caller(node)
+        for user in filter(None, (caller, node if caller or node.op != "output" else None)):
+            exits, is_edge = self.heads.exits.pop(user, {}), user is caller or user.op == "output"
+            inputs = tensor_inputs(user) if exits else []
+            for place, tokens in exits.items():
+                if not (is_edge and _torch.tensors.was_written(self.whole(inputs[place]))):
+                    self._recut(user, inputs[place], tokens)
+
     def _rewrite(self, node: Node, wanted: dict[int, Tokens] | None) -> None:
-        if node in self.heads.cuts:
-            return self._by_heads(node)
-        inputs = tensor_inputs(node)
-        for place, tokens in self.heads.exits.get(node, {}).items():
-            self._recut(node, inputs[place], tokens)
-        return super()._rewrite(node, wanted)
+        return self._by_heads(node) if node in self.heads.cuts else super()._rewrite(node, wanted)
 
     def _by_heads(self, node: Node) -> None:
         inputs, cuts, proof = tensor_inputs(node), self.heads.cuts[node], self.records[node]

@@ -53,6 +53,7 @@ class TokenRewriter(abc.ABC, Generic[Label]):
             self._without_grad.update([] if torch.is_grad_enabled() else [node])
             if node in self.spent:
                 continue
+            self._prepare(node)
             if node.op == "output" and node.graph is editor.module.graph:
                 self._return(node)
             elif node.op == "placeholder" or _torch.graphs.is_checkpoint(node) or editor.source(node) is not node:
@@ -91,6 +92,9 @@ class TokenRewriter(abc.ABC, Generic[Label]):
 
     @abc.abstractmethod
     def _refusal(self, node: Node, reason: str, *remedy: str) -> Exception: ...
+
+    def _prepare(self, node: Node) -> None:
+        """It comes before all else, for a node of any kind."""
 
     def _tokens_of(self, node: Node) -> Label | None:
         return self.labels.get(self.editor.source(node), [None])[0]

@@ -226,7 +226,7 @@ def diffuses(kind, checkpoints=False, lora=False, options=(), device="cpu"):
 DIFFUSING = [(kind, None) for kind in DIFFUSION] + [(kind, pair) for kind in ("Flux", "Wan") for pair in [*PAIRS][:3]]
 
 
-@pytest.mark.parametrize(("kind", "pair"), tiered(DIFFUSING, long=[("Flux", None)], rest="slow"))
+@pytest.mark.parametrize(("kind", "pair"), tiered(DIFFUSING, long=[("Flux", "checkpointing")], rest="slow"))
 def test_diffusion_transformers(kind, pair):
     pytest.importorskip("diffusers")
     run_cases(2, case(diffuses, kind, **PAIRS.get(pair, {})))

@@ -13,7 +13,8 @@ from tests.passes.dynamo.test_split_tokens import WIDTH, Attends, split, tokens
 from tests.tiers import tiered
 from yafsdp_compile import ShardingError
 from yafsdp_compile.passes import split_tokens
-from yafsdp_compile.testing import graph_text, trace
+from yafsdp_compile.passes.nodes import nodes_of
+from yafsdp_compile.testing import trace
 
 
 def heads(y):
@@ -68,6 +69,8 @@ BY_HEADS = {
     "twice": lambda self, y, ids: self.head(torch.cat([y, y.sin()], 1).flip(1)),
     "across the heads afterwards": lambda self, y, ids: heads(y).cumsum(2).softmax(1).cumsum(2).roll(1, 1),
     "a factor for each place": lambda self, y, ids: (heads(y).cumsum(2) * torch.arange(3)[:, None, None]).cumprod(2),
+    "out of a checkpoint": lambda self, y, ids: self.head(checkpoint(torch.cumsum, y, 1, use_reentrant=False)),
+    "into one": lambda self, y, ids: checkpoint(self.head, y.cumsum(1), use_reentrant=False),
     "quadratic": quadratic,
     "in chunks": in_chunks,
     "joined": joined,
@@ -100,9 +103,9 @@ def test_lengths_that_change_and_more_ranks_than_heads(name):
 def test_only_a_result_is_gathered(name):
     graph = trace(Attends(AFTER[name]), tokens(0), before=split_tokens, context_ranks=2, options={"inductor": False})
     split_tokens(graph)
-    gathered = [node for node in graph.module.graph.nodes if "all_tokens" in str(node.target)]
+    gathered = [node for node in nodes_of(graph.module) if "all_tokens" in str(node.target)]
     assert all(user.op == "output" for node in gathered for user in node.users)
-    assert ("recut" in graph_text(graph, full=True)) == (name in BY_HEADS)
+    assert any("recut" in str(node.target) for node in nodes_of(graph.module)) == (name in BY_HEADS)
 
 
 def written_before(self, y, ids):
