@@ -38,7 +38,7 @@ def count_meetings(build, step=plain_step, compile=compiled, **settings):
     counts = []
 
     def counted(model, rank, number):
-        with mock.patch.object(meetings, "_maximum", wraps=meetings._maximum) as meeting:
+        with mock.patch.object(meetings, "maximum", wraps=meetings.maximum) as meeting:
             loss = step(model, rank, number)
         counts.append(meeting.call_count)
         return loss

@@ -29,7 +29,7 @@ def test_the_users_job_costs_less_than_under_fsdp2():
 
 def steady_step(job):
     training = warmed_up(job)
-    with hollow.recording() as log, mock.patch.object(meetings, "_maximum", wraps=meetings._maximum) as meeting:
+    with hollow.recording() as log, mock.patch.object(meetings, "maximum", wraps=meetings.maximum) as meeting:
         training.forward_backward()
     beside_compute = [call for call in log.of_kind("kernel", "copy") if call.stream]
     comparisons = sum("CompareEq" in name for name in log.kernels)

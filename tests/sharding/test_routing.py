@@ -201,6 +201,16 @@ def the_host_asks(*args, **settings):
     assert collectives_of(*args, **settings) - {"among_hosts"} == {"all_to_all"}
 
 
+def a_users_own_function_is_not_passed_over():
+    from transformers.integrations import moe
+
+    def doubled(*args):
+        return 2 * moe.grouped_mm_experts_forward(*args)
+
+    with mock.patch.dict(moe.ExpertsInterface._global_mapping, grouped_mm=doubled):
+        the_host_asks("silu", steps=1)
+
+
 def a_rank_that_skips_the_experts_stops_all():
     model = compiled(yafsdp.shard(Layer("silu", False).cuda(), mesh=new_mesh(), expert_ranks=2))
     given = [one.cuda() for one in routing(0, 0)]
@@ -218,6 +228,7 @@ ON_GPUS = {
         case(no_host_asks_the_device, "relu2", steps=1),
         case(the_host_asks, "silu", capacity=1, steps=2),
         case(the_host_asks, "tanh", steps=2),
+        a_users_own_function_is_not_passed_over,
         a_rank_that_skips_the_experts_stops_all,
     ],
     "inductor": [case(no_host_asks_the_device, "silu", checkpoints=True, lora=True, inductor=True, dynamic=True)],

@@ -15,7 +15,7 @@ from yafsdp_compile.weights import export, initialize, load
 safetensors = pytest.importorskip("safetensors.torch")
 
 # The victim dies in the last call of this, and in the first call of any other place.
-EXCHANGE = "yafsdp_compile.distributed.meetings._maximum"
+EXCHANGE = "yafsdp_compile.distributed.meetings.maximum"
 
 
 def _die(*args, **options):
@@ -27,7 +27,7 @@ def _call(root, call, victim, place):
     dist.barrier()
     dying = _die
     if place == EXCHANGE:
-        exchange = meetings._maximum
+        exchange = meetings.maximum
         with mock.patch(EXCHANGE, wraps=exchange) as counted:
             export(model, root / "rehearsal")
         steps = iter([exchange] * (counted.call_count - 1))

@@ -79,7 +79,7 @@ def _packed(tokens: Tensor, chosen: Tensor, weights: Tensor, dtype: torch.dtype)
 def _narrow_stacks(forward: Callable[..., Tensor], share: Any, tokens: Tensor) -> tuple[Tensor, ...]:
     """The two factors in bfloat16, if the layer is known to be just products of these around an activation."""
     moe = sys.modules.get("transformers.integrations.moe")
-    if moe is None or not (HAS_TRITON and tokens.is_cuda and _is_wrapped(forward) and _has_kernel(tokens.device)):
+    if moe is None or not (HAS_TRITON and tokens.is_cuda and _is_stock(forward) and _has_kernel(tokens.device)):
         return ()
     layer = getattr(share, "_yafsdp_layer", share)
     flags = {name: one for name, one in vars(layer).items() if name.lstrip("_").startswith(("has_", "is_"))}
@@ -87,7 +87,7 @@ def _narrow_stacks(forward: Callable[..., Tensor], share: Any, tokens: Tensor) -
     if flags.keys() != _FLAGS.keys() or any(_FLAGS[name] not in (None, one) for name, one in flags.items()):
         return ()
     is_usual = type(layer)._apply_gate is moe._default_apply_gate and "_apply_gate" not in vars(layer)
-    if not is_usual or share.config._experts_implementation not in ("auto", "grouped_mm"):
+    if not is_usual or not _is_grouped(share.config._experts_implementation):
         return ()
     if not _activation(type(share.act_fn)) or _torch.stack.has_hooks(share.act_fn):
         return ()
@@ -101,9 +101,17 @@ def _narrow_stacks(forward: Callable[..., Tensor], share: Any, tokens: Tensor) -
 
 
 @torch.compiler.assume_constant_result
-def _is_wrapped(forward: Any) -> bool:
-    """Whether it is the `forward` that chooses among transformers' implementations, and not a subclass's."""
+def _is_stock(forward: Any) -> bool:
+    """Whether it is one of transformers' functions for all experts, and not a subclass's or a user's."""
     return bool(getattr(forward, "__globals__", {}).get("__name__") == "transformers.integrations.moe")
+
+
+@torch.compiler.assume_constant_result
+def _is_grouped(name: str | None) -> bool:
+    """A user may have registered a function of their own under one of these names."""
+    moe = sys.modules["transformers.integrations.moe"]
+    functions = (moe.ALL_EXPERTS_FUNCTIONS.get(name), moe.grouped_mm_experts_forward)
+    return name in ("auto", "grouped_mm") and all(map(_is_stock, functions))
 
 
 @torch.compiler.assume_constant_result

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import ast
+import ctypes
 import functools
 import inspect
 import sys
@@ -25,7 +26,7 @@ _FUNCTIONS = (
 
 
 def install() -> None:
-    convert = interpreter._implicit_cvt
+    convert, atomic = interpreter._implicit_cvt, InterpreterBuilder.create_atomic_rmw
     cast, binary, dot = InterpreterBuilder.cast_impl, InterpreterBuilder.binary_op, InterpreterBuilder.create_dot
 
     def cast_any(builder: Any, x: Any, dtype: Any) -> Any:
@@ -38,11 +39,22 @@ def install() -> None:
         is_narrow = a.dtype.scalar == tl.bfloat16 and result.data.dtype != bool
         return cast_any(builder, result, tl.bfloat16) if is_narrow else result
 
+    def atomic_any(builder: Any, operation: Any, at: Any, x: Any, mask: Any, *rest: Any) -> Any:
+        if x.dtype.scalar != tl.bfloat16 or operation.name != "FADD":
+            return atomic(builder, operation, at, x, mask, *rest)
+        before = np.zeros_like(x.data)
+        for place in map(tuple, np.argwhere(mask.data)):
+            cell, term = ctypes.c_uint16.from_address(int(at.data[place])), TensorHandle(x.data[place][None], x.dtype)
+            before[place] = cell.value
+            cell.value = binary_any(builder, TensorHandle(before[place][None], x.dtype), term, np.add).data[0]
+        return TensorHandle(before, tl.bfloat16)
+
     def in_place(executor: Any, args: Any, kwargs: Any) -> Any:
         take_turn()
         return args, kwargs
 
     InterpreterBuilder.cast_impl, InterpreterBuilder.binary_op = cast_any, binary_any
+    InterpreterBuilder.create_atomic_rmw = atomic_any
     InterpreterBuilder.create_dot = lambda builder, a, b, *rest: dot(builder, _widened(a), _widened(b), *rest)
     # It gives a flag and a vector of flags the dtype of the numbers that they came from.
     load, store = InterpreterBuilder.create_masked_load, InterpreterBuilder.create_masked_store
