@@ -11,7 +11,8 @@ def region():
 
 
 def test_the_history_runs_from_the_traced_graphs_to_the_final_ones(region):
-    assert list(region.history)[:4] == ["traced", "localize_reads", "gather_casts", "localize_reads#2"]
+    names = ["traced", "localize_reads", "gather_casts", "overlap_exchanges", "localize_reads#2"]
+    assert list(region.history)[:5] == names
     first, *_, last = region.history.values()
     assert graph_text(first, full=True) == graph_text(chain("abc"), full=True)
     assert graph_text(last, full=True) == graph_text(region.graphs, full=True)
